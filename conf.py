@@ -1,0 +1,57 @@
+"""Sphinx configuration. The settings that make the build a test are in edgewise_site."""
+
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parent
+# The checkout's library comes first, so that an installed copy is never the one under test.
+sys.path[:0] = [str(ROOT / "src"), str(ROOT / "docs" / "_ext")]
+
+from edgewise import __version__ as release  # noqa: E402, F401
+
+project = "edgewise"
+copyright = "2026, the edgewise contributors"
+
+extensions = [
+    "sphinx.ext.autodoc",
+    "sphinx.ext.napoleon",
+    "myst_nb",
+    "sphinx_copybutton",
+    "sphinx_design",
+    "sphinx_gallery.gen_gallery",
+    "edgewise_site",
+]
+exclude_patterns = ["_build", "_ext", "examples", "gallery/*.ipynb"]
+default_role = "code"
+
+myst_enable_extensions = ["colon_fence", "deflist", "dollarmath"]
+myst_heading_anchors = 3
+nb_execution_timeout = 300
+nb_merge_streams = True
+
+sphinx_gallery_conf = {
+    "examples_dirs": "examples",
+    "gallery_dirs": "gallery",
+    "within_subsection_order": "ExampleTitleSortKey",
+    "capture_repr": (),
+    "download_all_examples": False,
+    "remove_config_comments": True,
+    "show_signature": False,
+    "write_computation_times": False,
+    "min_reported_time": sys.maxsize,
+}
+
+autodoc_member_order = "bysource"
+autodoc_typehints = "none"
+
+html_theme = "pydata_sphinx_theme"
+html_title = "edgewise"
+html_static_path = ["docs/_static"]
+html_css_files = ["edgewise.css"]
+html_show_sourcelink = False
+html_sidebars: dict[str, list[str]] = {"index": []}
+html_theme_options = {"navbar_align": "left", "footer_end": [], "footer_start": ["copyright"]}
+
+copybutton_prompt_text = r">>> |\.\.\. |\$ "
+copybutton_prompt_is_regexp = True
+copybutton_selector = "div.highlight pre:not(.output pre, .sphx-glr-script-out pre)"

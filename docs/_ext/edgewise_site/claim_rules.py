@@ -1,0 +1,29 @@
+"""Compares the claims that were written with those that were made."""
+
+import ast
+from collections.abc import Iterable
+
+from edgewise_site.failure import PageError
+
+CLAIM_FUNCTIONS = {"claim", "raises", "warns"}
+
+
+def check_claims(source: str, lines_claimed: Iterable[int], first_line: int = 1) -> None:
+    """Refuse a claim in `source` that never ran, or that could not have failed."""
+    claimed = set(lines_claimed)
+    for call in ast.walk(ast.parse(source)):
+        if not isinstance(call, ast.Call):
+            continue
+        name = ast.unparse(call.func).removeprefix("edgewise.").removeprefix("ew.")
+        if name not in CLAIM_FUNCTIONS:
+            continue
+        line = first_line + call.lineno - 1
+        checks = call.args[1:2] + [k.value for k in call.keywords if k.arg == "holds"]
+        if name == "claim" and all(map(_is_constant, checks)):
+            raise PageError(line, "this claim cannot fail: its check reads no value")
+        if call.lineno not in claimed:
+            raise PageError(line, "this claim never ran, or its failure was caught")
+
+
+def _is_constant(check: ast.expr) -> bool:
+    return not any(isinstance(node, ast.Name) for node in ast.walk(check))

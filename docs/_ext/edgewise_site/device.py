@@ -1,0 +1,54 @@
+"""Puts both frameworks on one device, and refuses a GPU run that would land on the CPU."""
+
+import os
+
+DEVICES = ("cpu", "gpu")
+
+
+class DeviceError(RuntimeError):
+    pass
+
+
+def select(device: str) -> None:
+    """Call this before either framework computes anything."""
+    if device not in DEVICES:
+        raise DeviceError(f"the device must be one of {DEVICES}, got {device!r}")
+    if device == "cpu":
+        os.environ["JAX_PLATFORMS"] = "cpu"
+        return
+    # Debug callbacks need the CPU backend too. With it JAX may fall back, hence the check.
+    os.environ["JAX_PLATFORMS"] = "cuda,cpu"
+    # Sphinx and a kernel hold the card at once.
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    problems = [problem for problem in (_move_jax(), _move_torch()) if problem]
+    if problems:
+        raise DeviceError(f"--device gpu never falls back to the CPU: {'; '.join(problems)}")
+
+
+def name(device: str) -> str:
+    import platform
+
+    if device == "cpu":
+        return platform.machine()
+    import torch
+
+    return torch.cuda.get_device_name()
+
+
+def _move_jax() -> str | None:
+    import jax.numpy as jnp
+
+    try:
+        platforms = {place.platform for place in (jnp.ones(2) + 1).devices()}
+    except RuntimeError as error:
+        return f"JAX has no GPU ({error})"
+    return None if platforms == {"gpu"} else "JAX has no GPU"
+
+
+def _move_torch() -> str | None:
+    import torch
+
+    if not torch.cuda.is_available():
+        return "PyTorch has no GPU"
+    torch.set_default_device("cuda")
+    return None if (torch.ones(2) + 1).is_cuda else "PyTorch computed on the CPU"

@@ -1,0 +1,115 @@
+"""Runs every gallery example in a clean state, and collects and styles its claims."""
+
+import atexit
+import os
+import re
+import shutil
+import sys
+import textwrap
+import warnings
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from sphinx.application import Sphinx
+from sphinx.config import Config
+
+from edgewise._output import Output, redirected
+from edgewise_site import framework_state, strict_warnings, verification
+from edgewise_site.claim_rules import check_claims
+from edgewise_site.failure import PageError, fail
+
+
+@dataclass
+class _Run:
+    cleanup: ExitStack = field(default_factory=ExitStack)
+    unplaced: list[Output] = field(default_factory=list)
+    claims: list[verification.ClaimRecord] = field(default_factory=list)
+
+
+# sphinx-gallery takes its hooks by name, so they find their state here, by file name.
+_runs: dict[str, _Run] = {}
+
+
+def setup(app: Sphinx) -> None:
+    # Before sphinx-gallery reads its configuration, and after it has run the examples.
+    app.connect("config-inited", _configure, priority=5)
+    app.connect("builder-inited", _check_examples, priority=600)
+
+
+def _configure(app: Sphinx, config: Config) -> None:
+    only = config.edgewise_only
+    config.sphinx_gallery_conf |= {
+        "filename_pattern": rf"[\\/]{re.escape(only)}\.py$" if only else r"\.py$",
+        "ignore_pattern": r"(?!)",
+        "run_stale_examples": True,
+        # _check_examples reports failures, and more briefly.
+        "only_warn_on_example_error": True,
+        "reset_modules": ("matplotlib", f"{__name__}.isolate"),
+        "reset_modules_order": "both",
+        "image_scrapers": ("matplotlib", f"{__name__}.place_output"),
+    }
+    config.suppress_warnings = [*config.suppress_warnings, "sphinx_gallery.example_error"]
+    # Or a deleted example, or one that is not run this time, would keep its old page.
+    shutil.rmtree(app.srcdir / config.sphinx_gallery_conf["gallery_dirs"], ignore_errors=True)
+
+
+def isolate(gallery_conf: dict[str, Any], fname: str, when: str) -> None:
+    if when == "after":
+        _runs[fname].cleanup.close()
+        return
+    run = _runs[fname] = _Run()
+    run.cleanup.enter_context(framework_state.restored())
+    run.cleanup.enter_context(warnings.catch_warnings())
+    strict_warnings.enable()
+    run.cleanup.enter_context(redirected(run.unplaced.append))
+    atexit.register(_exit_with_failure, fname)
+    run.cleanup.callback(atexit.unregister, _exit_with_failure)
+
+
+def _exit_with_failure(fname: str) -> None:
+    """An example's ``sys.exit(0)`` would otherwise end the build as a success."""
+    print(f"{fname} ended the build before it was done", file=sys.__stderr__, flush=True)
+    os._exit(1)
+
+
+def place_output(block: Any, block_vars: dict[str, Any], gallery_conf: dict[str, Any]) -> str:
+    """The claims and tables of one code block, as reStructuredText."""
+    run = _runs[Path(block_vars["src_file"]).name]
+    parts = []
+    for data, claim in run.unplaced:
+        if claim:
+            run.claims.append(claim)
+        directive = "raw:: html" if "text/html" in data else "code-block:: python"
+        content = data.get("text/html", data["text/plain"])
+        parts.append(f"\n.. {directive}\n\n{textwrap.indent(content, '   ')}\n")
+    run.unplaced.clear()
+    return "".join(parts)
+
+
+def _check_examples(app: Sphinx) -> None:
+    conf = app.config.sphinx_gallery_conf
+    for path in sorted((app.srcdir / conf["examples_dirs"]).rglob("*.py")):
+        if not verification.is_selected(app.config, path):
+            continue
+        try:
+            if traceback := conf["failing_examples"].get(str(path)):
+                raise _located(traceback, path)
+            if str(path) not in conf["passing_examples"]:
+                raise PageError(1, "the example did not run")
+            claims = _runs[path.name].claims
+            check_claims(path.read_text(encoding="utf-8"), [claim["line"] for claim in claims])
+            figure = f"sphx_glr_{path.stem}_001.png"
+            if not any((app.srcdir / conf["gallery_dirs"]).rglob(figure)):
+                raise PageError(1, "the example draws no figure")
+            verification.record(app, path, claims)
+        except PageError as error:
+            fail(app, path, error.line, str(error))
+
+
+def _located(traceback: str, path: Path) -> PageError:
+    lines = re.findall(rf'File "{re.escape(str(path))}", line (\d+)', traceback)
+    _, is_claim, message = traceback.rpartition("ClaimError: ")
+    message = re.sub(r"\n  at: .*", "", message) if is_claim else traceback
+    return PageError(int(lines[-1]) if lines else 1, message.rstrip())

@@ -1,0 +1,22 @@
+"""Warnings are errors in pages, examples, doctests and tests, apart from those listed here."""
+
+import warnings
+
+# The start of the message, the category and the module that warns. The patterns may not contain
+# a colon, since pytest splits on it.
+TOLERATED: list[tuple[str, type[Warning], str]] = [
+    # PyTorch's own use of TorchScript, on the first forward-mode call or compilation.
+    (r"`torch\.jit\.script(_method)?` is deprecated", DeprecationWarning, r"torch\..*"),
+    # torch.compile hides this one after a graph break, in a way that fails if warnings raise.
+    (r"The \.grad attribute of a Tensor that is not a leaf", UserWarning, r"torch\._.*"),
+    # The kernel warns about its own code as it shuts down.
+    ("", PendingDeprecationWarning, r"ipykernel\..*"),
+    # Examples end in plt.show(), for readers who have a screen.
+    (r"FigureCanvasAgg is non-interactive", UserWarning, ""),
+]
+
+
+def enable() -> None:
+    warnings.simplefilter("error")
+    for message, category, module in TOLERATED:
+        warnings.filterwarnings("ignore", message, category, module)

@@ -1,0 +1,72 @@
+"""
+Follow a promotion through a network
+====================================
+
+One normalization with float32 statistics turns the rest of a bfloat16 network into float32.
+``jax.eval_shape`` shows where, without computing anything.
+
+The guide to :doc:`type promotion </guides/type-promotion>` explains the rules.
+"""
+
+import jax
+import jax.numpy as jnp
+import matplotlib.pyplot as plt
+import numpy as np
+
+from edgewise import claim
+from edgewise.recipes.jax import batch_norm
+
+
+def promoting(x, mean, variance, axis):
+    return (x - mean) * jax.lax.rsqrt(variance + 1e-3)
+
+
+def activations(normalize, x, weight, mean, variance):
+    layers = {
+        "dense 1": lambda h: h @ weight,
+        "relu 1": jax.nn.relu,
+        "dense 2": lambda h: h @ weight,
+        "norm": lambda h: normalize(h, mean, variance, axis=1),
+        "relu 2": jax.nn.relu,
+        "dense 3": lambda h: h @ weight,
+    }
+    # A list of one-entry dicts, because JAX sorts the keys of a dict.
+    return [{name: (x := layer(x))} for name, layer in layers.items()]
+
+
+def trace(normalize):
+    x = jax.ShapeDtypeStruct((4096, 1024), jnp.bfloat16)
+    weight = jax.ShapeDtypeStruct((1024, 1024), jnp.bfloat16)
+    statistic = jax.ShapeDtypeStruct((1024,), jnp.float32)
+    found = jax.eval_shape(lambda *a: activations(normalize, *a), x, weight, statistic, statistic)
+    return {name: array for layer in found for name, array in layer.items()}
+
+
+traces = {"promoting": trace(promoting), "batch_norm": trace(batch_norm)}
+
+figure, axes = plt.subplots(figsize=(6, 4), layout="constrained")
+for shift, (label, layers) in zip([-0.2, 0.2], traces.items(), strict=True):
+    mebibytes = [array.size * array.dtype.itemsize / 2**20 for array in layers.values()]
+    axes.bar(np.arange(len(layers)) + shift, mebibytes, width=0.4, label=label)
+axes.set_xticks(range(len(layers)), layers)
+axes.set(ylabel="size of the activation (MiB)", title="One promotion widens all that follows")
+axes.legend()
+plt.show()
+
+widened = [name for name, array in traces["promoting"].items() if array.dtype == jnp.float32]
+claim(
+    f"The activations are float32 from the normalization on: {', '.join(widened)}.",
+    widened == ["norm", "relu 2", "dense 3"],
+)
+claim(
+    "With `batch_norm`, which casts its result back, all of them are bfloat16.",
+    all(array.dtype == jnp.bfloat16 for array in traces["batch_norm"].values()),
+)
+
+# %%
+# The right dtype does not prove the right values, so compare those too.
+
+x = jnp.array([[1.0, 20.0], [5.0, 40.0]], jnp.bfloat16)
+statistics = jnp.array([3.0, 10.0]), jnp.array([4.0, 100.0])
+narrow, wide = batch_norm(x, *statistics, axis=1), promoting(x, *statistics, axis=1)
+claim("The two agree to within the rounding of bfloat16.", jnp.allclose(narrow, wide, rtol=2**-8))

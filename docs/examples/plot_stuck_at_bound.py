@@ -1,0 +1,52 @@
+"""
+Keep clipped weights trainable
+==============================
+
+Weights that are clipped after each step land exactly on a bound. Whether they can leave it again
+depends on the gradient that the clip has there.
+
+The guide to :doc:`gradients at kinks </guides/kinks>` compares the conventions.
+"""
+
+import matplotlib.pyplot as plt
+import torch
+
+from edgewise import claim
+from edgewise.recipes.torch import clip
+
+# %%
+# Fit six weights in [0, 1]. Halfway through, the data changes, and the weights that were pushed
+# onto a bound are wanted back inside.
+
+first_target = torch.tensor([-0.5, -0.2, 0.3, 0.7, 1.2, 1.5])
+second_target = torch.tensor([0.2, 0.35, 0.45, 0.55, 0.65, 0.8])
+
+
+def train(at_bounds):
+    weights = torch.full((6,), 0.5, requires_grad=True)
+    optimizer = torch.optim.SGD([weights], lr=0.08)
+    history = []
+    for target in [first_target] * 40 + [second_target] * 40:
+        history.append(weights.tolist())
+        optimizer.zero_grad()
+        (clip(weights, 0.0, 1.0, at_bounds=at_bounds) - target).square().sum().backward()
+        optimizer.step()
+        with torch.no_grad():
+            weights.clamp_(0.0, 1.0)
+    return history
+
+
+histories = {at_bounds: train(at_bounds) for at_bounds in (0.0, 1.0)}
+
+figure, panels = plt.subplots(1, 2, figsize=(7, 4), sharey=True, layout="constrained")
+for axes, (at_bounds, history) in zip(panels, histories.items(), strict=True):
+    axes.axvline(40, color="gray", linestyle=":")
+    axes.plot(history, linewidth=2)
+    axes.set(xlabel="step", title=f"gradient {at_bounds:g} at the bounds")
+panels[0].set(ylabel="weight")
+plt.show()
+
+stuck = sum(weight in (0, 1) for weight in histories[0.0][-1])
+miss = (torch.tensor(histories[1.0][-1]) - second_target).abs().max()
+claim(f"With a gradient of zero, {stuck} of the six weights never leave their bound.", stuck == 4)
+claim(f"With a gradient of one, all end within {miss:.1e} of their new target.", miss < 0.01)

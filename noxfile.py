@@ -1,0 +1,79 @@
+"""Each session installs what it needs and calls one plain command."""
+
+import argparse
+import shutil
+import subprocess
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+nox.options.default_venv_backend = "virtualenv"
+nox.options.reuse_existing_virtualenvs = True
+nox.options.sessions = ["lint", "tests", "docs"]
+
+PROJECT = nox.project.load_toml("pyproject.toml")
+
+
+def install(session: nox.Session, *groups: str) -> None:
+    # Compiling all of PyTorch to bytecode takes longer than the rest of the install.
+    session.install("--no-compile", *nox.project.dependency_groups(PROJECT, *groups), "-e", ".")
+
+
+def run_on_device(session: nox.Session, group: str, *command: str) -> None:
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
+    if parser.parse_known_args(session.posargs)[0].device == "gpu":
+        require_gpu(session)
+        session.notify("gpu", [*command, *session.posargs])
+    else:
+        install(session, "cpu", group)
+        session.run("python", *command, *session.posargs)
+
+
+def require_gpu(session: nox.Session) -> None:
+    tool = shutil.which("nvidia-smi")
+    listing = subprocess.run([tool, "-L"], capture_output=True, text=True).stdout if tool else ""
+    if not listing.startswith("GPU "):
+        session.error("--device gpu needs an NVIDIA GPU, and nvidia-smi lists none")
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Run every doctest, page and example, and write the site. Takes --only and --device."""
+    run_on_device(session, "docs", "tools/build_site.py")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run the tests and doctests. Takes --device and pytest's arguments."""
+    run_on_device(session, "dev", "-m", "pytest")
+
+
+@nox.session
+def doctests(session: nox.Session) -> None:
+    """Run only the doctests. Takes --device and pytest's arguments."""
+    run_on_device(session, "docs", "-m", "pytest", "src", "README.md")
+
+
+@nox.session
+def mutants(session: nox.Session) -> None:
+    """Plant five faults, each in a temporary copy, and show what catches them."""
+    install(session, "cpu", "docs")
+    session.run("python", "tools/mutants.py", *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Run ruff on all code and mypy on the source."""
+    install(session, "cpu", "dev")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy")
+
+
+@nox.session
+def gpu(session: nox.Session) -> None:
+    """The environment with CUDA builds, which --device gpu hands its command to."""
+    require_gpu(session)
+    install(session, "gpu", "dev")
+    session.run("python", *(session.posargs or ["tools/build_site.py", "--device", "gpu"]))

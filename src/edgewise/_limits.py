@@ -1,0 +1,58 @@
+"""Decides whether a claim that is limited to some devices or versions applies here."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module, metadata
+from typing import NamedTuple
+
+from packaging.requirements import Requirement
+
+DEVICES = ("cpu", "gpu")
+# NumPy's names for the instruction sets that provide each feature.
+FEATURES = {"fma": ("FMA3", "ASIMD", "VSX"), "avx2": ("AVX2",), "avx512": ("AVX512F",)}
+
+
+class Limit(NamedTuple):
+    needed: str
+    found: str
+    met: bool
+
+
+def limits(device: str | None, feature: str | None, versions: str | Sequence[str]) -> list[Limit]:
+    found = [_version_limit(v) for v in ([versions] if isinstance(versions, str) else versions)]
+    if device is not None:
+        found.append(_device_limit(device))
+    if feature is not None:
+        found.append(_feature_limit(feature))
+    return found
+
+
+def _device_limit(device: str) -> Limit:
+    if device not in DEVICES:
+        raise ValueError(f"device must be one of {DEVICES}, got {device!r}")
+    in_use = set()
+    if jax := sys.modules.get("jax"):
+        in_use |= {place.platform for place in jax.numpy.zeros(()).devices()}
+    if torch := sys.modules.get("torch"):
+        in_use.add(torch.zeros(()).device.type.replace("cuda", "gpu"))
+    here = " and ".join(sorted(in_use)) or "cpu"
+    return Limit(f"a {device.upper()}", f"this ran on the {here.upper()}", here == device)
+
+
+def _feature_limit(feature: str) -> Limit:
+    if feature not in FEATURES:
+        raise ValueError(f"feature must be one of {tuple(FEATURES)}, got {feature!r}")
+    available = import_module("numpy._core._multiarray_umath").__cpu_features__
+    met = any(available.get(name) for name in FEATURES[feature])
+    return Limit(f"a processor with {feature.upper()}", "this one has none", met)
+
+
+def _version_limit(text: str) -> Limit:
+    requirement = Requirement(text)
+    try:
+        installed = metadata.version(requirement.name)
+    except metadata.PackageNotFoundError:
+        # Otherwise a misspelt name would switch the claim off everywhere, for good.
+        raise ValueError(f"versions names {requirement.name!r}, which is not installed") from None
+    met = requirement.specifier.contains(installed, prereleases=True)
+    return Limit(text, f"this is {requirement.name} {installed}", met)

@@ -1,0 +1,173 @@
+"""Worked PyTorch code. If you copy this file, do not call it ``torch.py``."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+__all__ = ["batch_norm", "clip", "linear"]
+
+
+class _Linear(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        # With batch dimensions the result is a view, which callers could not edit in place.
+        return functional.linear(x, weight, bias).detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        x, weight, _ = inputs
+        ctx.save_for_backward(x, weight)
+        ctx.save_for_forward(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        grad_x = grad_weight = grad_bias = None
+        batch = x.shape[:-1].numel()
+        grad_rows = grad.reshape(batch, grad.shape[-1])
+        # Under autocast, grad is narrower than the tensors that were saved.
+        if ctx.needs_input_grad[0]:
+            grad_x = grad @ weight.to(grad.dtype).conj()
+        if ctx.needs_input_grad[1]:
+            x_rows = x.reshape(batch, x.shape[-1])
+            grad_weight = grad_rows.T @ x_rows.to(grad.dtype).conj()
+        if ctx.needs_input_grad[2]:
+            grad_bias = grad_rows.sum(0)
+        return grad_x, grad_weight, grad_bias
+
+    @staticmethod
+    def jvp(ctx: Any, dx: Tensor, dweight: Tensor, dbias: Tensor | None) -> Tensor:
+        x, weight = ctx.saved_tensors
+        return functional.linear(dx, weight, dbias) + functional.linear(x, dweight)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Compute ``x @ weight.T + bias``, with hand-written derivatives.
+
+    It works under second derivatives, forward mode, ``vmap``, autocast and ``torch.compile``,
+    where it breaks the graph. Take second derivatives with at least one reverse pass: PyTorch
+    does not differentiate a custom ``jvp`` in forward mode, so ``jacfwd(jacfwd(f))`` silently
+    loses terms.
+
+    Args:
+        x: Shape ``(..., in)``, with any number of batch dimensions.
+        weight: Shape ``(out, in)``.
+        bias: Shape ``(out,)``, or None.
+
+    >>> x = torch.tensor([[1.0, 2.0], [3.0, 4.0]])
+    >>> weight = torch.tensor([[1.0, 0.0], [0.0, -1.0], [2.0, 1.0]], requires_grad=True)
+    >>> bias = torch.tensor([0.5, 0.0, 0.0], requires_grad=True)
+    >>> y = linear(x, weight, bias)
+    >>> y.tolist()
+    [[1.5, -2.0, 4.0], [3.5, -4.0, 10.0]]
+    >>> y.sum().backward()
+    >>> weight.grad.tolist(), bias.grad.tolist()
+    ([[4.0, 6.0], [4.0, 6.0], [4.0, 6.0]], [2.0, 2.0, 2.0])
+
+    >>> shapes = [(2, 5, 3), (4, 3), (4,)]
+    >>> inputs = [torch.randn(s, dtype=torch.float64, requires_grad=True) for s in shapes]
+    >>> torch.autograd.gradcheck(linear, inputs, check_forward_ad=True)
+    True
+    """
+    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
+        shapes = f"{tuple(x.shape)} and {tuple(weight.shape)}"
+        raise ValueError(f"x must be (..., in) and weight (out, in), got {shapes}")
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"bias must have shape ({len(weight)},), got {tuple(bias.shape)}")
+    y: Tensor = _Linear.apply(x, weight, bias)  # type: ignore[no-untyped-call]
+    return y
+
+
+def clip(x: Tensor, low: Tensor | float, high: Tensor | float, *, at_bounds: float = 1.0) -> Tensor:
+    """Limit `x` to ``[low, high]``, with a derivative at the bounds that you choose.
+
+    Args:
+        x: The values. NaN stays NaN.
+        low: A number, or a tensor that broadcasts with `x`. ``-math.inf`` is no bound.
+        high: Likewise. Where a tensor bound crosses the other, the result is `high`.
+        at_bounds: The derivative, from 0 to 1, where `x` equals a bound. A bound that is
+            differentiated too gets the rest, ``1 - at_bounds``.
+
+    >>> x = torch.tensor([-1.0, 0.0, 0.5, 1.0, 2.0], requires_grad=True)
+    >>> clip(x, 0.0, 1.0).tolist()
+    [0.0, 0.0, 0.5, 1.0, 1.0]
+    >>> torch.autograd.grad(clip(x, 0.0, 1.0).sum(), x)[0].tolist()
+    [0.0, 1.0, 1.0, 1.0, 0.0]
+    >>> torch.autograd.grad(clip(x, 0.0, 1.0, at_bounds=0.5).sum(), x)[0].tolist()
+    [0.0, 0.5, 1.0, 0.5, 0.0]
+    """
+    if not 0 <= at_bounds <= 1:
+        raise ValueError(f"at_bounds must be between 0 and 1, got {at_bounds}")
+    if low is None or high is None:
+        raise TypeError("low and high cannot be None; pass -math.inf or math.inf for no bound")
+    if not isinstance(low, Tensor) and not isinstance(high, Tensor) and low > high:
+        raise ValueError(f"low must not exceed high, got {low} and {high}")
+    low = torch.as_tensor(low, dtype=torch.result_type(x, low), device=x.device)
+    high = torch.as_tensor(high, dtype=torch.result_type(x, high), device=x.device)
+
+    clipped = x.maximum(low).minimum(high)
+    if not clipped.is_floating_point():
+        return clipped
+    bound = torch.where(x == high, high, low)
+    on_bound = (x == bound) & (x == clipped) & x.isfinite()
+    # The gap is zero, so it leaves the value alone and only carries a derivative.
+    gap = torch.where(on_bound, x, 0) - torch.where(on_bound, bound, 0)
+    return torch.where(on_bound, bound + at_bounds * gap, clipped)
+
+
+def batch_norm(
+    x: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    axis: int,
+    offset: Tensor | None = None,
+    scale: Tensor | None = None,
+    epsilon: float = 1e-3,
+) -> Tensor:
+    """Compute ``(x - mean) / sqrt(variance + epsilon) * scale + offset`` along `axis`.
+
+    The arguments may differ in dtype. The arithmetic is in float32, or in float64 if any of
+    them is, and the result has the dtype of `x`.
+
+    Args:
+        x: Floating-point values of any shape.
+        mean: One value a channel, shape ``(x.shape[axis],)``. So are `variance`, `offset`
+            and `scale`.
+        variance: The variance of each channel.
+        axis: The channel axis of `x`.
+        offset: Added last. None adds nothing.
+        scale: Multiplies the normalized values. None leaves them.
+        epsilon: Keeps a zero variance from dividing by zero.
+
+    >>> x = torch.tensor([[1.0, 20.0], [5.0, 40.0]], dtype=torch.bfloat16)
+    >>> mean, variance = torch.tensor([3.0, 10.0]), torch.tensor([4.0, 100.0])
+    >>> y = batch_norm(x, mean, variance, axis=-1)
+    >>> y.tolist(), y.dtype
+    ([[-1.0, 1.0], [1.0, 3.0]], torch.bfloat16)
+    """
+    if not x.is_floating_point():
+        raise TypeError(f"x must be floating-point, since the result has its dtype; got {x.dtype}")
+    if not -x.ndim <= axis < x.ndim:
+        raise ValueError(f"axis {axis} is out of range for x of shape {tuple(x.shape)}")
+    dtypes = [a.dtype for a in (x, mean, variance, offset, scale) if a is not None]
+    wide = torch.float64 if torch.float64 in dtypes else torch.float32
+    shape = [1] * x.ndim
+    shape[axis] = channels = x.shape[axis]
+
+    def per_channel(name: str, values: Tensor) -> Tensor:
+        if values.shape != (channels,):
+            raise ValueError(f"{name} must have shape ({channels},), got {tuple(values.shape)}")
+        return values.to(wide).reshape(shape)
+
+    inv = torch.rsqrt(per_channel("variance", variance) + epsilon)
+    if scale is not None:
+        inv = inv * per_channel("scale", scale)
+    # Subtract first: x * inv - mean * inv would cancel when the mean is large.
+    y = (x.to(wide) - per_channel("mean", mean)) * inv
+    if offset is not None:
+        y = y + per_channel("offset", offset)
+    return y.to(x.dtype)

@@ -1,0 +1,134 @@
+"""Each way in which a false page could pass. HERE marks the line that the build must name."""
+
+import pytest
+
+
+def cell(code, options=""):
+    return f"```{{code-cell}}\n{options}{code}\n```\n\n"
+
+
+def tagged(tag, code):
+    return cell(code, f":tags: [{tag}]\n\n")
+
+
+START = cell("from edgewise import claim, raises\nx = 2\nclaim('Two.', x == 2)")
+GUIDES = {
+    "false_claim": (
+        tagged("remove-input", "y = 3\nclaim(  # HERE\n    f'It is {y}.',\n    y == x,\n)"),
+        "false claim: It is 3.\n  check: y == x\n  seen: y = 3\n  seen: x = 2",
+    ),
+    "changed_output": (
+        cell("print(x + 1)\nclaim('It prints four.', x + 1 == 4)  # HERE"),
+        "false claim: It prints four.",
+    ),
+    "false_within_limits": (
+        cell("claim('Three.', x == 3, versions='numpy>=2')  # HERE"),
+        "false claim: Three.",
+    ),
+    "exception": (cell("def f():\n    1 / 0  # HERE") + cell("f()"), "ZeroDivisionError"),
+    "timeout": (cell("import time  # HERE\ntime.sleep(600)"), "timed out"),
+    "exit": (cell("raise SystemExit(0)  # HERE"), "SystemExit"),
+    "stopped_raising": (
+        cell("with raises(KeyError, 'a'):  # HERE\n    pass"),
+        "nothing was raised",
+    ),
+    "raises_another": (cell("with raises(KeyError, 'a'):  # HERE\n    1 / 0"), "ZeroDivision"),
+    "raises_tag": (tagged("raises-exception", "1 / 0  # HERE"), "['raises-exception'] is refused"),
+    "skip_tag": (tagged("skip-execution", "1 / 0  # HERE"), "['skip-execution'] is refused"),
+    "stderr_tag": (tagged("remove-stderr", "x  # HERE"), "['remove-stderr'] is refused"),
+    "cell_option": (cell("x  # HERE", ":mystnb: {output_stderr: remove}\n"), "is refused"),
+    "hidden_warning": (
+        tagged("remove-cell", "import warnings\nwarnings.warn('old', DeprecationWarning)  # HERE"),
+        "DeprecationWarning: old",
+    ),
+    "hidden_stderr": (
+        tagged("remove-cell", "import sys  # HERE\nprint('oh', file=sys.stderr)"),
+        "wrote to stderr: oh",
+    ),
+    "trailing_hidden_cell": (tagged("remove-cell", "assert x == 3  # HERE"), "AssertionError"),
+    "hidden_claim": (tagged("remove-cell", "claim('Two.', x == 2)  # HERE"), "must be visible"),
+    "shell": (cell("x\n!false  # HERE"), "must be plain Python"),
+    "magic": (cell("%%capture  # HERE\n1 / 0"), "must be plain Python"),
+    "python_fence": ("```python HERE\n1 / 0\n```", "would not run"),
+    "bare_fence": ("Text.\n\n    1 / 0  # HERE", "would not run"),
+    "nested_fence": (":::{note}\n```py HERE\n1 / 0\n```\n:::", "would not run"),
+    "dead_claim": (cell("if x > 5:\n    claim('Big.', x > 9)  # HERE"), "never ran"),
+    "caught_claim": (
+        cell("try:\n    claim('Big.', x > 9)  # HERE\nexcept AssertionError:\n    pass"),
+        "never ran",
+    ),
+    "constant_claim": (cell("claim('Anything.', 1 == 1)  # HERE"), "cannot fail"),
+    "bad_tex": (r"HERE is $\nosuchcommand{x}$.", "bad TeX"),
+}
+FRONT_MATTER = {
+    "allow_errors": "execution: {allow_errors: true}",
+    "execution_off": "mystnb: {execution_mode: 'off'}",
+    "other_kernel": "kernelspec: {name: other}",
+}
+FINE = "plt.plot([1, 2])\nx = 2\nclaim('Two.', x == 2)\n"
+EXAMPLES = {
+    "plot_false": (FINE + "claim('Three.', x == 3)  # HERE", "check: x == 3\n  seen: x = 2"),
+    "not_named_plot": (FINE + "1 / 0  # HERE", "ZeroDivisionError"),
+    "__init__": (FINE + "1 / 0  # HERE", "ZeroDivisionError"),
+    "plot_warning": (FINE + "import warnings\nwarnings.warn('old')  # HERE", "UserWarning: old"),
+    "plot_dead_claim": (FINE + "def unused():\n    claim('Big.', x > 9)  # HERE", "never ran"),
+    "plot_prose_code": (FINE + "# %%\n# >>> 1 / 0  # HERE", "would not run"),
+}
+
+
+@pytest.fixture(scope="module")
+def build(shared_site):
+    shared_site.configure("nb_execution_timeout = 10")
+    for name, (body, _) in GUIDES.items():
+        shared_site.guide(name, START + body)
+    for name, front_matter in FRONT_MATTER.items():
+        shared_site.guide(name, START + cell("1 / 0"), front_matter)
+    for name, (code, _) in EXAMPLES.items():
+        shared_site.example(name, code)
+    shared_site.guide("no_claim", cell("1 + 1"))
+    shared_site.example("plot_no_claim", "plt.plot([1, 2])")
+    shared_site.example("plot_no_figure", "x = 2\nclaim('Two.', x == 2)")
+    shared_site.write("docs/examples/folder/plot_unlisted.py", '"""\nTitle\n=====\n"""\n1 / 0')
+    return shared_site.sphinx()
+
+
+@pytest.mark.parametrize("name", GUIDES)
+def test_a_false_guide_fails_at_its_line(shared_site, build, name):
+    path = f"docs/guides/{name}.md"
+    assert GUIDES[name][1] in build.error_at(path, shared_site.marked_line(path))
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_a_false_example_fails_at_its_line(shared_site, build, name):
+    path = f"docs/examples/{name}.py"
+    assert EXAMPLES[name][1] in build.error_at(path, shared_site.marked_line(path))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("guides/allow_errors.md", "['execution'] is refused"),
+        ("guides/execution_off.md", "['mystnb'] is refused"),
+        ("guides/other_kernel.md", "must be named python3"),
+        ("guides/no_claim.md", "makes no claim"),
+        ("examples/plot_no_claim.py", "makes no claim"),
+        ("examples/plot_no_figure.py", "draws no figure"),
+        ("examples/folder/plot_unlisted.py", "did not run"),
+    ],
+)
+def test_a_fault_of_the_whole_page_is_named(build, name, message):
+    assert message in build.error_at(name, 1)
+
+
+def test_a_guide_that_is_not_a_notebook_fails(site):
+    site.write("docs/guides/prose.md", "# Prose\n\nTrust me.\n")
+    assert "nothing on this page ran" in site.sphinx().error_at("guides/prose.md", 1)
+
+
+@pytest.mark.parametrize("call", ["sys.exit(0)", "os._exit(0)"])
+def test_an_example_cannot_end_the_build_as_a_success(site, call):
+    site.example("plot_exit", f"import os, sys\n{call}")
+    build = site.only("plot_exit")
+    assert build.status != 0
+    assert "plot_exit.py" in build.log
+    assert "before it was done" in build.log

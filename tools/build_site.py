@@ -1,0 +1,54 @@
+"""Run every doctest, page and example, and write the site to docs/_build/html."""
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def parse_arguments(arguments: list[str]) -> argparse.Namespace:
+    sources = [*ROOT.glob("docs/guides/**/*.md"), *ROOT.glob("docs/examples/**/*.py")]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
+    parser.add_argument(
+        "--only",
+        metavar="NAME",
+        choices=sorted({path.stem for path in sources} - {"index"}),
+        help="run one guide or example, named by its file stem, and write to docs/_build/only",
+    )
+    return parser.parse_args(arguments)
+
+
+def run_python(*arguments: str) -> None:
+    if status := subprocess.run([sys.executable, *arguments], cwd=ROOT).returncode:
+        sys.exit(status)
+
+
+def main() -> None:
+    options = parse_arguments(sys.argv[1:])
+    # A partial site never replaces the whole one.
+    site = ROOT / "docs" / "_build" / ("only" if options.only else "html")
+    shutil.rmtree(site, ignore_errors=True)
+    if not options.only:
+        run_python("-m", "pytest", "-q", "src", "README.md", "--device", options.device)
+    run_python(
+        *("-m", "sphinx", "-W", "--fresh-env", "-c", ".", "-d", "docs/_build/doctrees"),
+        *("-D", f"edgewise_device={options.device}", "-D", f"edgewise_only={options.only or ''}"),
+        *("docs", str(site)),
+    )
+    record = site / "verification.json"
+    if not record.exists():
+        sys.exit("Sphinx stopped before it was done: the last example named above ended it.")
+    claims = json.loads(record.read_text(encoding="utf-8"))["runs"][0]["claims"]
+    statuses = Counter(claim["status"] for claim in claims)
+    print(f"Claims that held: {statuses['held']}. Not run: {statuses['not run']}.")
+    print(f"Open {site / 'index.html'}")
+
+
+if __name__ == "__main__":
+    main()
