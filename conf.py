@@ -49,7 +49,9 @@ html_title = "edgewise"
 html_static_path = ["docs/_static"]
 html_css_files = ["edgewise.css"]
 html_show_sourcelink = False
-html_sidebars: dict[str, list[str]] = {"index": []}
+html_context = {"default_mode": "auto"}
+# Code needs the width more than a second table of contents does.
+html_sidebars: dict[str, list[str]] = {"index": [], "guides/*": [], "gallery/*": []}
 html_theme_options = {"navbar_align": "left", "footer_end": [], "footer_start": ["copyright"]}
 
 copybutton_prompt_text = r">>> |\.\.\. |\$ "

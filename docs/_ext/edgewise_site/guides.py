@@ -8,7 +8,7 @@ from pathlib import Path
 
 import nbformat
 from docutils import nodes
-from myst_nb.core.execute import ExecutionError
+from myst_nb.core.execute.base import ExecutionError
 from myst_nb.core.read import is_myst_markdown_notebook, read_myst_markdown_notebook
 from myst_nb.sphinx_ import Parser
 from myst_parser.parsers.sphinx_ import MystParser

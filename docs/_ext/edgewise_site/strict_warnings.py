@@ -6,7 +6,7 @@ import warnings
 # a colon, since pytest splits on it.
 TOLERATED: list[tuple[str, type[Warning], str]] = [
     # PyTorch's own use of TorchScript, on the first forward-mode call or compilation.
-    (r"`torch\.jit\.script(_method)?` is deprecated", DeprecationWarning, r"torch\..*"),
+    (r"`torch\.jit\.script(_method)?` is deprecated", Warning, r"torch\..*"),
     # torch.compile hides this one after a graph break, in a way that fails if warnings raise.
     (r"The \.grad attribute of a Tensor that is not a leaf", UserWarning, r"torch\._.*"),
     # The kernel warns about its own code as it shuts down.
