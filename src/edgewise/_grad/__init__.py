@@ -1,0 +1,1 @@
+"""check_grad, free of any framework. ``check.py`` is the outline."""

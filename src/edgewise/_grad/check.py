@@ -1,0 +1,185 @@
+"""The steps of a gradient check, from the call to the verdict."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from edgewise._backend import FLOAT64, Leaf, Mode, Subject, Unchecked
+from edgewise._call import describe_call, place_name
+from edgewise._grad import kinks
+from edgewise._grad.precision import NativeComparison, same_results, start_survey
+from edgewise._grad.probes import Inputs, random_factors, random_weights
+from edgewise._grad.report import GradientError, GradientReport
+from edgewise._grad.summary import Names, summarize
+from edgewise._grad.survey import Survey
+
+
+def check_grad(
+    fn: Callable[..., Any],
+    *args: Any,
+    argnums: int | Sequence[int] | None = None,
+    order: int = 1,
+    mode: Mode = "reverse",
+    raise_exception: bool = True,
+    kwargs: Mapping[str, Any] | None = None,
+    framework: str | None = None,
+) -> GradientReport:
+    """Check the derivative that JAX or PyTorch gives for ``fn(*args)`` against the function.
+
+    It differentiates with respect to the floating-point JAX arrays in the arguments or in a
+    model given as `fn`, and to the tensors that require a gradient, captured ones too. `fn` runs
+    many times, each with the same random draws, and what it changes is put back.
+
+    Args:
+        fn: A function or a model. It may be compiled, and may return nested containers.
+        *args: Its arguments, in the dtypes and sizes that you use. They may be nested.
+        argnums: Differentiate only with respect to these positional arguments.
+        order: 1, or 2 to check the second derivative as well.
+        mode: ``"reverse"`` or ``"forward"``. The second order applies the same mode twice.
+        raise_exception: Whether the verdicts ``"wrong"`` and ``"undecided"`` raise.
+        kwargs: Keyword arguments for `fn`.
+        framework: ``"jax"`` or ``"torch"``, for when the arguments do not show it.
+
+    Raises:
+        GradientError: The derivative is wrong, or could not be checked in full.
+    """
+    if mode not in ("reverse", "forward"):
+        raise ValueError(f"mode must be 'reverse' or 'forward', got {mode!r}")
+    if order not in (1, 2):
+        raise ValueError(f"order must be 1 or 2, got {order!r}")
+    call = describe_call(fn, args, kwargs, argnums)
+    # Steps that leave a function's domain are expected, and are dealt with.
+    with call.backend(framework).subject(call, mode) as subject, np.errstate(all="ignore"):
+        if not subject.outputs:
+            raise TypeError(
+                "fn must return at least one floating-point array of its framework, and "
+                "returned none: a Python or NumPy number has no derivative"
+            )
+        report = _check(subject, mode, Names(subject))
+        if order == 2 and report.ok:
+            report = _with_second_order(report, subject, mode)
+    if raise_exception and not report.ok:
+        raise GradientError(report)
+    return report
+
+
+def _with_second_order(first: GradientReport, subject: Subject, mode: Mode) -> GradientReport:
+    seed = random_factors(len(subject.results[0] if mode == "reverse" else subject.x), 6)
+    if mode == "reverse":
+        seed[~np.isfinite(subject.results[0])] = 0
+    derivative = subject.derivative(seed)
+    second = _check(derivative, mode, Names(derivative, of=subject))
+    is_kink = second.ok and bool(first.kinks)
+    return replace(
+        second,
+        verdict="kink" if is_kink else second.verdict,
+        kinks=first.kinks or second.kinks,
+        checked=second.checked if second.resolution or not second.ok else first.checked,
+        notes=tuple(dict.fromkeys(first.notes + second.notes)),
+    )
+
+
+def _check(subject: Subject, mode: Mode, names: Names) -> GradientReport:
+    y = subject.results[0]
+    leaves = [leaf for leaf in subject.inputs if leaf.size]
+    if not leaves or not len(y):
+        return summarize(subject, mode, names, None, [], ["There are no elements to check."])
+    if obstacle := _obstacle(subject):
+        return summarize(subject, mode, names, None, [Unchecked("fn", obstacle)], [])
+
+    ignored = np.flatnonzero(np.isinf(y)) if not np.isfinite(y.sum()) else np.array([], int)
+    weights = random_weights(subject.outputs, np.nan_to_num(y, posinf=0, neginf=0) if len(ignored) else y, ignored)
+    inputs = Inputs(leaves, subject.x)
+    survey, no_shadow = start_survey(subject, inputs, mode, ignored, weights)
+    survey.run(leaves)
+    if _is_irregular(survey):
+        _settle_kinks(survey)
+    if survey.point.program is not subject.native:
+        for rule in survey.rules:
+            for finding in NativeComparison(subject, survey, rule).faults(_not_wrong(survey)):
+                survey.add(finding)
+
+    unchecked = [
+        Unchecked(place_name(*names.of_input(leaf)), _why_unchecked(survey, leaf))
+        for leaf in _not_wrong(survey)
+        if leaf in survey.unexplained or not survey.tolerances[leaf]
+    ]
+    if not same_results(subject, y, subject.differentiated_value()):
+        reason = (
+            "it returns other values while it is differentiated. The forward half of a custom "
+            "rule must compute what the function does"
+        )
+        unchecked.append(Unchecked("fn", reason))
+    notes = [f"The function could not be run more exactly: {no_shadow}"] if no_shadow else []
+    notes = notes if survey.point.program.precision is not FLOAT64 else []
+    if len(ignored):
+        notes.append(f"Infinite results were taken to be constant: {len(ignored):,} of them.")
+    return summarize(subject, mode, names, survey, unchecked, notes)
+
+
+def _obstacle(subject: Subject) -> str | None:
+    first, second = subject.results
+    if not np.isfinite(first.sum()) and (np.isnan(first).any() or np.isinf(first).all()):
+        return "its result is not finite, so it has no slope. Check it where it is finite"
+    if not same_results(subject, first, second):
+        return (
+            "two calls gave different results. The usual random generators are replayed, but "
+            "other state that it keeps is not: pass that as an argument, or fix its seed"
+        )
+    return None
+
+
+def _not_wrong(survey: Survey) -> list[Leaf]:
+    wrong = {leaf for leaf, finding in survey.findings.items() if finding.is_wrong}
+    return [leaf for leaf in survey.inputs.leaves if leaf not in wrong]
+
+
+def _is_irregular(survey: Survey) -> bool:
+    return bool(survey.unexplained) or any(not f.is_wrong for f in survey.findings.values())
+
+
+def _settle_kinks(survey: Survey) -> None:
+    """Differences at a kink say little about the rest of its array, so look beside it too."""
+    leaves = [leaf for leaf in _not_wrong(survey) if leaf in survey.findings | survey.unexplained]
+    kinks.check_choices(survey, leaves)
+    leaves = [leaf for leaf in leaves if leaf in _not_wrong(survey)]
+    beside = kinks.survey_beside(survey, leaves) if leaves else None
+    if beside is None:
+        return
+    has_kink = any(not finding.is_wrong for finding in survey.findings.values())
+    for leaf in leaves:
+        survey.tolerances[leaf] = beside.tolerances[leaf]
+        finding = beside.findings.get(leaf) or beside.unexplained.get(leaf)
+        if finding and finding.is_wrong:
+            if finding.place is not None:
+                # Prefer the numbers at the point that was asked about.
+                survey.judge(survey.rules[beside.rules[1] is finding.rule], finding.place)
+            survey.add(finding)
+        elif leaf in beside.unexplained:
+            survey.unexplained.setdefault(leaf, beside.unexplained[leaf])
+        elif has_kink:
+            survey.unexplained.pop(leaf, None)
+
+
+def _why_unchecked(survey: Survey, leaf: Leaf) -> str:
+    if leaf in survey.unexplained:
+        return (
+            "the rule and the differences disagree here, but at no element that could be "
+            "measured alone. Try other inputs, or a smaller part of the function"
+        )
+    if leaf in survey.findings:
+        return "it sits on a kink, and no point nearby could be measured. Move it off the kink"
+    reading = survey.unresolved.get(leaf)
+    if reading is None or np.isnan(reading.measured.slope):
+        return (
+            "fn raises or is not finite after any small change of it. Check a function of "
+            "unconstrained values instead, or leave it out with `argnums`"
+        )
+    precision = survey.point.program.precision
+    cure = "Let it run in float64, or return" if precision is not FLOAT64 else "Return"
+    return (
+        f"its effect is lost in the noise of the result in {precision.name}. {cure} the terms "
+        "before they are summed, tighten a solver's tolerance, or leave it out with `argnums`"
+    )

@@ -1,0 +1,5 @@
+"""The JAX backend."""
+
+from edgewise._jax.derivatives import subject
+
+__all__ = ["subject"]

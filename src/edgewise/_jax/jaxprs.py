@@ -1,0 +1,51 @@
+"""Looks into and rebuilds the jaxprs that an equation holds, whatever its primitive."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+
+# Newer versions of JAX have one class for both.
+AnyJaxpr = Any
+
+
+def opened(jaxpr: AnyJaxpr) -> tuple[Jaxpr, list[Any]]:
+    """The equations and variables of a jaxpr, and the values of its constants."""
+    return (jaxpr.jaxpr, list(jaxpr.consts)) if isinstance(jaxpr, ClosedJaxpr) else (jaxpr, [])
+
+
+def map_jaxprs(change: Callable[[AnyJaxpr], AnyJaxpr], params: dict[str, Any]) -> dict[str, Any]:
+    def visit(value: Any) -> Any:
+        if isinstance(value, Jaxpr | ClosedJaxpr):
+            return change(value)
+        if isinstance(value, tuple) and any(isinstance(v, Jaxpr | ClosedJaxpr) for v in value):
+            items = [visit(item) for item in value]
+            return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+        return value
+
+    return {name: visit(value) for name, value in params.items()}
+
+
+def inner_jaxprs(equation: JaxprEqn) -> list[AnyJaxpr]:
+    found: list[AnyJaxpr] = []
+    map_jaxprs(found.append, equation.params)
+    return found
+
+
+def equations(jaxpr: AnyJaxpr) -> Iterator[JaxprEqn]:
+    """Every equation, at any depth."""
+    for equation in opened(jaxpr)[0].eqns:
+        yield equation
+        for inner in inner_jaxprs(equation):
+            yield from equations(inner)
+
+
+def rewritten(jaxpr: AnyJaxpr, change: Callable[[JaxprEqn], JaxprEqn]) -> AnyJaxpr:
+    """`jaxpr` with every equation, at any depth, passed through `change`."""
+    body, consts = opened(jaxpr)
+    changed = [
+        change(eqn.replace(params=map_jaxprs(lambda inner: rewritten(inner, change), eqn.params)))
+        for eqn in body.eqns
+    ]
+    body = body.replace(eqns=changed)
+    return body if body.__class__ is jaxpr.__class__ else ClosedJaxpr(body, consts)

@@ -1,0 +1,124 @@
+"""Finds what a call can reach, and puts its Python state back after each run."""
+
+import functools
+import inspect
+import random
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from types import CodeType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from edgewise._location import is_users
+
+_ATOMS = (str, bytes, int, float, complex, type(None), type, ModuleType)
+
+
+def reachable(root: object, path: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:
+    """`root` and everything in its items and attributes, each once, with the path to it."""
+    seen = set() if seen is None else seen
+    # Breadth first, so that a shared object gets its shortest name.
+    queue = deque([(path, root)])
+    while queue:
+        path, item = queue.popleft()
+        if isinstance(item, _ATOMS) or id(item) in seen:
+            continue
+        seen.add(id(item))
+        yield path, item
+        queue.extend((path + step, child) for step, child in _children(item))
+
+
+def _children(item: Any) -> Iterable[tuple[str, Any]]:
+    if hasattr(type(item), "__array__") or inspect.isfunction(item):
+        return ()
+    if inspect.ismethod(item):
+        return [("", item.__self__)]
+    if isinstance(item, Mapping):
+        return [(f"[{key!r}]" if isinstance(key, _ATOMS) else "[…]", item[key]) for key in item]
+    if isinstance(item, tuple) and hasattr(item, "_fields"):
+        return [(f".{name}", child) for name, child in zip(item._fields, item, strict=True)]
+    if isinstance(item, list | tuple):
+        return [(f"[{i}]", child) for i, child in enumerate(item) if not isinstance(child, _ATOMS)]
+    slots = {f.name: getattr(item, f.name, None) for f in fields(item)} if is_dataclass(item) else {}
+    return [(f".{name}", child) for name, child in (slots | getattr(item, "__dict__", {})).items()]
+
+
+def captured(fn: object, seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:
+    """The variables that a function reads from outside, and those of the functions among them."""
+    seen = set() if seen is None else seen
+    if id(fn) in seen:
+        return
+    seen.add(id(fn))
+    found: dict[str, Any] = {}
+    if isinstance(fn, functools.partial):
+        found = {"func": fn.func, "args": fn.args, **fn.keywords}
+    elif callable(fn) and (wrapped := getattr(fn, "__dict__", {}).get("__wrapped__")) is not None:
+        yield from captured(wrapped, seen)
+    elif inspect.isfunction(fn):
+        found = {n: fn.__globals__[n] for n in _names(fn.__code__) if n in fn.__globals__}
+        for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+            try:
+                found[name] = cell.cell_contents
+            except ValueError:  # not assigned yet
+                continue
+    yield from found.items()
+    for value in found.values():
+        if not inspect.isfunction(value) or is_users(value.__code__.co_filename):
+            yield from captured(value, seen)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
+
+
+class Snapshot:
+    """The contents of some objects, and the global random state of Python and NumPy."""
+
+    def __init__(self, objects: Iterable[Any]) -> None:
+        self._containers: list[tuple[Any, Any]] = []
+        self._undo: list[Callable[[], object]] = [
+            functools.partial(random.setstate, random.getstate()),
+            functools.partial(np.random.set_state, np.random.get_state()),
+        ]
+        for item in objects:
+            self._add(item)
+
+    def _add(self, item: Any) -> None:
+        if isinstance(item, np.random.Generator):
+            bits = item.bit_generator
+            self._undo.append(functools.partial(setattr, bits, "state", bits.state))
+        elif isinstance(item, np.random.RandomState):
+            self._undo.append(functools.partial(item.set_state, item.get_state()))
+        elif type(item) is random.Random:
+            self._undo.append(functools.partial(item.setstate, item.getstate()))
+        elif isinstance(item, np.ndarray):
+            if item.flags.writeable:
+                self._undo.append(functools.partial(np.copyto, item, item.copy()))
+        elif isinstance(item, dict):
+            self._containers.append((item, dict(item)))
+        elif isinstance(item, list):
+            self._containers.append((item, list(item)))
+        elif hasattr(item, "__dict__") and not hasattr(type(item), "__array__"):
+            self._add(vars(item))
+
+    def restore(self) -> None:
+        for undo in self._undo:
+            undo()
+        for container, contents in self._containers:
+            if (container or contents) and _identities(container) != _identities(contents):
+                container.clear()
+                (container.update if isinstance(container, dict) else container.extend)(contents)
+
+
+def is_random_generator(item: object) -> bool:
+    return isinstance(item, np.random.Generator | np.random.RandomState | random.Random)
+
+
+def _identities(container: dict[Any, Any] | list[Any]) -> list[int]:
+    items = [*container, *container.values()] if isinstance(container, dict) else container
+    return list(map(id, items))

@@ -1,0 +1,5 @@
+"""The PyTorch backend."""
+
+from edgewise._torch.derivatives import subject
+
+__all__ = ["subject"]

@@ -1,0 +1,52 @@
+"""Finds the lines that decide a derivative: custom rules, and calls that cut the graph."""
+
+import inspect
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from edgewise._location import Location, definition, is_users
+
+_DETACHES = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
+
+
+def graph_nodes(outputs: Sequence[Tensor], stop_at: Sequence[Tensor] = ()) -> Iterator[Any]:
+    seen = {None, *(tensor.grad_fn for tensor in stop_at)}
+    stack: list[Any] = [output.grad_fn for output in outputs]
+    while stack:
+        if (node := stack.pop()) not in seen:
+            seen.add(node)
+            yield node
+            stack += [parent for parent, _ in node.next_functions]
+
+
+def custom_rules(outputs: Sequence[Tensor], method: str) -> list[Location]:
+    """Where each ``autograd.Function`` in the graph of `outputs` defines `method`."""
+    classes = [n._forward_cls for n in graph_nodes(outputs) if hasattr(n, "_forward_cls")]
+    codes = [getattr(inspect.unwrap(getattr(c, method)), "__code__", None) for c in classes]
+    own = [code for code in dict.fromkeys(codes) if code and is_users(code.co_filename)]
+    return [definition(code.co_filename, code.co_firstlineno) for code in own]
+
+
+class Detaches(TorchFunctionMode):
+    """Lists the user's ``detach`` and ``.data``, and skips those of one line."""
+
+    def __init__(self, skipped: Location | None = None) -> None:
+        super().__init__()
+        self.skipped = skipped
+        self.found: list[Location] = []
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func in _DETACHES and args and args[0].requires_grad and torch.is_grad_enabled():
+            caller = sys._getframe(1)
+            if is_users(caller.f_code.co_filename):
+                self.found.append(Location(caller.f_code.co_filename, caller.f_lineno))
+                if self.found[-1] == self.skipped:
+                    return args[0]
+        return func(*args, **(kwargs or {}))
