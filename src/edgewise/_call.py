@@ -33,12 +33,13 @@ class Call:
 
     @cached_property
     def reached(self) -> list[Reached]:
-        """Every object that the call can be seen to reach, selected arguments first."""
-        order = dict.fromkeys([*(self.argnums or ()), *range(len(self.args))])
-        roots: list[Reached] = [Reached(self.args[i], i, "", False) for i in order]
+        """Every object that the call can be seen to reach, under the best name that it has."""
+        roots = [Reached(value, i, "", False) for i, value in enumerate(self.args)]
         roots += [Reached(value, None, name, False) for name, value in self.kwargs.items()]
         roots += [Reached(self.fn, None, "", False)]
         roots += [Reached(value, None, name, True) for name, value in captured(self.fn)]
+        # A parameter is named after its model, which is callable, and not after its optimizer.
+        roots.sort(key=lambda r: (not self.selects(r.argnum), r.is_captured, not callable(r.item)))
         seen: set[int] = set()
         return [
             Reached(item, root.argnum, path, root.is_captured)

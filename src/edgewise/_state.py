@@ -3,7 +3,6 @@
 import functools
 import inspect
 import random
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from types import CodeType, ModuleType
@@ -19,20 +18,19 @@ _ATOMS = (str, bytes, int, float, complex, type(None), type, ModuleType)
 def reachable(root: object, path: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:
     """`root` and everything in its items and attributes, each once, with the path to it."""
     seen = set() if seen is None else seen
-    # Breadth first, so that a shared object gets its shortest name.
-    queue = deque([(path, root)])
-    while queue:
-        path, item = queue.popleft()
+    stack = [(path, root)]
+    while stack:
+        path, item = stack.pop()
         if isinstance(item, _ATOMS) or id(item) in seen:
             continue
         seen.add(id(item))
         yield path, item
-        queue.extend((path + step, child) for step, child in _children(item))
+        stack += [(path + step, child) for step, child in reversed(_children(item))]
 
 
-def _children(item: Any) -> Iterable[tuple[str, Any]]:
+def _children(item: Any) -> list[tuple[str, Any]]:
     if hasattr(type(item), "__array__") or inspect.isfunction(item):
-        return ()
+        return []
     if inspect.ismethod(item):
         return [("", item.__self__)]
     if isinstance(item, Mapping):

@@ -67,10 +67,15 @@ def check_grad(
 
 def _with_second_order(first: GradientReport, subject: Subject, mode: Mode) -> GradientReport:
     seed = random_factors(len(subject.results[0] if mode == "reverse" else subject.x), 6)
-    if mode == "reverse":
+    if len(seed) == 1:
+        seed[0] = 1
+    elif mode == "reverse":
         seed[~np.isfinite(subject.results[0])] = 0
     derivative = subject.derivative(seed)
     second = _check(derivative, mode, Names(derivative, of=subject))
+    if second.mismatches and len(seed) > 1:
+        seeded = "of a randomly weighted sum" if mode == "reverse" else "along a random direction"
+        second = replace(second, notes=(*second.notes, f"The first derivative was taken {seeded}."))
     is_kink = second.ok and bool(first.kinks)
     return replace(
         second,
@@ -83,9 +88,8 @@ def _with_second_order(first: GradientReport, subject: Subject, mode: Mode) -> G
 
 def _check(subject: Subject, mode: Mode, names: Names) -> GradientReport:
     y = subject.results[0]
-    leaves = [leaf for leaf in subject.inputs if leaf.size]
-    if not leaves or not len(y):
-        return summarize(subject, mode, names, None, [], ["There are no elements to check."])
+    left_out = {item.what for item in subject.unchecked}
+    leaves = [i for i in subject.inputs if i.size and place_name(i.argnum, i.path) not in left_out]
     if obstacle := _obstacle(subject):
         return summarize(subject, mode, names, None, [Unchecked("fn", obstacle)], [])
 
@@ -97,8 +101,9 @@ def _check(subject: Subject, mode: Mode, names: Names) -> GradientReport:
     if _is_irregular(survey):
         _settle_kinks(survey)
     if survey.point.program is not subject.native:
-        for rule in survey.rules:
-            for finding in NativeComparison(subject, survey, rule).faults(_not_wrong(survey)):
+        for rule, direction in survey.probes:
+            comparison = NativeComparison(subject, inputs, rule, direction)
+            for finding in comparison.faults(_not_wrong(survey)):
                 survey.add(finding)
 
     unchecked = [
@@ -112,7 +117,7 @@ def _check(subject: Subject, mode: Mode, names: Names) -> GradientReport:
             "rule must compute what the function does"
         )
         unchecked.append(Unchecked("fn", reason))
-    notes = [f"The function could not be run more exactly: {no_shadow}"] if no_shadow else []
+    notes = [f"The function could not be run more exactly: {no_shadow}."] if no_shadow else []
     notes = notes if survey.point.program.precision is not FLOAT64 else []
     if len(ignored):
         notes.append(f"Infinite results were taken to be constant: {len(ignored):,} of them.")
@@ -121,6 +126,8 @@ def _check(subject: Subject, mode: Mode, names: Names) -> GradientReport:
 
 def _obstacle(subject: Subject) -> str | None:
     first, second = subject.results
+    if not len(first) or not len(subject.x):
+        return "its inputs or its results have no elements"
     if not np.isfinite(first.sum()) and (np.isnan(first).any() or np.isinf(first).all()):
         return "its result is not finite, so it has no slope. Check it where it is finite"
     if not same_results(subject, first, second):
@@ -159,8 +166,10 @@ def _settle_kinks(survey: Survey) -> None:
             survey.add(finding)
         elif leaf in beside.unexplained:
             survey.unexplained.setdefault(leaf, beside.unexplained[leaf])
-        elif has_kink:
-            survey.unexplained.pop(leaf, None)
+        elif doubt := survey.unexplained.get(leaf):
+            # With no kink at the point, a bend in the differences came from one very near it.
+            if np.isfinite(doubt.claimed) and not doubt.is_wrong or has_kink:
+                del survey.unexplained[leaf]
 
 
 def _why_unchecked(survey: Survey, leaf: Leaf) -> str:

@@ -26,7 +26,7 @@ MARGIN = 4
 def ladder(precision: Precision, smallest: float = 0.0, largest: float = 1.0) -> list[float]:
     """Step sizes in a ratio that is no power of two, so that rounding errors do not repeat."""
     step, top, ratio = (
-        (2.0**-44, 2.0**-6, 5.9) if precision is FLOAT64 else (2 * precision.eps, 2.0**-1.5, 2.3)
+        (2.0**-44, 2.0**-5, 5.9) if precision is FLOAT64 else (2 * precision.eps, 2.0**-1.5, 2.3)
     )
     steps = step * ratio ** np.arange(math.log(top / step, ratio))
     return [float(s) for s in steps if smallest <= s <= largest]
@@ -125,7 +125,7 @@ class Gauge:
             rungs.append(self.rung(step))
             if step > 4 * GRAIN:
                 best = _best(self._rated(rungs), claimed)
-                if abs(best.slope - claimed) + best.margin <= enough:
+                if abs(best.slope - claimed) + best.margin <= enough and best.step > GRAIN / 8:
                     break
         return _best(self._rated(rungs), claimed)
 
@@ -154,8 +154,8 @@ class Gauge:
                 return
             # Noise that showed at smaller steps is still there at this one.
             error = max(self.rounding, *seen) / rung.step
-            noise = max(seen[:2])
-            is_noise = noise > max(1e-3 * self.magnitude, 0.1 * rung.response * rung.step)
+            noise = max(seen[:-1][:2])
+            is_noise = noise > max(1e-3 * self.magnitude, rung.response * rung.step / 10, seen[-1] / 20)
             persists = rungs[k + 1].gap < 1.5 * rung.gap < 3 * rungs[k + 1].gap
             yield Estimate(rung.slope, error, rung.step, rung.response, rung.gap, persists, is_noise)
 

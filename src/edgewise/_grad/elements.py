@@ -11,6 +11,9 @@ from edgewise._grad.differences import GRAIN, QUICK_STEP, Estimate, Gauge, Line,
 from edgewise._grad.point import Direction, Rule, leaf_at, norm, unit
 from edgewise._grad.probes import Inputs
 
+# What float64 rounding leaves of a derivative that is zero, relative to an ordinary one.
+NEGLIGIBLE = 1e-12
+
 
 def allowance(leaf: Leaf) -> float:
     """The relative error that a right rule may have, as from a constant with few digits."""
@@ -95,8 +98,10 @@ class Element:
     def _excludes(self, central: Estimate, claimed: float) -> bool:
         if central.is_noise or math.isnan(central.slope):
             return False
+        if abs(central.slope) <= central.margin and abs(claimed) <= NEGLIGIBLE * self.length:
+            return False
         slack = 2 * central.margin + allowance(self.leaf) * abs(central.slope)
-        return not abs(claimed - central.slope) <= slack + 1e-13 * self.rule.magnitude
+        return not abs(claimed - central.slope) <= slack + NEGLIGIBLE * self.rule.magnitude
 
     def _rough_outputs(self) -> list[int]:
         """The few results that bend most at this element."""

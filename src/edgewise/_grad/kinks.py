@@ -11,7 +11,7 @@ import numpy as np
 from edgewise._backend import FLOAT64, Leaf, Vector
 from edgewise._grad.differences import GRAIN, Gauge, Line, ladder
 from edgewise._grad.elements import Finding, allowance
-from edgewise._grad.point import Direction, Point, Rule, norm
+from edgewise._grad.point import Direction, Point, Rule, Weights, norm
 from edgewise._grad.probes import Inputs
 from edgewise._grad.survey import Survey
 
@@ -43,6 +43,10 @@ def check_choices(survey: Survey, leaves: list[Leaf]) -> None:
     points = [p for p in inputs.around(point, radius) if _is_defined(p)]
     if not points:
         return
+    if point.mode == "forward":
+        # An infinite slope times a zero tangent is NaN, which is no fault of the other elements.
+        is_finite = ~np.isinf(rule.terms(inputs.broad))
+        rule = rule.weighted(Weights(rule.weights.values * is_finite))
     nearby = [rule.at(p) for p in points]
     for leaf in leaves:
         direction = Direction(leaf.start, inputs.broad.values[leaf.span].copy())

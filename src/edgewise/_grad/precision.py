@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from edgewise._backend import FLOAT16, Leaf, Mode, Subject, Vector, narrowest
-from edgewise._grad.elements import Finding
+from edgewise._grad.elements import NEGLIGIBLE, Finding
 from edgewise._grad.kinks import outside
 from edgewise._grad.point import Direction, Point, Rule, Weights, norm, unit
 from edgewise._grad.probes import Inputs
@@ -70,20 +70,24 @@ def _reproduces(subject: Subject, point: Point, inputs: Inputs, y: Vector) -> bo
     # An ill-conditioned function magnifies rounding as much as it magnifies a nudge.
     nudges = [Direction(0, inputs.nudge(seed, inputs.sizes)) for seed in range(3)]
     blur = np.fmax.reduce([np.abs(point.change(n, native_eps(subject))) for n in nudges])
+    for leaf in subject.outputs:
+        # A result that cancels to zero is all rounding.
+        if norm(point.y[leaf.span]) < 1e-6 * norm(y[leaf.span]):
+            blur[leaf.span] = y[leaf.span]
     return same_results(subject, y, point.y, np.nan_to_num(blur))
 
 
 class NativeComparison:
     """Finds derivatives that are right in the shadow and wrong in the user's dtype."""
 
-    def __init__(self, subject: Subject, survey: Survey, shadow: Rule) -> None:
-        self.subject, self.inputs, self.shadow = subject, survey.inputs, shadow
+    def __init__(self, subject: Subject, inputs: Inputs, shadow: Rule, along: Direction) -> None:
+        self.inputs, self.shadow, self.along = inputs, shadow, along
         self.native = shadow.at(replace(shadow.point, program=subject.native))
         self.eps, self.tolerance = native_eps(subject), native_tolerance(subject)
 
     def faults(self, leaves: list[Leaf]) -> Iterator[Finding]:
         for leaf in leaves:
-            direction = self.inputs.broad.part(leaf.span)
+            direction = self.along.part(leaf.span)
             if self._differs(leaf, direction):
                 yield self._located(leaf, direction)
 
@@ -111,6 +115,10 @@ class NativeComparison:
         terms, error = np.where(is_known, terms, 0), np.where(is_known, np.abs(error), 0)
         size = norm(terms)
         typical = size / math.sqrt(len(terms))
+        # A derivative that is zero has no size to compare its rounding with.
+        ordinary = max(self.shadow.magnitude, norm(direction.values))
+        if size <= NEGLIGIBLE * ordinary and norm(error) <= self.tolerance * ordinary:
+            return False
         is_large = error > self.tolerance * (np.abs(terms) + typical)
         if not is_large.any() and norm(error) <= self.tolerance * size:
             return False

@@ -53,7 +53,7 @@ class Inputs:
     @cached_property
     def scales(self) -> Vector:
         """Each element's size, but at least the typical one of its array."""
-        scales = np.empty(len(self.x))
+        scales = np.zeros(len(self.x))
         for leaf, typical in self.typical.items():
             np.maximum(self.sizes[leaf.span], typical, out=scales[leaf.span])
         return scales

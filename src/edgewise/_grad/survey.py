@@ -8,7 +8,7 @@ import numpy as np
 
 from edgewise._backend import FLOAT64, Leaf
 from edgewise._grad.differences import QUICK_STEP, Estimate, Gauge, Line, ladder
-from edgewise._grad.elements import Element, Finding, allowance
+from edgewise._grad.elements import NEGLIGIBLE, Element, Finding, allowance
 from edgewise._grad.point import Direction, Point, Rule, Weights, leaf_at, norm
 from edgewise._grad.probes import Inputs
 
@@ -47,7 +47,7 @@ class Reading:
     @property
     def is_flat(self) -> bool:
         """Both slopes are zero, as far as arithmetic can tell."""
-        negligible, measured = 1e-13 * self.reference, self.measured
+        negligible, measured = NEGLIGIBLE * self.reference, self.measured
         is_zero = abs(measured.slope) <= measured.margin <= 1e-3 * self.reference
         return self.size <= negligible and is_zero and not self.is_resolved
 
@@ -79,9 +79,10 @@ class Survey:
 
     def __post_init__(self) -> None:
         self.rules = [Rule(self.point, weights) for weights in self.weights]
+        self.probes = [(self.rules[0], self.inputs.broad), (self.rules[1], self.inputs.relative)]
 
     def run(self, leaves: list[Leaf]) -> None:
-        for rule, direction in zip(self.rules, (self.inputs.broad, self.inputs.relative), strict=True):
+        for rule, direction in self.probes:
             pending = [leaf for leaf in leaves if self._is_open(leaf)]
             for group in self._groups(rule, direction, pending):
                 if len(group) == 1 or not self._clears(rule, direction, group):
@@ -114,7 +115,7 @@ class Survey:
         self._sizes = {leaf: norm(rule.terms(direction.part(leaf.span))) for leaf in leaves}
         groups: dict[object, list[Leaf]] = defaultdict(list)
         for leaf, size in self._sizes.items():
-            if size <= 1e-13 * rule.magnitude:
+            if size <= NEGLIGIBLE * rule.magnitude:
                 groups["flat"].append(leaf)
             else:
                 groups[math.log2(size) // 3 if math.isfinite(size) else leaf].append(leaf)

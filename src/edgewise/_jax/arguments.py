@@ -76,7 +76,7 @@ def _fresh(leaf: Any, at_least: Precision | None) -> Any:
     if not isinstance(leaf, jax.Array):
         return leaf
     dtype = widened_dtype(leaf.dtype, at_least)
-    return leaf.copy() if dtype == leaf.dtype else leaf.astype(dtype)
+    return jnp.array(leaf, copy=True) if dtype == leaf.dtype else leaf.astype(dtype)
 
 
 def _is_inexact(leaf: Any) -> bool:

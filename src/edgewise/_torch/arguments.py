@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
 
 from edgewise._backend import PRECISIONS, Unchecked
 from edgewise._call import Call, place_name
@@ -22,6 +22,8 @@ class FlatCall:
     """Runs fn twice to learn what it reads and returns. Calling it runs fn again."""
 
     def __init__(self, call: Call, world: World, exits: ExitStack) -> None:
+        if isinstance(call.fn, type) and issubclass(call.fn, torch.autograd.Function):
+            raise TypeError(f"fn must be {call.fn.__name__}.apply, got the class itself")
         self.call = call
         self.unchecked: list[Unchecked] = []
         self.notes: list[str] = []
@@ -58,6 +60,7 @@ class FlatCall:
             if tensor in in_both:
                 world.add(tensor)
         self.inputs = list(self._differentiated(world, {id(tensor) for tensor in in_both}))
+        self.inputs.sort(key=lambda found: len(call.args) if found[0] is None else found[0])
         call.require_inputs(
             [argnum for argnum, _, _ in self.inputs], "a tensor with requires_grad=True"
         )
@@ -130,7 +133,8 @@ class FlatCall:
             result = self.call.fn(*args, **kwargs)
         return [
             (path.lstrip("."), item if item.layout == torch.strided else item.to_dense())
-            for path, item in reachable(result)
+            for keys, leaf in tree_flatten_with_path(result)[0]
+            for path, item in reachable(leaf, keystr(keys))
             if isinstance(item, Tensor) and dtype_name(item.dtype) in PRECISIONS
         ]
 

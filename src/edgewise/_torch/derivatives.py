@@ -124,6 +124,11 @@ class _Subject:
         )
         result.results = (result.native.value(result.x),) * 2
         if not is_reverse:
+            if self._functions():
+                result.notes = [
+                    "PyTorch does not differentiate a custom `jvp` in forward mode. If that "
+                    "matters here, make one of the two passes a reverse one."
+                ]
             reason = "torch.func nests forward mode only for arguments and modules: pass it in"
             result.unchecked = [
                 Unchecked(place_name(leaf.argnum, leaf.path), reason)
@@ -137,8 +142,12 @@ class _Subject:
         return self.results[0]
 
     def custom_rules(self) -> list[Location]:
+        method = "backward" if self.mode == "reverse" else "jvp"
+        return list(filter(None, (sources.rule_location(f, method) for f in self._functions())))
+
+    def _functions(self) -> list[type]:
         with uncompiled(), self.native.running(self.x):
-            return sources.custom_rules(self.flat(), "backward" if self.mode == "reverse" else "jvp")
+            return sources.custom_functions(self.flat())
 
     def cuts(self) -> dict[Location, Callable[[], Program]]:
         with uncompiled(), self.native.running(self.x), sources.Detaches() as detaches:
@@ -167,7 +176,15 @@ class _Program:
             results = subject.function()
             pairs = zip(results, subject.outputs, strict=True)
             seeds = [_seed(result, leaf, cotangent, strided) for result, leaf in pairs]
-            gradients = self._kept(_gradients(results, subject.tensors, seeds))
+            try:
+                gradients = self._kept(_gradients(results, subject.tensors, seeds))
+            except RuntimeError as error:
+                if strided:
+                    error.add_note(
+                        "check_grad passed a cotangent that is not row-major, as autograd may. "
+                        "Call .contiguous() on it in backward."
+                    )
+                raise
         return _to_vector(gradients, copy=False)
 
     def jvp(self, x: Vector, tangent: Vector) -> Vector:
@@ -212,8 +229,8 @@ class _Program:
         ]
 
     def _kept(self, results: list[Tensor]) -> list[Tensor]:
-        """With a copy of each that lies in memory which is reset after the run."""
-        return [r.clone() if self.subject.world.is_written(r) else r for r in results]
+        """The results as they are now: one may be an input, or lie in memory that is reset."""
+        return [r.clone() if self.subject.world.is_written(r) else r.data for r in results]
 
 
 def _gradients(

@@ -8,18 +8,19 @@ import torch
 from torch import Tensor
 
 from edgewise._backend import PRECISIONS, Precision
-from edgewise._torch.modes import EagerDispatchMode
+from edgewise._torch.modes import EagerDispatchMode, tensors_in
 from edgewise._torch.world import Draw
 
 aten = torch.ops.aten
 
-# These fill an array of the shape of their first argument with draws that depend on its dtype.
+# Their draws depend on the dtype of their first tensor, and have its shape.
 _SAMPLERS = {
     aten.bernoulli_,
     aten.cauchy_,
     aten.exponential_,
     aten.geometric_,
     aten.log_normal_,
+    aten.normal,
     aten.normal_,
     aten.rand_like,
     aten.randint_like,
@@ -67,8 +68,8 @@ class Widen(EagerDispatchMode):
         return result if aliases else self._result(result)
 
     def _draw(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        like = args[0] if args else None
-        dtype = self.draws.get((func, like.shape)) if isinstance(like, Tensor) else None
+        like = next(tensors_in(args), None)
+        dtype = None if like is None else self.draws.get((func, like.shape))
         if like is None or dtype not in self.wider:
             return None
         if func.overloadpacket is aten.native_dropout:
@@ -78,7 +79,7 @@ class Widen(EagerDispatchMode):
             return None
         if "dtype" in kwargs:
             kwargs = {**kwargs, "dtype": dtype}
-        drawn = func(torch.empty_like(like, dtype=dtype), *args[1:], **kwargs)
+        drawn = func(*(a.to(dtype) if isinstance(a, Tensor) else a for a in args), **kwargs)
         return like.copy_(drawn) if _traits(func)[2] else drawn.to(self.wider[dtype])
 
     def _operand(self, value: Any) -> Any:

@@ -24,12 +24,19 @@ def graph_nodes(outputs: Sequence[Tensor], stop_at: Sequence[Tensor] = ()) -> It
             stack += [parent for parent, _ in node.next_functions]
 
 
-def custom_rules(outputs: Sequence[Tensor], method: str) -> list[Location]:
-    """Where each ``autograd.Function`` in the graph of `outputs` defines `method`."""
-    classes = [n._forward_cls for n in graph_nodes(outputs) if hasattr(n, "_forward_cls")]
-    codes = [getattr(inspect.unwrap(getattr(c, method)), "__code__", None) for c in classes]
-    own = [code for code in dict.fromkeys(codes) if code and is_users(code.co_filename)]
-    return [definition(code.co_filename, code.co_firstlineno) for code in own]
+def custom_functions(outputs: Sequence[Tensor]) -> list[type]:
+    """Each ``autograd.Function`` in the graph of `outputs`."""
+    nodes = graph_nodes(outputs)
+    return list(dict.fromkeys(n._forward_cls for n in nodes if hasattr(n, "_forward_cls")))
+
+
+def rule_location(function: type, method: str) -> Location | None:
+    rule = inspect.unwrap(getattr(function, method))
+    # torch.library generates a Function around the backward that was registered.
+    registered = inspect.getclosurevars(rule).nonlocals.get("info")
+    code = getattr(getattr(registered, "_backward_fn", rule), "__code__", None)
+    is_own = code is not None and is_users(code.co_filename)
+    return definition(code.co_filename, code.co_firstlineno) if code and is_own else None
 
 
 class Detaches(TorchFunctionMode):

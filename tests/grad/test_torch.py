@@ -1,0 +1,323 @@
+"""What is particular to PyTorch: modules, captured tensors, custom ops and mutable state."""
+
+import copy
+import random
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from edgewise.recipes.torch import linear
+from tests.grad.frameworks import Torch, both_modes, check
+
+doubled = Torch().with_slope(lambda x: x.clone(), lambda x: 2.0)
+
+
+def randn(*shape, **options):
+    return torch.randn(shape, requires_grad=True, **options)
+
+
+def transformer(activation="gelu"):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, activation=activation, batch_first=True)
+    return nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+
+
+MODELS = {
+    "transformer": (transformer, (2, 5, 16)),
+    "relu transformer": (lambda: transformer("relu"), (2, 5, 16)),
+    "convolution": (
+        lambda: nn.Sequential(
+            nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2), nn.Dropout2d(0.3)
+        ),
+        (3, 2, 8, 8),
+    ),
+    "lstm": (lambda: nn.LSTM(3, 5, 2, dropout=0.2), (4, 2, 3)),
+    "weight norm": (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 4)), (2, 3)),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_in_training_mode_passes_and_is_left_as_it_was(name, dtype):
+    build, shape = MODELS[name]
+    model = build().to(dtype)
+    before = copy.deepcopy(model.state_dict())
+    report = check(model, torch.randn(shape, dtype=dtype))
+    assert (report.ok, report.measured_in) == (True, "float64"), str(report)
+    assert [array.path for array in report.checked] == [n for n, _ in model.named_parameters()]
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+@both_modes
+@pytest.mark.parametrize("given", ["as fn", "as a method", "captured", "as an argument", "by name"])
+def test_a_faulty_parameter_is_named_however_the_model_is_given(given, mode):
+    class Faulty(nn.Linear):
+        def forward(self, x):
+            return functional.linear(x, doubled(self.weight), self.bias)
+
+    model = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), Faulty(3, 2))
+    x = torch.randn(4, 3)
+    fn, args, kwargs, place = {
+        "as fn": (model, [x], {}, (None, "2.weight")),
+        "as a method": (model.forward, [x], {}, (None, "2.weight")),
+        "captured": (lambda x: model(x), [x], {}, (None, "model.2.weight")),
+        "as an argument": (lambda x, m: m(x), [x, model], {}, (1, "2.weight")),
+        "by name": (lambda x, net: net(x), [x], {"net": model}, (None, "net.2.weight")),
+    }[given]
+    report = check(fn, *args, kwargs=kwargs, mode=mode)
+    assert [(m.argnum, m.path) for m in report.mismatches] == [place]
+
+
+def test_a_parameter_may_be_both_captured_and_named_by_argnums():
+    model, x = nn.Linear(3, 2), randn(4, 3)
+    report = check(lambda x, weight: model(x), x, model.weight, argnums=1)
+    assert (report.verdict, [array.argnum for array in report.checked]) == ("ok", [1])
+
+
+def test_a_tensor_that_no_variable_leads_to_is_checked_and_restored():
+    class Holder:
+        weight = randn(3)
+        calls = torch.zeros(())
+
+    Holder.weight.grad = gradient = torch.ones(3)
+
+    def fn():
+        Holder.calls += 1
+        return doubled(Holder.weight) * Holder.calls
+
+    (mismatch,) = check(fn, framework="torch").mismatches
+    assert (mismatch.path, Holder.calls.item()) == ("captured tensor 0", 0)
+    assert Holder.weight.grad is gradient
+
+
+@both_modes
+def test_tensors_with_a_history_keep_it(mode):
+    base = randn(3)
+    given, captured = base.exp(), base.sin()
+    loss = (given * captured).sum()
+    assert check(lambda x: x.mul_(2) * captured * base, given, mode=mode).verdict == "ok"
+    loss.backward()
+    torch.testing.assert_close(base.grad, base.exp() * (base.sin() + base.cos()))
+
+
+def test_tensors_in_a_dataclass_and_a_result_in_one():
+    @dataclass
+    class Pair:
+        first: torch.Tensor
+        second: torch.Tensor
+
+    report = check(lambda p: Pair(p.first, doubled(p.second)), Pair(randn(2), randn(2)))
+    assert [(m.path, m.output.split(" of ")[1]) for m in report.mismatches] == [
+        ("second", "result second")
+    ]
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_custom_op(factor):
+    @torch.library.custom_op(f"edgewise_tests::sine_{factor}", mutates_args=())
+    def sine(x: torch.Tensor) -> torch.Tensor:
+        return torch.as_tensor(np.sin(x.numpy(force=True)), device=x.device)
+
+    sine.register_autograd(
+        lambda ctx, grad: factor * grad * ctx.saved_tensors[0].cos(),
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+    )
+    report = check(sine, randn(100))
+    assert (report.verdict, report.measured_in) == (["ok", "wrong"][factor - 1], "float64")
+    assert [rule.filename for rule in report.rules] == [__file__] * (factor - 1)
+
+
+def test_a_half_precision_function_whose_kernel_goes_up_to_float32():
+    def kernel(x):
+        assert x.dtype != torch.float64
+        return x.sin()
+
+    x = randn(50, dtype=torch.bfloat16)
+    report = check(Torch().with_slope(kernel, torch.cos), x)
+    assert (report.verdict, report.measured_in) == ("ok", "float32")
+    assert "AssertionError" in str(report)
+
+
+@pytest.mark.parametrize(
+    "noisy",
+    [
+        lambda x: x * torch.randn(40),
+        lambda x: x * torch.randn_like(x) * torch.rand_like(x, dtype=torch.float32),
+        lambda x: x * torch.empty_like(x).exponential_(),
+        lambda x: x * torch.normal(torch.zeros_like(x), 1.0),
+        lambda x: torch.native_dropout(x, 0.5, True)[0],
+        lambda x: functional.gumbel_softmax(x),
+        lambda x: torch.distributions.Normal(x, x.exp()).rsample(),
+        lambda x: x * random.random() * np.random.rand(),
+        lambda x: checkpoint(lambda y: y * torch.rand_like(y), x, use_reentrant=False),
+    ],
+    ids=range(9),
+)
+def test_random_draws_are_replayed_in_the_shadow(noisy):
+    x = randn(40)
+    state = torch.get_rng_state(), random.getstate(), np.random.get_state()[1:3]
+    report = check(noisy, x)
+    assert (report.verdict, report.measured_in) == ("ok", "float64"), str(report)
+    assert torch.get_rng_state().equal(state[0])
+    np.testing.assert_equal((random.getstate(), np.random.get_state()[1:3]), state[1:])
+
+
+def test_generators_of_ones_own_are_replayed():
+    generator = torch.Generator(torch.get_default_device()).manual_seed(1)
+    numpy_generator, state = np.random.default_rng(1), generator.get_state()
+
+    def noisy(x):
+        return x * torch.randn(3, generator=generator) * numpy_generator.random()
+
+    assert check(noisy, randn(3)).verdict == "ok"
+    assert generator.get_state().equal(state)
+    assert numpy_generator.random() == np.random.default_rng(1).random()
+
+
+def test_a_backward_that_draws_its_mask_again():
+    def dropout(x):
+        return x * (torch.rand_like(x) > 0.5)
+
+    assert check(Torch().with_backward(dropout, lambda g, x: dropout(g)), randn(30)).mismatches
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_a_whole_training_step(is_faulty):
+    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+    optimizer = torch.optim.Adam(model.parameters())
+    before = copy.deepcopy(model.state_dict())
+
+    def step(model, optimizer, x):
+        optimizer.zero_grad()
+        loss = (doubled if is_faulty else torch.sin)(model(x)).square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    report = check(step, model, optimizer, torch.randn(5, 3))
+    assert report.verdict == ("wrong" if is_faulty else "ok"), str(report)
+    assert not optimizer.state
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("failing_run", [1, 3])
+def test_everything_is_put_back_after_an_exception(failing_run):
+    x, buffer, log, runs = randn(3), torch.zeros(3), {"seen": []}, []
+    x.grad = gradient = torch.ones(3)
+    pending, data, state = (x * buffer).sum(), x.data_ptr(), torch.get_rng_state()
+
+    def fn(x, buffer, log):
+        buffer += torch.rand(3)
+        log["seen"].append(1)
+        runs.append(1)
+        if len(runs) == failing_run:
+            raise KeyboardInterrupt
+        return x * buffer
+
+    with pytest.raises(KeyboardInterrupt):
+        check(fn, x, buffer, log)
+    assert (x.dtype, x.data_ptr(), buffer.tolist()) == (torch.float32, data, [0, 0, 0])
+    assert x.grad is gradient
+    assert log == {"seen": []}
+    assert torch.get_rng_state().equal(state)
+    pending.backward()
+
+
+def test_a_cache_that_a_module_fills_is_dropped():
+    class Rotary(nn.Module):
+        table = None
+
+        def forward(self, x):
+            if self.table is None:
+                self.table = torch.arange(len(x), dtype=x.dtype).cos()
+            return x * self.table
+
+    model = Rotary()
+    assert check(lambda x: model(x), randn(4)).verdict == "ok"
+    assert model.table is None
+
+
+def test_a_backward_that_overwrites_what_it_saved():
+    x = randn(5)
+    before = x.detach().clone()
+    thrifty = Torch().with_backward(torch.sin, lambda g, x: x.data.cos_().mul_(g))
+    assert check(thrifty, x).verdict == "ok"
+    assert x.equal(before)
+
+
+def test_the_layout_of_an_input_is_kept():
+    as_stored = Torch().with_backward(
+        torch.sin, lambda g, x: g * x.as_strided(x.shape, (x.shape[1], 1)).cos()
+    )
+    assert check(as_stored, randn(3, 4)).verdict == "ok"
+    assert check(as_stored, torch.randn(4, 3).T.requires_grad_()).verdict == "wrong"
+    assert check(torch.sin, torch.randn(3).expand(2, 3).requires_grad_()).verdict == "ok"
+
+
+def test_autocast():
+    model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 4))
+
+    def fn(x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return model(x).float().logsumexp(-1)
+
+    assert check(fn, torch.randn(16, 8)).verdict == "ok"
+
+
+def test_a_compiled_function_stays_compiled():
+    graphs = []
+    fn = torch.compile(lambda x: x.sin() * x, backend=lambda graph, _: graphs.append(1) or graph)
+    assert check(fn, randn(4)).verdict == "ok"
+    fn(randn(4))
+    assert graphs == [1]
+
+
+def test_it_works_under_no_grad_and_with_a_gradient_inside_fn():
+    def penalty(x):
+        return torch.autograd.grad(x.sin().sum(), x, create_graph=True)[0].square()
+
+    x = randn(3)
+    with torch.no_grad():
+        assert check(penalty, x).verdict == "ok"
+        assert not torch.is_grad_enabled()
+
+
+def test_results_without_a_graph():
+    report = check(lambda x: {"loss": x.sum(), "metric": x.detach().mean()}, randn(3))
+    assert report.verdict == "ok"
+    assert "['metric'] does not require a gradient" in str(report)
+    left = check(lambda x: torch.tensor(x.tolist(), dtype=x.dtype), randn(3))
+    assert left.mismatches[0].pattern == "zeros"
+
+
+def test_sparse_gradients_are_checked_and_sparse_inputs_are_listed():
+    assert check(nn.Embedding(5, 2, sparse=True), torch.tensor([1, 1, 3])).verdict == "ok"
+    report = check(torch.sparse.mm, torch.eye(2).to_sparse().requires_grad_(), randn(2, 2))
+    assert (report.verdict, report.unchecked[0].what) == ("undecided", "argument 0")
+
+
+def test_forward_mode_twice_through_a_custom_jvp_is_caught():
+    x, weight = randn(2, 3), randn(4, 3)
+    assert check(linear, x, weight, order=2).verdict == "ok"
+    assert check(functional.linear, x, weight, order=2, mode="forward").verdict == "ok"
+    report = check(linear, x, weight, order=2, mode="forward")
+    assert report.verdict == "wrong"
+    assert "custom `jvp`" in str(report)
+
+
+def test_forward_mode_twice_reaches_modules_but_not_other_captured_tensors():
+    model, gain = nn.Linear(2, 2), randn(2)
+    assert check(lambda x: model(x).sin(), randn(2), order=2, mode="forward").verdict == "ok"
+    report = check(lambda x: (gain * x).sin(), randn(2), order=2, mode="forward")
+    assert (report.verdict, [item.what for item in report.unchecked]) == ("undecided", ["gain"])
+
+
+def test_a_backward_that_views_its_cotangent_says_why_it_raised():
+    flat = Torch().with_backward(torch.clone, lambda g, x: g.view(-1).view(x.shape))
+    with pytest.raises(RuntimeError, match="not row-major"):
+        check(flat, randn(2, 3))

@@ -1,0 +1,224 @@
+"""Smooth functions: right rules pass and wrong ones fail, at any dtype, size and scale."""
+
+import numpy as np
+import pytest
+
+from tests.grad.frameworks import both_modes, check, normal
+
+FLOATS = ["bfloat16", "float16", "float32", "float64"]
+
+
+def sine(fw, factor=1.0):
+    return fw.with_slope(fw.xp.sin, lambda x: factor * fw.xp.cos(x))
+
+
+@both_modes
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_right_rule_passes_and_one_percent_fails(fw, dtype, mode):
+    x = fw.array(normal(5, 20), dtype)
+    assert check(sine(fw), x, mode=mode).verdict == "ok"
+    (mismatch,) = check(sine(fw, 1.01), x, mode=mode).mismatches
+    assert mismatch.measured == pytest.approx(np.cos(x[mismatch.index].item()), rel=1e-4)
+    assert mismatch.claimed == pytest.approx(1.01 * mismatch.measured, rel=1e-4)
+
+
+@both_modes
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+def test_complex_functions_that_are_not_holomorphic(fw, dtype, mode):
+    z = fw.array(normal(5) + 1j * normal(5, seed=1), dtype)
+    assert check(lambda z: (z * z.conj().real, abs(z)), z, mode=mode, order=2).verdict == "ok"
+    (mismatch,) = check(lambda z: z.real + 1j * fw.stop(z.imag), z, mode=mode).mismatches
+    assert (mismatch.part, mismatch.claimed) == ("imag", 0)
+    assert mismatch.measured == pytest.approx(1)
+
+
+def test_a_million_elements(fw):
+    x = fw.array(normal(1000, 1000))
+    assert check(sine(fw), x).verdict == "ok"
+    assert check(sine(fw, 2), x).mismatches[0].pattern == "factor"
+    flaw = np.ones((1000, 1000))
+    flaw[617, 283] = 0
+    assert check(sine(fw, fw.constant(flaw)), x).mismatches[0].index == (617, 283)
+
+
+@both_modes
+@pytest.mark.parametrize("is_summed", [False, True])
+@pytest.mark.parametrize("is_opaque", [False, True])
+def test_a_fault_as_large_as_the_stated_resolution_is_seen(fw, mode, is_summed, is_opaque):
+    x = fw.array(normal(2000))
+    forward = fw.in_numpy(np.sin, "float32") if is_opaque else fw.xp.sin
+
+    def report(factor=1.0, offset=0.0):
+        rule = fw.with_slope(forward, lambda x: factor * fw.xp.cos(x) + offset)
+        return check(lambda x: rule(x).sum() if is_summed else rule(x), x, mode=mode)
+
+    right = report()
+    assert (right.verdict, right.measured_in) == ("ok", "float32" if is_opaque else "float64")
+    assert report(factor=1 + right.resolution).verdict == "wrong"
+    offset = np.zeros(2000)
+    offset[1234] = right.element_resolution * np.cos(normal(2000)).std(mean=0)
+    assert report(offset=fw.constant(offset)).mismatches[0].index == (1234,)
+
+
+@pytest.mark.parametrize("x_scale", [1e-12, 1.0, 1e12])
+@pytest.mark.parametrize("y_scale", [1e-22, 1e10])
+def test_units_do_not_matter(fw, x_scale, y_scale):
+    x = fw.array(normal(6) * x_scale, "float64")
+    for factor, verdict in [(1, "ok"), (1.01, "wrong"), (0, "wrong")]:
+        report = check(lambda x, f=factor: y_scale * sine(fw, f)(x / x_scale), x)
+        assert report.verdict == verdict
+
+
+@pytest.mark.parametrize("values", [[0.0] * 80, [1e-20] * 80, [1e-20, 1.0], [1e8 + 0.5] * 3])
+def test_inputs_whose_size_says_nothing_of_the_function(fw, values):
+    x = fw.array(values, "float64")
+    assert check(lambda x: 1 + sine(fw)(x), x).verdict == "ok"
+    first_is_wrong = fw.constant([0.0] + [1.0] * (len(values) - 1), "float64")
+    assert check(lambda x: 1 + sine(fw, first_is_wrong)(x), x).mismatches[0].index == (0,)
+
+
+def test_a_small_result_beside_a_large_one(fw):
+    report = check(lambda x: (1e6 * x, 1e-6 * sine(fw, 2)(x)), fw.array(normal(100)))
+    assert "result [1]" in report.mismatches[0].output
+
+
+def test_a_small_element_beside_a_large_one(fw):
+    weights = fw.constant([1e4, 1e-4, 1e4])
+    rule = sine(fw, fw.constant([1, 2, 1]))
+    report = check(lambda x: (weights * rule(x)).sum(), fw.array([0.3, 0.4, 0.5]))
+    assert report.mismatches[0].index == (1,)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda xp, x: (x - x.mean()).sum(),
+        lambda xp, x: (xp.exp(x) / xp.exp(x).sum()).sum(),
+        lambda xp, x: xp.tanh(3 * x + 12),
+        lambda xp, x: xp.tanh(x / 8 + 3),
+        lambda xp, x: (0 * x) ** 3,
+    ],
+    ids=["centred", "softmax summed", "saturated", "nearly saturated", "zero"],
+)
+def test_a_derivative_that_rounds_to_zero_is_no_fault(fw, function, dtype):
+    report = check(lambda x: function(fw.xp, x), fw.array(normal(9), dtype))
+    assert report.verdict == "ok", str(report)
+
+
+def test_a_stationary_point(fw):
+    x = fw.array(np.zeros(3))
+    assert check(lambda x: (x**2, x**3, fw.xp.cos(x)), x).verdict == "ok"
+    assert check(fw.with_slope(lambda x: x**3, lambda x: 3 * x**2 + 1e-3), x).verdict == "wrong"
+
+
+def test_constants_of_a_few_digits_are_no_fault(fw):
+    rule = fw.with_slope(lambda x: np.sqrt(2 / np.pi).item() * x, lambda x: 0.7979 + 0 * x)
+    assert check(rule, fw.array(normal(200))).verdict == "ok"
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "ok"), (0, "wrong"), (1.01, "wrong")])
+@pytest.mark.parametrize("size", [1, 300])
+def test_float32_code_inside_a_float64_function(fw, factor, verdict, size):
+    kernel = fw.in_numpy(lambda x: np.sin(x.astype("float32")).astype("float64"), "float64")
+    rule = fw.with_slope(kernel, lambda x: factor * fw.xp.cos(x))
+    assert check(lambda x: rule(x) + x, fw.array(normal(size), "float64")).verdict == verdict
+
+
+@pytest.mark.parametrize("quantum", [1e-12, 1e-8, 1e-6])
+def test_a_solver_with_a_tolerance(fw, quantum):
+    def root(factor):
+        return fw.with_slope(
+            lambda a: fw.xp.round(fw.xp.sqrt(a) / quantum) * quantum,
+            lambda a: factor / (2 * fw.xp.sqrt(a)),
+        )
+
+    a = fw.array(2 + normal(7) / 2, "float64")
+    assert check(root(1), a).verdict == "ok"
+    assert check(root(1.02), a).verdict == "wrong"
+
+
+def test_steps_do_not_cross_zero_into_an_endless_iteration():
+    import torch
+
+    def root(a):
+        x = a + 1
+        for _ in range(500):
+            if (x * x / a - 1).abs().max() < 1e-14:
+                return x
+            x = (x + a / x) / 2
+        pytest.fail("the iteration did not end")
+
+    a = torch.tensor([1e-3, 2.0, 9.0], dtype=torch.float64, requires_grad=True)
+    assert check(lambda a: root(a) + 0.1 * a.detach(), a).verdict == "wrong"
+
+
+@both_modes
+def test_second_order(fw, mode):
+    x = fw.array(normal(4))
+    assert check(lambda x: fw.xp.sin(x) * x.sum(), x, order=2, mode=mode).verdict == "ok"
+    frozen = fw.with_slope(fw.xp.sin, lambda x: fw.stop(fw.xp.cos(x)))
+    assert check(frozen, x, mode=mode).verdict == "ok"
+    report = check(frozen, x, order=2, mode=mode)
+    assert (report.verdict, report.order, report.mismatches[0].argnum) == ("wrong", 2, 0)
+
+
+def test_a_second_derivative_is_reported_as_an_entry_of_the_hessian(fw):
+    frozen = fw.with_slope(fw.xp.sin, lambda x: fw.stop(fw.xp.cos(x)))
+    (mismatch,) = check(frozen, fw.array(0.5), order=2).mismatches
+    assert (mismatch.claimed, mismatch.measured) == (0, pytest.approx(-np.sin(0.5), rel=1e-4))
+
+
+def test_a_backward_that_cuts_its_cotangent_has_a_wrong_second_derivative(fw):
+    rule = fw.with_backward(fw.xp.sin, lambda g, x: fw.stop(g) * fw.xp.cos(x))
+    (mismatch,) = check(rule, fw.array(normal(3)), order=2).mismatches
+    assert mismatch.pattern == "seed"
+
+
+def test_a_fault_of_the_first_order_is_reported_as_such(fw):
+    assert check(sine(fw, 2), fw.array(normal(3)), order=2).order == 1
+
+
+@both_modes
+def test_infinite_masks_are_constants(fw, mode):
+    def scores(x, mask):
+        return x + mask, fw.xp.exp(x + mask)
+
+    report = check(scores, fw.array(normal(3)), fw.array([0, -np.inf, 0]), mode=mode)
+    assert report.verdict == "ok", str(report)
+    assert "Infinite results" in str(report)
+
+
+class TestUndecided:
+    def test_a_nan_result(self, fw):
+        report = check(fw.xp.log, fw.array([-1.0, 1.0]))
+        assert (report.verdict, report.ok, report.mismatches) == ("undecided", False, ())
+        assert "not finite" in report.unchecked[0].reason
+
+    def test_state_that_cannot_be_replayed(self, fw):
+        counter = iter(range(1, 10_000))
+        report = check(lambda x: x * next(counter), fw.array([1.0]))
+        assert "two calls gave different results" in report.unchecked[0].reason
+
+    def test_a_term_that_is_lost_in_the_result(self, fw):
+        kernel = fw.with_slope(fw.in_numpy(np.sin, "float32"), fw.xp.cos)
+        a, b = fw.array([1.0, 2.0]), fw.array([3.0, 4.0])
+        report = check(lambda a, b: (kernel(a) + 1e-8 * b).sum(), a, b)
+        assert [item.what for item in report.unchecked] == ["argument 1"]
+        assert "lost in the noise" in str(report)
+
+    def test_a_frequency_too_high_for_the_dtype(self, fw):
+        kernel = fw.in_numpy(lambda x: np.sin(3e7 * x), "float32")
+        rule = fw.with_slope(kernel, lambda x: 3e7 * fw.xp.cos(3e7 * x))
+        assert check(rule, fw.array(normal(5))).verdict == "undecided"
+
+    def test_a_function_that_refuses_every_other_point(self):
+        import torch
+
+        def strict(p):
+            if p.sum() != 1:
+                raise ValueError("not a distribution")
+            return p.log()
+
+        report = check(strict, torch.tensor([0.25, 0.75], requires_grad=True))
+        assert "raises or is not finite" in report.unchecked[0].reason
