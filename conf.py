@@ -21,7 +21,7 @@ extensions = [
     "sphinx_gallery.gen_gallery",
     "edgewise_site",
 ]
-exclude_patterns = ["_build", "_ext", "examples", "gallery/*.ipynb"]
+exclude_patterns = ["_build", "_ext", "examples", "gallery/*.ipynb", "reference/results"]
 default_role = "code"
 
 myst_enable_extensions = ["colon_fence", "deflist", "dollarmath"]
@@ -43,6 +43,7 @@ sphinx_gallery_conf = {
 
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
+napoleon_use_ivar = True
 
 html_theme = "pydata_sphinx_theme"
 html_title = "edgewise"

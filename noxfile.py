@@ -3,6 +3,7 @@
 import argparse
 import shutil
 import subprocess
+from pathlib import Path
 
 import nox
 
@@ -46,7 +47,7 @@ def docs(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the tests and doctests. Takes --device and pytest's arguments."""
-    run_on_device(session, "dev", "-m", "pytest")
+    run_on_device(session, "dev", "-m", "pytest", "--numprocesses=auto", "--maxprocesses=4")
 
 
 @nox.session
@@ -60,6 +61,23 @@ def mutants(session: nox.Session) -> None:
     """Plant five faults, each in a temporary copy, and show what catches them."""
     install(session, "cpu", "docs")
     session.run("python", "tools/mutants.py", *session.posargs)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Time the diagnostics beside their peers. Takes the names of benchmarks, and --save."""
+    install(session, "cpu", "bench")
+    session.run("python", "-m", "tests.benchmarks", *session.posargs)
+
+
+@nox.session
+def tensorflow(session: nox.Session) -> None:
+    """Build the site with the atlas's TensorFlow and TensorFlow.js cells run. Needs npm."""
+    install(session, "cpu", "docs", "tensorflow")
+    folder = session.create_tmp()
+    session.run("npm", "install", "--prefix", folder, "@tensorflow/tfjs@4", external=True)
+    found = {"EDGEWISE_TENSORFLOW": "1", "NODE_PATH": str(Path(folder, "node_modules").resolve())}
+    session.run("python", "tools/build_site.py", *session.posargs, env=found)
 
 
 @nox.session

@@ -111,3 +111,12 @@ def test_text_stays_text_in_html():
     assert "&lt;script&gt; <code>a&lt;b</code>" in shown[0].data["text/html"]
     assert "<i>" not in shown[0].data["text/html"]
     assert "&lt;img src=x&gt;" in shown[1].data["text/html"]
+
+
+def test_a_claim_can_wait_for_an_environment_variable(monkeypatch, capsys):
+    monkeypatch.delenv("EDGEWISE_EXTRA", raising=False)
+    claim("It holds.", False, environment="EDGEWISE_EXTRA")
+    assert "not run: needs EDGEWISE_EXTRA set" in capsys.readouterr().out
+    monkeypatch.setenv("EDGEWISE_EXTRA", "1")
+    with pytest.raises(ClaimError):
+        claim("It holds.", False, environment="EDGEWISE_EXTRA")

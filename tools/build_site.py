@@ -9,17 +9,19 @@ from collections import Counter
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT / "docs" / "_ext"))
+
+from edgewise_site import pages  # noqa: E402
 
 
 def parse_arguments(arguments: list[str]) -> argparse.Namespace:
-    sources = [*ROOT.glob("docs/guides/**/*.md"), *ROOT.glob("docs/examples/**/*.py")]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
     parser.add_argument(
         "--only",
         metavar="NAME",
-        choices=sorted({path.stem for path in sources} - {"index"}),
-        help="run one guide or example, named by its file stem, and write to docs/_build/only",
+        choices=sorted(path.stem for path in pages.that_run(ROOT / "docs")),
+        help="run one page or example, named by its file stem, and write to docs/_build/only",
     )
     return parser.parse_args(arguments)
 

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from edgewise._location import Location
 
 Vector = NDArray[np.float64]
+Places = NDArray[np.intp]
 Mode = Literal["reverse", "forward"]
 
 
@@ -82,7 +83,7 @@ def total_size(leaves: Sequence[Leaf]) -> int:
 
 @dataclass(frozen=True)
 class Unchecked:
-    """Something that could not be analysed."""
+    """Says `what` could not be analysed, and the `reason`."""
 
     what: str
     reason: str

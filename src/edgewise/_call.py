@@ -88,7 +88,9 @@ class Call:
 
     def _framework(self) -> str:
         # A framework that was never imported can have made no array.
-        types = {n: getattr(sys.modules[n], t) for n, t in _FRAMEWORKS.items() if sys.modules.get(n)}
+        types = {
+            n: getattr(sys.modules[n], t) for n, t in _FRAMEWORKS.items() if sys.modules.get(n)
+        }
         for is_captured in (False, True):
             found = {
                 name: place_name(place.argnum, place.path)

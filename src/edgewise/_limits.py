@@ -1,5 +1,6 @@
 """Decides whether a claim that is limited to some devices or versions applies here."""
 
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module, metadata
@@ -18,12 +19,16 @@ class Limit(NamedTuple):
     met: bool
 
 
-def limits(device: str | None, feature: str | None, versions: str | Sequence[str]) -> list[Limit]:
+def limits(
+    device: str | None, feature: str | None, versions: str | Sequence[str], environment: str | None
+) -> list[Limit]:
     found = [_version_limit(v) for v in ([versions] if isinstance(versions, str) else versions)]
     if device is not None:
         found.append(_device_limit(device))
     if feature is not None:
         found.append(_feature_limit(feature))
+    if environment is not None:
+        found.append(Limit(f"{environment} set", "it is not", bool(os.environ.get(environment))))
     return found
 
 

@@ -15,7 +15,7 @@ _INSTALLED = re.compile(r".*[\\/](?:site|dist)-packages[\\/]")
 
 @dataclass(frozen=True)
 class Location:
-    """A line of source code."""
+    """A line of source code, given by its `filename` and `lineno`."""
 
     filename: str
     lineno: int

@@ -15,7 +15,9 @@ from edgewise._location import is_users
 _ATOMS = (str, bytes, int, float, complex, type(None), type, ModuleType)
 
 
-def reachable(root: object, path: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:
+def reachable(
+    root: object, path: str = "", seen: set[int] | None = None
+) -> Iterator[tuple[str, Any]]:
     """`root` and everything in its items and attributes, each once, with the path to it."""
     seen = set() if seen is None else seen
     stack = [(path, root)]
@@ -39,7 +41,9 @@ def _children(item: Any) -> list[tuple[str, Any]]:
         return [(f".{name}", child) for name, child in zip(item._fields, item, strict=True)]
     if isinstance(item, list | tuple):
         return [(f"[{i}]", child) for i, child in enumerate(item) if not isinstance(child, _ATOMS)]
-    slots = {f.name: getattr(item, f.name, None) for f in fields(item)} if is_dataclass(item) else {}
+    slots = (
+        {f.name: getattr(item, f.name, None) for f in fields(item)} if is_dataclass(item) else {}
+    )
     return [(f".{name}", child) for name, child in (slots | getattr(item, "__dict__", {})).items()]
 
 

@@ -2,4 +2,10 @@
 
 from importlib.util import find_spec
 
-collect_ignore = [f"recipes/{name}.py" for name in ("jax", "torch") if find_spec(name) is None]
+_NEEDED_BY = {
+    "jax": ["_jax", "recipes/jax.py"],
+    "torch": ["_torch", "recipes/torch.py", "_grad/check.py"],
+}
+collect_ignore = [
+    path for name, paths in _NEEDED_BY.items() if not find_spec(name) for path in paths
+]

@@ -1,9 +1,7 @@
 """Runs check_grad on every float32 sample of PyTorch's own operator database."""
 
-import argparse
 import contextlib
 import io
-import sys
 import warnings
 from collections import Counter
 
@@ -12,8 +10,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 import edgewise as ew
-
-LIMITS = {"wrong or crashed": 0.005, "undecided": 0.02}
+from tests.benchmarks.timing import verdict
 
 
 def as_function(op, sample):
@@ -53,11 +50,10 @@ def outcome(function, tensors):
     return report.verdict, str(report)
 
 
-def run(names=(), verbose=False):
+def run():
+    warnings.simplefilter("ignore")
     counts, ops, left_out, failing = Counter(), set(), Counter(), Counter()
     for op in op_db:
-        if names and op.full_name not in names:
-            continue
         if not op.supports_autograd or torch.float32 not in op.supported_backward_dtypes("cpu"):
             continue
         torch.manual_seed(0)
@@ -66,36 +62,37 @@ def run(names=(), verbose=False):
             if not any(tensor.numel() for tensor in tensors):
                 continue
             with contextlib.redirect_stdout(io.StringIO()):
-                verdict, text = outcome(function, tensors)
-            is_trouble = verdict not in ("ok", "kink")
+                answer, text = outcome(function, tensors)
+            is_trouble = answer not in ("ok", "kink")
             if is_trouble and not passes_gradcheck(function, tensors):
                 left_out[op.full_name] += 1
-                verdict += ", left out"
             else:
                 ops.add(op.full_name)
-                counts[verdict] += 1
+                counts[answer] += 1
                 failing[op.full_name] += is_trouble
-            if is_trouble and verbose:
-                print(f"## {op.full_name} ({verdict}) {sample.summary()}\n{text}\n", flush=True)
-    return {
-        "torch": torch.__version__,
-        "ops": len(ops),
-        "samples": counts.total(),
-        "verdicts": {name: counts[name] for name in ("ok", "kink", "undecided", "wrong", "crashed")},
-        "not passed": dict(+failing),
-        "left out": dict(left_out),
-    }
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="operators; all of them by default")
-    parser.add_argument("--verbose", action="store_true", help="print each report that is not ok")
-    options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    result = run(options.names, options.verbose)
-    print(result)
-
-
-if __name__ == "__main__":
-    main()
+                if is_trouble:
+                    print(f"{op.full_name}, {sample.summary()}\n{text}\n", flush=True)
+    total, faults = counts.total(), counts["wrong"] + counts["crashed"]
+    shares = [
+        ("ok", counts["ok"], None),
+        ("kink", counts["kink"], None),
+        ("undecided", counts["undecided"], 0.02),
+        ("wrong or crashed", faults, 0.005),
+    ]
+    rows = [
+        [
+            name,
+            f"{count:,}",
+            f"{count / total:.2%}",
+            verdict(count <= limit * total) if limit else "",
+        ]
+        for name, count, limit in shares
+    ]
+    named = [
+        [title, ", ".join(f"`{name}` ({count})" for name, count in (+found).items()) or "none"]
+        for title, found in [("did not pass", failing), ("were left out", left_out)]
+    ]
+    return [
+        (["Verdict", f"Of {total:,} samples of {len(ops)} operators", "Share", "Target"], rows),
+        (["Samples that", "Operators"], named),
+    ]

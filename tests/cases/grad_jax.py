@@ -29,7 +29,8 @@ def decay_rate_sign_flipped():
 
 @case("jax", "wrong", culprit=0, kind="swapped")
 def dict_cotangents_swapped():
-    """The cotangents of two equally shaped entries of the parameter dict are filed under each other's key."""
+    """The cotangents of two equally shaped entries of the parameter dict are filed under each
+    other's key."""
 
     @jax.custom_vjp
     def affine(params, x):
@@ -77,7 +78,8 @@ def complex_exp_extra_conjugate():
 
 @case("jax", "wrong", culprit=0, kind="one-element")
 def blocked_backward_drops_remainder():
-    """The backward covers whole blocks of 101 only, which leaves the last of 10,000 entries at zero."""
+    """The backward covers whole blocks of 101 only, which leaves the last of 10,000 entries at
+    zero."""
 
     @jax.custom_vjp
     def squash(x):
@@ -113,7 +115,9 @@ def running_sum_tangent_reversed():
     def from_the_end(_, t):
         return jnp.cumsum(t[::-1])[::-1]
 
-    running.defjvps(lambda t, y, x: jax.custom_derivatives.linear_call(from_the_end, from_the_end, (), t))
+    running.defjvps(
+        lambda t, y, x: jax.custom_derivatives.linear_call(from_the_end, from_the_end, (), t)
+    )
     return running, (jnp.asarray(np.random.default_rng(11).normal(size=6), jnp.float64),)
 
 
@@ -154,12 +158,16 @@ def maximum_tie_feeds_neither_side():
         return jnp.maximum(a, b)
 
     larger.defjvps(lambda t, y, a, b: t * (a > b), lambda t, y, a, b: t * (b > a))
-    return larger, (jnp.array([0.5, 1.0, -2.0], jnp.float32), jnp.array([1.5, 1.0, -3.0], jnp.float32))
+    return larger, (
+        jnp.array([0.5, 1.0, -2.0], jnp.float32),
+        jnp.array([1.5, 1.0, -3.0], jnp.float32),
+    )
 
 
 @case("jax", "wrong", source="jax-ml/jax#2107", culprit=0, kind="special-point")
 def stable_softplus_at_zero():
-    """Softplus is smooth with slope 1/2 at zero, but the corners of its two pieces do not add up to that."""
+    """Softplus is smooth with slope 1/2 at zero, but the corners of its two pieces do not add up
+    to that."""
 
     def softplus(x):
         return jnp.where(x > 0, x, 0) + jnp.log1p(jnp.exp(-jnp.abs(x)))
@@ -169,7 +177,8 @@ def stable_softplus_at_zero():
 
 @case("jax", "wrong", source="Dao-AILab/quack#53", culprit=(0, 1), x64=True, kind="outputs")
 def fused_add_merges_cotangents_early():
-    """The cotangent of the second output is sent through the activation that only the first one passed."""
+    """The cotangent of the second output is sent through the activation that only the first one
+    passed."""
 
     @jax.custom_vjp
     def fused(x, skip):
@@ -186,7 +195,8 @@ def fused_add_merges_cotangents_early():
 
 @case("jax", "ok", source="jax-ml/jax#641", kind="pytree")
 def mlp_loss_over_nested_parameters():
-    """Native derivatives of a float32 network's loss are right, with the layers in a list of dicts."""
+    """Native derivatives of a float32 network's loss are right, with the layers in a list of
+    dicts."""
 
     def loss(layers, x, target):
         for layer in layers[:-1]:
@@ -239,7 +249,8 @@ def fourier_features_ten_octaves():
 
 @case("jax", "ok", source="pyro-ppl/numpyro#1876", kind="integers")
 def label_loss_with_predictions():
-    """Native derivatives are right, with integer labels going in and integer predictions coming out."""
+    """Native derivatives are right, with integer labels going in and integer predictions coming
+    out."""
 
     def fn(logits, labels):
         picked = jnp.take_along_axis(jax.nn.log_softmax(logits), labels[:, None], -1)
@@ -263,7 +274,8 @@ def power_spectrum_complex64():
 
 @case("jax", "ok", mode="forward", x64=True, kind="jvp")
 def newton_root_in_while_loop():
-    """The forward derivative through a converged while loop is right; reverse mode is not available."""
+    """The forward derivative through a converged while loop is right; reverse mode is not
+    available."""
 
     def root(a):
         def unfinished(x):
@@ -276,7 +288,8 @@ def newton_root_in_while_loop():
 
 @case("jax", "ok", source="pasteurlabs/tesseract-core#740", x64=True, kind="solver-noise")
 def bisection_with_implicit_rule():
-    """The implicit rule is right for the cube root, which the bisection resolves only to about 1e-8."""
+    """The implicit rule is right for the cube root, which the bisection resolves only to about
+    1e-8."""
 
     @jax.custom_jvp
     def cube_root(a):
@@ -299,14 +312,18 @@ def hard_sigmoid_corner_unscaled():
     def gate(x):
         return jnp.clip(x / 6 + 0.5, 0, 1)
 
-    gate.defjvps(lambda t, y, x: t * jnp.where(jnp.abs(x) == 3, 0.5, jnp.where(jnp.abs(x) < 3, 1 / 6, 0)))
+    gate.defjvps(
+        lambda t, y, x: t * jnp.where(jnp.abs(x) == 3, 0.5, jnp.where(jnp.abs(x) < 3, 1 / 6, 0))
+    )
     return gate, (jnp.array([-4.0, -1.0, 0.5, 3.0, 5.0], jnp.float64),)
 
 
 @case("jax", "kink", source="jax-ml/jax#37821", kind="abs")
 def l1_penalty_on_sparse_weights():
     """Some weights are exactly zero, where any slope from -1 to 1 is a valid subgradient."""
-    return (lambda w: jnp.sum(jnp.abs(w))), (jnp.array([0.0, 0.8, 0.0, -0.3, 0.0, 1.1], jnp.float32),)
+    return (lambda w: jnp.sum(jnp.abs(w))), (
+        jnp.array([0.0, 0.8, 0.0, -0.3, 0.0, 1.1], jnp.float32),
+    )
 
 
 @case("jax", "kink", source="dfm/tinygp#121", kind="norm")

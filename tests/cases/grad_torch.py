@@ -30,7 +30,8 @@ def linear_weight_transposed():
 
 @case("torch", "wrong", source="SeanNaren/warp-ctc#69", culprit=0, kind="upstream")
 def cross_entropy_ignores_upstream():
-    """The backward never multiplies by the incoming gradient, so it is right only when that is 1."""
+    """The backward never multiplies by the incoming gradient, so it is right only when that is
+    1."""
 
     class Loss(torch.autograd.Function):
         @staticmethod
@@ -72,7 +73,8 @@ def lookup_overwrites_repeated_rows():
 
 @case("torch", "wrong", source="pytorch/pytorch#47671", culprit=0, kind="branch")
 def elu_branch_read_from_output():
-    """The branch is picked by the output's sign, which is wrong for negative inputs when alpha is negative."""
+    """The branch is picked by the output's sign, which is wrong for negative inputs when alpha is
+    negative."""
 
     class Elu(torch.autograd.Function):
         @staticmethod
@@ -139,12 +141,15 @@ def matrix_square_jvp_commutes():
             return 2 * a @ t
 
     rng = torch.Generator().manual_seed(9)
-    return Square.apply, (torch.randn(3, 3, generator=rng, dtype=torch.float64, requires_grad=True),)
+    return Square.apply, (
+        torch.randn(3, 3, generator=rng, dtype=torch.float64, requires_grad=True),
+    )
 
 
 @case("torch", "wrong", source="linkedin/Liger-Kernel#376", culprit=1, kind="mutation")
 def backward_overwrites_shared_gradient():
-    """The backward scales its incoming gradient in place, which corrupts the skip branch that shares it."""
+    """The backward scales its incoming gradient in place, which corrupts the skip branch that
+    shares it."""
 
     class Sine(torch.autograd.Function):
         @staticmethod
@@ -166,7 +171,8 @@ def backward_overwrites_shared_gradient():
 
 @case("torch", "wrong", source="unslothai/unsloth#10617", culprit=0, kind="cotangent-layout")
 def backward_assumes_row_major_gradient():
-    """The backward reads its incoming gradient in memory order: wrong whenever that arrives column-major."""
+    """The backward reads its incoming gradient in memory order: wrong whenever that arrives
+    column-major."""
 
     class Exp(torch.autograd.Function):
         @staticmethod
@@ -186,7 +192,8 @@ def backward_assumes_row_major_gradient():
 
 @case("torch", "wrong", culprit=0, kind="one-percent")
 def variance_divisor_off_by_one():
-    """The float32-only forward divides by 99 and the backward by 100, so the gradient is 1% too small."""
+    """The float32-only forward divides by 99 and the backward by 100, so the gradient is 1% too
+    small."""
 
     class Variance(torch.autograd.Function):
         @staticmethod
@@ -224,7 +231,8 @@ def weak_penalty_missing_factor_two():
 
 @case("torch", "wrong", culprit=0, kind="bad-subgradient")
 def leaky_relu_both_masks_at_zero():
-    """Both masks hold at zero, so the slope there is 1.2, outside the one-sided range of 0.2 to 1."""
+    """Both masks hold at zero, so the slope there is 1.2, outside the one-sided range of 0.2 to
+    1."""
 
     class Leaky(torch.autograd.Function):
         @staticmethod
@@ -290,14 +298,18 @@ def rms_norm_computes_in_float32():
         return gain * h.to(x.dtype)
 
     rng = torch.Generator().manual_seed(21)
-    return fn, tuple(torch.randn(shape, generator=rng, requires_grad=True) for shape in [(3, 8), (8,)])
+    return fn, tuple(
+        torch.randn(shape, generator=rng, requires_grad=True) for shape in [(3, 8), (8,)]
+    )
 
 
 @case("torch", "ok", kind="float16")
 def log_softmax_float16():
     """The native derivative of log-softmax is right to float16 rounding."""
     rng = torch.Generator().manual_seed(23)
-    return (lambda x: x.log_softmax(-1)), (torch.randn(3, 5, generator=rng).half().requires_grad_(),)
+    return (lambda x: x.log_softmax(-1)), (
+        torch.randn(3, 5, generator=rng).half().requires_grad_(),
+    )
 
 
 @case("torch", "ok", kind="large-scale")
@@ -310,7 +322,8 @@ def orbit_radius_in_metres():
 
 @case("torch", "ok", kind="domain-edge")
 def entropy_with_rare_outcome():
-    """The gradient is right although one probability is only 3e-8 from the edge of the logarithm's domain."""
+    """The gradient is right although one probability is only 3e-8 from the edge of the
+    logarithm's domain."""
     p = torch.tensor([0.6, 0.3, 0.0999, 1e-4, 3e-8], dtype=torch.float64, requires_grad=True)
     return (lambda p: -(p * p.log()).sum()), (p,)
 
@@ -325,14 +338,17 @@ def ultrasound_tone():
 
 @case("torch", "ok", source="Aifred-Health/VulcanAI#102", kind="pytree")
 def dict_in_dict_out():
-    """Native derivatives are right; the parameters arrive in a dict and the results leave in one."""
+    """Native derivatives are right; the parameters arrive in a dict and the results leave in
+    one."""
 
     def fn(params, x):
         hidden = (x @ params["w"] + params["b"]).tanh()
         return {"hidden": hidden, "loss": hidden.square().mean()}
 
     rng = torch.Generator().manual_seed(29)
-    w, b, x = (torch.randn(shape, generator=rng, requires_grad=True) for shape in [(3, 4), (4,), (2, 3)])
+    w, b, x = (
+        torch.randn(shape, generator=rng, requires_grad=True) for shape in [(3, 4), (4,), (2, 3)]
+    )
     return fn, ({"w": w, "b": b}, x)
 
 
@@ -352,7 +368,9 @@ def complex_product_with_conjugates():
             return g * b.conj(), g * a.conj()
 
     rng = torch.Generator().manual_seed(31)
-    args = tuple(torch.randn(4, generator=rng, dtype=torch.complex128, requires_grad=True) for _ in range(2))
+    args = tuple(
+        torch.randn(4, generator=rng, dtype=torch.complex128, requires_grad=True) for _ in range(2)
+    )
     return Product.apply, args
 
 
@@ -388,13 +406,16 @@ def matrix_inverse_both_rules():
 @case("torch", "kink", source="pytorch/pytorch#114234", kind="relu")
 def relu_on_zero_padding():
     """The padded entries sit exactly on the corner, where a slope of 0 is a valid subgradient."""
-    x = torch.tensor([[1.2, -0.4, 0.0, 0.0], [0.3, 2.0, -1.1, 0.0]], dtype=torch.float64, requires_grad=True)
+    x = torch.tensor(
+        [[1.2, -0.4, 0.0, 0.0], [0.3, 2.0, -1.1, 0.0]], dtype=torch.float64, requires_grad=True
+    )
     return (lambda x: x.relu()), (x,)
 
 
 @case("torch", "kink", source="pytorch/pytorch#184574", kind="clip")
 def clamp_on_saturated_pixels():
-    """Pixels of exactly 0 and 1 sit on the clamp's corners, where either one-sided slope is valid."""
+    """Pixels of exactly 0 and 1 sit on the clamp's corners, where either one-sided slope is
+    valid."""
     x = torch.tensor([0.0, 0.35, 1.0, 1.4, -0.2, 0.8], requires_grad=True)
     return (lambda x: x.clamp(0, 1).exp()), (x,)
 

@@ -16,7 +16,7 @@ from sphinx.config import Config
 from sphinx.environment import BuildEnvironment
 from sphinx.errors import ConfigError
 
-from edgewise_site import device
+from edgewise_site import device, pages
 from edgewise_site.failure import PageError, fail
 
 FORMAT = 1
@@ -63,13 +63,6 @@ def record(app: Sphinx, path: Path, claims: list[ClaimRecord]) -> None:
         )
 
 
-def _sources(app: Sphinx) -> list[Path]:
-    """Every guide and example."""
-    guides = [path for path in (app.srcdir / "guides").rglob("*.md") if path.stem != "index"]
-    examples = (app.srcdir / app.config.sphinx_gallery_conf["examples_dirs"]).rglob("*.py")
-    return sorted([*guides, *examples])
-
-
 def _page_name(app: Sphinx, path: Path) -> str:
     conf = app.config.sphinx_gallery_conf
     name = path.relative_to(app.srcdir).with_suffix("").as_posix()
@@ -80,7 +73,7 @@ def _page_name(app: Sphinx, path: Path) -> str:
 def _start(app: Sphinx, config: Config) -> None:
     _claims.clear()
     Path(app.outdir, FILE_NAME).unlink(missing_ok=True)
-    names = sorted({path.stem for path in _sources(app)})
+    names = sorted({path.stem for path in pages.that_run(app.srcdir)})
     if config.edgewise_only not in ("", *names):
         raise ConfigError(f"no guide or example is named {config.edgewise_only!r}; try {names}")
     try:
@@ -117,7 +110,7 @@ def _finish(app: Sphinx, exception: Exception | None) -> None:
     if exception or app.statuscode or app._warncount:
         app.statuscode = 1
         return
-    for path in _sources(app):
+    for path in pages.that_run(app.srcdir):
         if is_selected(app.config, path) and _page_name(app, path) not in _claims:
             fail(
                 app, path, 1, "nothing on this page ran: it needs `file_format: mystnb` and claims"

@@ -44,6 +44,14 @@ def check_grad(
 
     Raises:
         GradientError: The derivative is wrong, or could not be checked in full.
+
+    >>> import torch
+    >>> x = torch.tensor([0.5, 2.0], requires_grad=True)
+    >>> check_grad(torch.sin, x).verdict
+    'ok'
+    >>> report = check_grad(lambda x: x * x.detach(), x, raise_exception=False)
+    >>> [(m.index, round(m.claimed, 3), round(m.measured, 3)) for m in report.mismatches]
+    [((1,), 2.0, 4.0)]
     """
     if mode not in ("reverse", "forward"):
         raise ValueError(f"mode must be 'reverse' or 'forward', got {mode!r}")
@@ -94,21 +102,23 @@ def _check(subject: Subject, mode: Mode, names: Names) -> GradientReport:
         return summarize(subject, mode, names, None, [Unchecked("fn", obstacle)], [])
 
     ignored = np.flatnonzero(np.isinf(y)) if not np.isfinite(y.sum()) else np.array([], int)
-    weights = random_weights(subject.outputs, np.nan_to_num(y, posinf=0, neginf=0) if len(ignored) else y, ignored)
+    weights = random_weights(
+        subject.outputs, np.nan_to_num(y, posinf=0, neginf=0) if len(ignored) else y, ignored
+    )
     inputs = Inputs(leaves, subject.x)
     survey, no_shadow = start_survey(subject, inputs, mode, ignored, weights)
     survey.run(leaves)
-    if _is_irregular(survey):
-        _settle_kinks(survey)
+    if survey.kinks or survey.unexplained:
+        kinks.settle(survey)
     if survey.point.program is not subject.native:
         for rule, direction in survey.probes:
             comparison = NativeComparison(subject, inputs, rule, direction)
-            for finding in comparison.faults(_not_wrong(survey)):
+            for finding in comparison.faults(survey.not_wrong):
                 survey.add(finding)
 
     unchecked = [
         Unchecked(place_name(*names.of_input(leaf)), _why_unchecked(survey, leaf))
-        for leaf in _not_wrong(survey)
+        for leaf in survey.not_wrong
         if leaf in survey.unexplained or not survey.tolerances[leaf]
     ]
     if not same_results(subject, y, subject.differentiated_value()):
@@ -136,40 +146,6 @@ def _obstacle(subject: Subject) -> str | None:
             "other state that it keeps is not: pass that as an argument, or fix its seed"
         )
     return None
-
-
-def _not_wrong(survey: Survey) -> list[Leaf]:
-    wrong = {leaf for leaf, finding in survey.findings.items() if finding.is_wrong}
-    return [leaf for leaf in survey.inputs.leaves if leaf not in wrong]
-
-
-def _is_irregular(survey: Survey) -> bool:
-    return bool(survey.unexplained) or any(not f.is_wrong for f in survey.findings.values())
-
-
-def _settle_kinks(survey: Survey) -> None:
-    """Differences at a kink say little about the rest of its array, so look beside it too."""
-    leaves = [leaf for leaf in _not_wrong(survey) if leaf in survey.findings | survey.unexplained]
-    kinks.check_choices(survey, leaves)
-    leaves = [leaf for leaf in leaves if leaf in _not_wrong(survey)]
-    beside = kinks.survey_beside(survey, leaves) if leaves else None
-    if beside is None:
-        return
-    has_kink = any(not finding.is_wrong for finding in survey.findings.values())
-    for leaf in leaves:
-        survey.tolerances[leaf] = beside.tolerances[leaf]
-        finding = beside.findings.get(leaf) or beside.unexplained.get(leaf)
-        if finding and finding.is_wrong:
-            if finding.place is not None:
-                # Prefer the numbers at the point that was asked about.
-                survey.judge(survey.rules[beside.rules[1] is finding.rule], finding.place)
-            survey.add(finding)
-        elif leaf in beside.unexplained:
-            survey.unexplained.setdefault(leaf, beside.unexplained[leaf])
-        elif doubt := survey.unexplained.get(leaf):
-            # With no kink at the point, a bend in the differences came from one very near it.
-            if np.isfinite(doubt.claimed) and not doubt.is_wrong or has_kink:
-                del survey.unexplained[leaf]
 
 
 def _why_unchecked(survey: Survey, leaf: Leaf) -> str:

@@ -141,7 +141,8 @@ class Gauge:
             rungs.append(Rung(near, half, -half, 0.0, 0.0))
         slopes = np.array([rung.slope for rung in rungs[:6]])
         rises = -np.diff(slopes) * np.sign(slopes[0])
-        if (rises > 0).all() and (rises[:-1] > 0.9 * rises[1:]).all():
+        is_real = rises * steps[: len(rises)] > 4 * self.rounding
+        if is_real.all() and (rises[:-1] > 0.9 * rises[1:]).all():
             return Estimate(math.copysign(math.inf, slopes[0]), 0.0)
         return _best(self._rated(rungs), claimed)
 
@@ -155,9 +156,13 @@ class Gauge:
             # Noise that showed at smaller steps is still there at this one.
             error = max(self.rounding, *seen) / rung.step
             noise = max(seen[:-1][:2])
-            is_noise = noise > max(1e-3 * self.magnitude, rung.response * rung.step / 10, seen[-1] / 20)
+            is_noise = noise > max(
+                1e-3 * self.magnitude, rung.response * rung.step / 10, seen[-1] / 20
+            )
             persists = rungs[k + 1].gap < 1.5 * rung.gap < 3 * rungs[k + 1].gap
-            yield Estimate(rung.slope, error, rung.step, rung.response, rung.gap, persists, is_noise)
+            yield Estimate(
+                rung.slope, error, rung.step, rung.response, rung.gap, persists, is_noise
+            )
 
 
 def _best(estimates: Iterator[Estimate], claimed: float) -> Estimate:

@@ -144,7 +144,9 @@ class Element:
             is_wrong=not is_defensible,
         )
 
-    def _kind(self, gauge: Gauge, steps: list[float], left: Estimate, right: Estimate) -> str | None:
+    def _kind(
+        self, gauge: Gauge, steps: list[float], left: Estimate, right: Estimate
+    ) -> str | None:
         slopes = [side.slope for side in (left, right) if not math.isnan(side.slope)]
         if not slopes:
             return None
@@ -166,7 +168,9 @@ class Element:
     def _has_more_slopes(self, rule: Rule, claimed: float, low: float, high: float) -> bool:
         """Where several creases meet, the slopes along one axis are not all that there are."""
         radius = max(GRAIN, 16 * self.precision.eps)
-        nearby = [rule.at(p).along(self.line.direction) for p in self.inputs.around(self.point, radius)]
+        nearby = [
+            rule.at(p).along(self.line.direction) for p in self.inputs.around(self.point, radius)
+        ]
         lowest, highest = min(low, *nearby), max(high, *nearby)
         width = highest - lowest
         if width > 1.01 * (high - low) and lowest - width <= claimed <= highest + width:

@@ -4,6 +4,7 @@ The rule must be right just beside the kink. At the kink, each of its values mus
 values nearby, and where arguments are tied it must share their slope out in full.
 """
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -19,7 +20,34 @@ from edgewise._grad.survey import Survey
 _OUTLIERS = 3
 
 
-def survey_beside(survey: Survey, leaves: list[Leaf]) -> Survey | None:
+def settle(survey: Survey) -> None:
+    """Differences at a kink say little about the rest of its array, so look beside it too."""
+    leaves = [leaf for leaf in survey.not_wrong if leaf in survey.findings | survey.unexplained]
+    _check_choices(survey, leaves)
+    leaves = [leaf for leaf in survey.not_wrong if leaf in leaves]
+    beside = _survey_beside(survey, leaves) if leaves else None
+    if beside is None:
+        return
+    for leaf in leaves:
+        survey.tolerances[leaf] = beside.tolerances[leaf]
+        finding = beside.findings.get(leaf) or beside.unexplained.get(leaf)
+        if finding and finding.is_wrong:
+            if finding.place is not None:
+                # Prefer the numbers at the point that was asked about.
+                survey.judge(finding.rule.at(survey.point), finding.place)
+            survey.add(finding)
+        elif leaf in beside.unexplained:
+            survey.unexplained.setdefault(leaf, beside.unexplained[leaf])
+        elif (doubt := survey.unexplained.get(leaf)) and _is_from_a_kink(survey, doubt):
+            del survey.unexplained[leaf]
+
+
+def _is_from_a_kink(survey: Survey, doubt: Finding) -> bool:
+    """One at the point, or one so near it that it only bent the differences."""
+    return bool(survey.kinks) or (math.isfinite(doubt.claimed) and not doubt.is_wrong)
+
+
+def _survey_beside(survey: Survey, leaves: list[Leaf]) -> Survey | None:
     """The survey again, at a point nearby. None if the function has no such point."""
     point, inputs = survey.point, survey.inputs
     radius = 2.0**-11 if point.program.precision is FLOAT64 else 2.0**-5
@@ -36,8 +64,7 @@ def survey_beside(survey: Survey, leaves: list[Leaf]) -> Survey | None:
     return None
 
 
-def check_choices(survey: Survey, leaves: list[Leaf]) -> None:
-    """Adds what it finds to `survey`."""
+def _check_choices(survey: Survey, leaves: list[Leaf]) -> None:
     point, inputs, rule = survey.point, survey.inputs, survey.rules[0]
     radius = max(GRAIN, 16 * point.program.precision.eps)
     points = [p for p in inputs.around(point, radius) if _is_defined(p)]
@@ -52,14 +79,17 @@ def check_choices(survey: Survey, leaves: list[Leaf]) -> None:
         direction = Direction(leaf.start, inputs.broad.values[leaf.span].copy())
         for _ in range(_OUTLIERS):
             size = norm(np.nan_to_num(rule.terms(direction), posinf=0, neginf=0))
-            if not outside(rule, nearby, direction).max() > 2 * allowance(leaf) * size / leaf.size**0.5:
+            if (
+                not outside(rule, nearby, direction).max()
+                > 2 * allowance(leaf) * size / leaf.size**0.5
+            ):
                 break
             place = direction.narrow_down(lambda part: float(outside(rule, nearby, part).max()))
             survey.judge(rule, place)
             if leaf in survey.findings and survey.findings[leaf].is_wrong:
                 break
             direction.values[place - leaf.start] = 0
-    for kink in [finding for finding in survey.findings.values() if not finding.is_wrong]:
+    for kink in survey.kinks:
         for finding in _unshared_tie(survey, kink, points):
             survey.add(finding)
 
@@ -84,8 +114,14 @@ def _unshared_tie(survey: Survey, kink: Finding, points: list[Point]) -> Iterato
     x, rule = survey.point.x, survey.rules[0]
     assert kink.place is not None
     size = survey.inputs.scales[kink.place]
-    shifts = [size * (x == x[kink.place]), np.full(len(x), size), np.nan_to_num(x, posinf=0, neginf=0)]
-    rules = [rule] + ([] if kink.output is None else [rule.weighted(rule.weights.only(kink.output))])
+    shifts = [
+        size * (x == x[kink.place]),
+        np.full(len(x), size),
+        np.nan_to_num(x, posinf=0, neginf=0),
+    ]
+    rules = [rule] + (
+        [] if kink.output is None else [rule.weighted(rule.weights.only(kink.output))]
+    )
     for candidate in reversed(rules):
         nearby = [candidate.at(point) for point in points]
         for shift in (Direction(0, values) for values in shifts):

@@ -146,7 +146,9 @@ class Diagnosis:
 
     def _layout(self) -> Pattern | None:
         weights = self.rule.weights
-        if not weights.strided or not self._mends_element(self.rule.weighted(Weights(weights.values))):
+        if not weights.strided or not self._mends_element(
+            self.rule.weighted(Weights(weights.values))
+        ):
             return None
         advice = "The rule is right only for a row-major cotangent: call `.contiguous()` on it."
         return Pattern("layout", advice)
@@ -187,7 +189,11 @@ class Diagnosis:
             return None
         flipped = self.rule.weighted(replace(self.rule.weights, values=outer))
         direction = Direction(self.leaf.start, inner)
-        slopes = (flipped.along(direction), self.rule.along(direction), flipped.along(self.direction))
+        slopes = (
+            flipped.along(direction),
+            self.rule.along(direction),
+            flipped.along(self.direction),
+        )
         advice = (
             "A complex conjugate is missing or extra. PyTorch's `backward` conjugates the "
             "derivative; JAX's rules, and forward mode in both, do not."
@@ -211,7 +217,9 @@ class Diagnosis:
 
     def _repeats(self) -> set[int]:
         """How many times this array may have been broadcast."""
-        return {other.size // self.leaf.size for other in (*self.inputs.leaves, *self.subject.outputs)}
+        return {
+            other.size // self.leaf.size for other in (*self.inputs.leaves, *self.subject.outputs)
+        }
 
     def _unsummed(self) -> Pattern | None:
         finding = self.finding
@@ -245,7 +253,9 @@ class Diagnosis:
             "The function is smooth here, and the rule is right just beside this point. A `where`, "
             "`abs` or `maximum` that switches exactly here keeps the value but not the derivative."
         )
-        return Pattern("special point", advice) if self._mends_element(self.rule.at(moved)) else None
+        return (
+            Pattern("special point", advice) if self._mends_element(self.rule.at(moved)) else None
+        )
 
 
 def _conjugate(vector: Vector, leaves: list[Leaf]) -> Vector:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from edgewise._backend import Leaf, Mode, Program, Vector
+from edgewise._backend import Leaf, Mode, Places, Program, Vector
 
 
 def dot(a: Vector, b: Vector) -> float:
@@ -82,7 +82,7 @@ class Point:
     mode: Mode
     x: Vector
     # The places of results that are infinite, as under a mask, and are taken to be constant.
-    ignored: Vector
+    ignored: Places
 
     @cached_property
     def y(self) -> Vector:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from edgewise._backend import FLOAT16, Leaf, Mode, Subject, Vector, narrowest
+from edgewise._backend import FLOAT16, Leaf, Mode, Places, Subject, Vector, narrowest
 from edgewise._grad.elements import NEGLIGIBLE, Finding
 from edgewise._grad.kinks import outside
 from edgewise._grad.point import Direction, Point, Rule, Weights, norm, unit
@@ -26,7 +26,9 @@ def native_tolerance(subject: Subject) -> float:
     return max(1e-6, min(0.06, 2 * math.sqrt(native_eps(subject))))
 
 
-def same_results(subject: Subject, first: Vector, second: Vector, blur: Vector | None = None) -> bool:
+def same_results(
+    subject: Subject, first: Vector, second: Vector, blur: Vector | None = None
+) -> bool:
     if len(first) != len(second):
         return False
     difference = first - second
@@ -45,7 +47,7 @@ def same_results(subject: Subject, first: Vector, second: Vector, blur: Vector |
 
 
 def start_survey(
-    subject: Subject, inputs: Inputs, mode: Mode, ignored: Vector, weights: list[Weights]
+    subject: Subject, inputs: Inputs, mode: Mode, ignored: Places, weights: list[Weights]
 ) -> tuple[Survey, str]:
     """A survey in the widest arithmetic that works, and why none wider did."""
     y, obstacle = subject.results[0], ""
@@ -97,7 +99,13 @@ class NativeComparison:
         weights, radius = self.shadow.weights, max(2 * self.eps, min(8 * self.eps, 1e-3))
         rng = np.random.default_rng(9)
         return [self.shadow] + [
-            Rule(point, replace(weights, values=weights.values * rng.normal(1, self.eps / 2, len(weights.values))))
+            Rule(
+                point,
+                replace(
+                    weights,
+                    values=weights.values * rng.normal(1, self.eps / 2, len(weights.values)),
+                ),
+            )
             for point in self.inputs.around(self.shadow.point, radius, self.inputs.sizes)
         ]
 
@@ -146,9 +154,12 @@ class NativeComparison:
             native, shadow = (rule.weighted(chosen) for rule in (self.native, self.shadow))
             return native.along(element), shadow.along(element)
 
-        response = self.shadow.point.change(unit(element.start, self.inputs.scales[element.start]), 1e-6)
-        output: int | None = int(np.nan_to_num(np.abs(response * weights.values)).argmax())
-        claimed, measured = slopes(weights.only(output))
+        response = self.shadow.point.change(
+            unit(element.start, self.inputs.scales[element.start]), 1e-6
+        )
+        largest = int(np.nan_to_num(np.abs(response * weights.values)).argmax())
+        output: int | None = largest
+        claimed, measured = slopes(weights.only(largest))
         if abs(claimed - measured) <= self.tolerance * abs(measured):
             output, (claimed, measured) = None, slopes(weights)
         return Finding(leaf, element.start, self.native, claimed, measured, output, pattern="dtype")

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from edgewise._backend import FLOAT32, FLOAT64, Leaf, Precision, Vector, narrowest
+from edgewise._backend import FLOAT32, FLOAT64, Leaf, Places, Precision, Vector, narrowest
 from edgewise._grad.point import Direction, Point, Weights, norm
 
 # Either sign, from 1/2 to just under 1, and exact even in bfloat16.
@@ -17,7 +17,7 @@ def random_factors(size: int, seed: int) -> Vector:
     return _FACTORS.take(bits.view(np.uint8)[:size])
 
 
-def random_weights(outputs: list[Leaf], y: Vector, ignored: Vector) -> list[Weights]:
+def random_weights(outputs: list[Leaf], y: Vector, ignored: Places) -> list[Weights]:
     """Two cotangents, under which a small result counts as much as a large one."""
     first, second = random_factors(len(y), 1), random_factors(len(y), 2)
     # Even a single result gets both signs, and sizes on both sides of one.

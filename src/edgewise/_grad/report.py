@@ -154,7 +154,9 @@ class GradientReport(Report):
     @property
     def element_resolution(self) -> float | None:
         """The largest `element_resolution` among the checked arrays."""
-        return max((c.element_resolution for c in self.checked if c.element_resolution), default=None)
+        return max(
+            (c.element_resolution for c in self.checked if c.element_resolution), default=None
+        )
 
     def paragraphs(self) -> Iterator[Paragraph]:
         derivative = f"the {self.mode}-mode {'second ' * (self.order == 2)}derivative"

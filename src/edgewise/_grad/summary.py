@@ -29,7 +29,11 @@ class Names:
         return self.of is not None and leaf.start >= len(self.of.x)
 
     def of_input(self, leaf: Leaf) -> tuple[int | None, str]:
-        return (None, "the seed of the first derivative") if self.is_seed(leaf) else (leaf.argnum, leaf.path)
+        return (
+            (None, "the seed of the first derivative")
+            if self.is_seed(leaf)
+            else (leaf.argnum, leaf.path)
+        )
 
     def of_output(self, place: int) -> str:
         leaf = leaf_at(self.subject.outputs, place)
@@ -110,7 +114,9 @@ def _entry(names: Names, finding: Finding) -> dict[str, Any]:
 def _mismatch(names: Names, finding: Finding, survey: Survey | None) -> Mismatch:
     entry, pattern = _entry(names, finding), Pattern(None, "")
     if names.is_seed(finding.leaf):
-        advice = "The rule is not differentiable in its incoming cotangent or tangent, as it must be."
+        advice = (
+            "The rule is not differentiable in its incoming cotangent or tangent, as it must be."
+        )
         pattern = Pattern("seed", advice)
     elif survey:
         pattern = Diagnosis(names.subject, survey.inputs, finding).pattern()
@@ -125,7 +131,8 @@ def _mismatch(names: Names, finding: Finding, survey: Survey | None) -> Mismatch
 
 
 def _kink(names: Names, finding: Finding) -> Kink:
-    assert finding.kink and finding.sides
+    assert finding.kink is not None
+    assert finding.sides is not None
     left, right = finding.sides
     return Kink(**_entry(names, finding), kind=finding.kink, left=left, right=right)
 

@@ -23,6 +23,9 @@ FEW = 64
 # Later arrays with a kink are checked beside it, without looking for its place.
 KINKS_LOCATED = 4
 
+# Arrays, each with the size of its claimed slope.
+Group = dict[Leaf, float]
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -105,23 +108,32 @@ class Survey:
         if known is None or finding.is_wrong > known.is_wrong:
             self.findings[finding.leaf] = finding
 
+    @property
+    def not_wrong(self) -> list[Leaf]:
+        wrong = {leaf for leaf, finding in self.findings.items() if finding.is_wrong}
+        return [leaf for leaf in self.inputs.leaves if leaf not in wrong]
+
+    @property
+    def kinks(self) -> list[Finding]:
+        return [finding for finding in self.findings.values() if not finding.is_wrong]
+
     def _is_open(self, leaf: Leaf) -> bool:
         return leaf not in self.findings and leaf not in self.unexplained
 
-    def _groups(self, rule: Rule, direction: Direction, leaves: list[Leaf]) -> list[list[Leaf]]:
+    def _groups(self, rule: Rule, direction: Direction, leaves: list[Leaf]) -> list[Group]:
         """Arrays whose slopes are of a size can share a direction without hiding each other."""
         if len(leaves) == 1:
-            return [leaves]
-        self._sizes = {leaf: norm(rule.terms(direction.part(leaf.span))) for leaf in leaves}
-        groups: dict[object, list[Leaf]] = defaultdict(list)
-        for leaf, size in self._sizes.items():
+            return [{leaves[0]: math.nan}]
+        groups: dict[object, Group] = defaultdict(dict)
+        for leaf in leaves:
+            size = norm(rule.terms(direction.part(leaf.span)))
             if size <= NEGLIGIBLE * rule.magnitude:
-                groups["flat"].append(leaf)
+                groups["flat"][leaf] = size
             else:
-                groups[math.log2(size) // 3 if math.isfinite(size) else leaf].append(leaf)
+                groups[math.log2(size) // 3 if math.isfinite(size) else leaf][leaf] = size
         return list(groups.values())
 
-    def _clears(self, rule: Rule, direction: Direction, group: list[Leaf]) -> bool:
+    def _clears(self, rule: Rule, direction: Direction, group: Group) -> bool:
         values = np.zeros(len(self.point.x))
         for leaf in group:
             values[leaf.span] = direction.values[leaf.span]
@@ -132,12 +144,12 @@ class Survey:
         if reading.is_flat:
             is_clear = min(self.inputs.typical[leaf] for leaf in group) > 2.0**-8
         else:
-            smallest = min(self._sizes[leaf] for leaf in group)
+            smallest = min(group.values())
             is_clear = reading.agrees and reading.tolerance <= 1e-4 * smallest
         if not is_clear or reading.is_rough:
             return False
         for leaf in group:
-            self._pass(leaf, replace(reading, size=self._sizes[leaf]), reading.tolerance)
+            self._pass(leaf, replace(reading, size=group[leaf]), reading.tolerance)
         return True
 
     def _pass(self, leaf: Leaf, reading: Reading, tolerance: float) -> None:
@@ -154,7 +166,11 @@ class Survey:
         if not reading.agrees:
             # Most faults are in every element, and one element is cheap to measure.
             is_far_off = reading.discrepancy > 1e-4 * reading.size
-            if is_far_off and self._may_locate() and self.judge(rule, self._likeliest(rule, direction)):
+            if (
+                is_far_off
+                and self._may_locate()
+                and self.judge(rule, self._likeliest(rule, direction))
+            ):
                 return
             reading = self._carefully(rule, reading)
         typical = self.inputs.typical[leaf]
@@ -165,7 +181,7 @@ class Survey:
             reading = again if again.is_resolved else reading
         if reading.agrees and not reading.is_rough:
             self._pass(leaf, reading, reading.tolerance)
-        elif not (self._may_locate() or reading.is_resolved and not reading.is_rough):
+        elif not (self._may_locate() or (reading.is_resolved and not reading.is_rough)):
             self._leave_unexplained(rule, reading, leaf)
         elif not self.judge(rule, self._worst(rule, reading)):
             self._conclude_without_element(rule, reading, leaf)
@@ -187,7 +203,7 @@ class Survey:
         self.unexplained[leaf] = Finding(leaf, None, rule, *slopes, is_wrong=is_wrong)
 
     def _may_locate(self) -> bool:
-        return sum(not finding.is_wrong for finding in self.findings.values()) < KINKS_LOCATED
+        return len(self.kinks) < KINKS_LOCATED
 
     def _examine_nonfinite(self, rule: Rule, reading: Reading, leaf: Leaf) -> None:
         bad = np.flatnonzero(~np.isfinite(rule.terms(reading.direction)))
@@ -246,6 +262,8 @@ class Survey:
         direction, precision = reading.direction, self.point.program.precision
         largest = max(self.inputs.largest_step(direction), 2.0**8 * precision.eps)
         steps = ladder(precision, largest=largest)
-        measured = self._gauge(rule, direction).central(steps, reading.claimed, TIGHT * reading.size)
+        measured = self._gauge(rule, direction).central(
+            steps, reading.claimed, TIGHT * reading.size
+        )
         reference = max(rule.magnitude, norm(direction.values))
         return replace(reading, measured=measured, reference=reference)

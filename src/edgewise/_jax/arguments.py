@@ -56,7 +56,9 @@ class FlatCall:
         ]
         args, kwargs, owner = jax.tree.unflatten(self._tree, leaves)
         try:
-            result = (self._method(owner, *args, **kwargs) if self._method else owner(*args, **kwargs))
+            result = (
+                self._method(owner, *args, **kwargs) if self._method else owner(*args, **kwargs)
+            )
         finally:
             self._snapshot.restore()
         found = [(k, leaf) for k, leaf in jax.tree.leaves_with_path(result) if _is_inexact(leaf)]

@@ -91,7 +91,7 @@ class _Subject:
         return jax.make_jaxpr(traced)(inputs, seeds)
 
     def seeded(self, transform: Transform) -> list[Leaf]:
-        return {_value: [], _vjp: self.outputs, _jvp: self.inputs}[transform]
+        return self.outputs if transform is _vjp else self.inputs if transform is _jvp else []
 
     def shadows(self) -> Iterator[Program]:
         if self.jaxpr is not None:

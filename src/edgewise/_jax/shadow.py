@@ -43,7 +43,9 @@ def evaluate_wide(jaxpr: AnyJaxpr, consts: Sequence[Any], *args: Any) -> list[An
 
     def read(variable: Any) -> Any:
         if isinstance(variable, Literal):
-            return _widen(np.asarray(variable.val, variable.aval.dtype))
+            return _widen(
+                np.asarray(variable.val, variable.aval.dtype)  # type: ignore[attr-defined]
+            )
         return values[variable]
 
     for equation in body.eqns:
@@ -64,7 +66,7 @@ def _apply(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         return operands
     if name in _FOREIGN or name in _BITWISE:
         pairs = zip(operands, equation.invars, strict=True)
-        operands = [x.astype(v.aval.dtype) if dtype_of(v) in PRECISIONS else x for x, v in pairs]
+        operands = [x.astype(dtype_of(v)) if dtype_of(v) in PRECISIONS else x for x, v in pairs]
     else:
         params = {
             key: wide_dtype(value) if isinstance(value, np.dtype) else value

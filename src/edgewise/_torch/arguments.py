@@ -102,7 +102,9 @@ class FlatCall:
         return set(map(id, [*given, *held, *self._stand_ins.values()]))
 
     def _parameter_stores(self) -> list[dict[str, Any]]:
-        return [p.item._parameters for p in self.call.reached if isinstance(p.item, torch.nn.Module)]
+        return [
+            p.item._parameters for p in self.call.reached if isinstance(p.item, torch.nn.Module)
+        ]
 
     @contextmanager
     def _in_modules(self, by_id: dict[int, Tensor]) -> Iterator[None]:

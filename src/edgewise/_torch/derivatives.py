@@ -64,7 +64,9 @@ def subject(call: Call, mode: Mode) -> Iterator[Subject]:
             function,
             tensors,
             lay_out((n, path, t.shape, dtype_name(t.dtype)) for n, path, t in flat.inputs),
-            lay_out((None, p, t.shape, dtype_name(t.dtype)) for p, t in (flat.first[i] for i in kept)),
+            lay_out(
+                (None, p, t.shape, dtype_name(t.dtype)) for p, t in (flat.first[i] for i in kept)
+            ),
         )
         runs = (flat.first, flat.second)
         first, second = (_to_vector([run[i][1] for i in kept if i < len(run)]) for run in runs)
@@ -107,7 +109,9 @@ class _Subject:
         seeded = self.outputs if is_reverse else self.inputs
         with self.native.running(self.x):
             like = self.function() if is_reverse else self.tensors
-            seeds = [_like(t, leaf, seed).requires_grad_() for t, leaf in zip(like, seeded, strict=True)]
+            seeds = [
+                _like(t, leaf, seed).requires_grad_() for t, leaf in zip(like, seeded, strict=True)
+            ]
 
         def gradient() -> list[Tensor]:
             return _gradients(self.function(), self.tensors, seeds, create_graph=True)

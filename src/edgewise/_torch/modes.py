@@ -15,6 +15,9 @@ class EagerDispatchMode(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         # The default imports torch.compile's machinery, which takes seconds.

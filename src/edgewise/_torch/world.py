@@ -31,9 +31,11 @@ class World:
         self._written: set[int] = set()
         self._grads: dict[int, tuple[Tensor, Tensor | None]] = {}
         self._versions: list[tuple[Tensor, int]] = []
-        self._generators = {0: partial(torch.set_rng_state, torch.get_rng_state())}
+        self._generators: dict[object, Callable[[], object]] = {
+            "cpu": partial(torch.set_rng_state, torch.get_rng_state())
+        }
         if torch.cuda.is_initialized():
-            self._generators[1] = partial(
+            self._generators["cuda"] = partial(
                 torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all()
             )
         for place in call.reached:
@@ -157,4 +159,6 @@ def _equal(first: UntypedStorage, second: UntypedStorage) -> bool:
     if size != second.nbytes():
         return False
     word = torch.int64 if size % 8 == 0 else torch.uint8
-    return torch.equal(*(torch.empty(0, dtype=word, device=s.device).set_(s) for s in (first, second)))
+    return torch.equal(
+        *(torch.empty(0, dtype=word, device=s.device).set_(s) for s in (first, second))
+    )

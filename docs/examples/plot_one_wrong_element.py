@@ -1,0 +1,67 @@
+"""
+Find one wrong gradient in a million
+====================================
+
+A PyTorch backward kernel works in blocks and forgets the remainder. On a million elements that
+leaves one gradient at zero, which no loss curve would show.
+
+The guide to :doc:`checking a gradient </guides/check-a-gradient>` explains the checkers.
+"""
+
+import matplotlib.pyplot as plt
+import torch
+
+import edgewise as ew
+
+BLOCK = 999
+
+
+class BlockedTanh(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        y = x.tanh()
+        ctx.save_for_backward(y)
+        return y
+
+    @staticmethod
+    def backward(ctx, grad):
+        (y,) = ctx.saved_tensors
+        covered = len(y) // BLOCK * BLOCK  # should round up
+        result = torch.zeros_like(y)
+        result[:covered] = (grad * (1 - y * y))[:covered]
+        return result
+
+
+torch.manual_seed(0)
+x = torch.randn(1_000_000, requires_grad=True)
+
+report = ew.check_grad(BlockedTanh.apply, x, raise_exception=False)
+print(report)
+
+# %%
+# Look at the gradient around the element that the report names.
+
+(mismatch,) = report.mismatches
+(place,) = mismatch.index
+(custom,) = torch.autograd.grad(BlockedTanh.apply(x).sum(), x)
+(builtin,) = torch.autograd.grad(x.tanh().sum(), x)
+
+nearby = range(place - 24, place + 1)
+figure, axes = plt.subplots(figsize=(6, 4), layout="constrained")
+axes.bar(nearby, builtin[nearby].tolist(), color="lightgray", label="built-in tanh")
+axes.plot(nearby, custom[nearby].tolist(), "o", label="blocked kernel")
+axes.plot(place, mismatch.claimed, "o", color="red", fillstyle="none", markersize=18, label="found")
+axes.set(xlabel="element", ylabel="gradient", title="The last 25 of a million gradients")
+axes.set_xticks(nearby[::12], [f"{index:,}" for index in nearby[::12]])
+axes.set_ylim(-0.08, 1.2)
+axes.legend(ncols=3, loc="upper center")
+plt.show()
+
+differing = (custom - builtin).abs().gt(1e-5).nonzero().flatten().tolist()
+ew.claim(f"Element {place:,} is the only one that is wrong.", differing == [place])
+
+# %%
+# The check that PyTorch offers for this size does not notice, even in float64.
+
+passes = torch.autograd.gradcheck(BlockedTanh.apply, (x.double(),), fast_mode=True)
+ew.claim("`gradcheck` in `fast_mode` passes the faulty kernel.", passes)

@@ -1,0 +1,43 @@
+"""Run benchmarks and print their tables: ``python -m tests.benchmarks [NAME ...] [--save]``."""
+
+import argparse
+import os
+import platform
+from importlib import import_module, metadata
+from pathlib import Path
+
+RESULTS = Path(__file__).parents[2] / "docs" / "reference" / "results"
+QUICK = ["gradients"]
+SLOW = ["opinfo"]
+
+
+def as_markdown(header, rows):
+    return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
+
+
+def machine():
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "jax", "numpy"))
+    return (
+        f"Measured on {os.cpu_count()} {platform.machine()} CPU cores, with Python "
+        f"{platform.python_version()}, {versions}.\n"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {QUICK + SLOW}")
+    parser.add_argument("--save", action="store_true", help="write the tables that the site shows")
+    options = parser.parse_args()
+    if unknown := sorted(set(options.names) - {*QUICK, *SLOW}):
+        parser.error(f"no benchmark is named {unknown}; try {QUICK + SLOW}")
+    for name in options.names or QUICK:
+        tables = import_module(f"tests.benchmarks.{name}").run()
+        text = "\n".join([*(as_markdown(*table) for table in tables), machine()])
+        print(text, flush=True)
+        if options.save:
+            RESULTS.mkdir(exist_ok=True)
+            (RESULTS / f"{name}.md").write_text(text, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
