@@ -7,6 +7,10 @@ from edgewise._backend import Unchecked
 from edgewise._grad.check import check_grad
 from edgewise._grad.report import CheckedArray, GradientError, GradientReport, Kink, Mismatch
 from edgewise._location import Location
+from edgewise._nonfinite.find import find_nonfinite
+from edgewise._nonfinite.report import NonfiniteReport, Origin
+from edgewise._promotions.find import find_promotions
+from edgewise._promotions.report import Promotion, PromotionReport
 from edgewise.claims import ClaimError, claim, raises, warns
 from edgewise.display import show_source, show_table
 
@@ -18,9 +22,15 @@ __all__ = [
     "Kink",
     "Location",
     "Mismatch",
+    "NonfiniteReport",
+    "Origin",
+    "Promotion",
+    "PromotionReport",
     "Unchecked",
     "check_grad",
     "claim",
+    "find_nonfinite",
+    "find_promotions",
     "raises",
     "show_source",
     "show_table",

@@ -132,6 +132,10 @@ class Subject(Protocol):
     def derivative(self, seed: Vector) -> "Subject":
         """The derivative as a function of the inputs and then of `seed`, a cotangent or tangent."""
 
+    @property
+    def iterates(self) -> bool:
+        """Whether it has a loop whose length depends on its inputs."""
+
     def differentiated_value(self) -> Vector:
         """What the function returns while it is differentiated."""
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec
@@ -46,6 +46,10 @@ class Call:
             for root in roots
             for path, item in reachable(root.item, root.path, seen)
         ]
+
+    def again(self) -> "Call":
+        """The same call, to see what it reaches now."""
+        return replace(self)
 
     def selects(self, argnum: int | None) -> bool:
         return self.argnums is None or argnum in self.argnums
@@ -135,6 +139,10 @@ def describe_call(
 def place_name(argnum: int | None, path: str) -> str:
     """How a message names an array: ``argument 0 ['w']``, or a path alone."""
     return path or "fn" if argnum is None else f"argument {argnum} {path}".strip()
+
+
+def result_name(path: str) -> str:
+    return f"result {path}" if path else "the result"
 
 
 def _summary(value: Any) -> str:

@@ -29,12 +29,17 @@ class Location:
         return f"{_short_name(self.filename)}:{self.lineno}: {self.source}".removesuffix(": ")
 
 
+@cache
 def is_users(filename: str) -> bool:
     """Whether a file is outside Python's own library, the frameworks, NumPy and edgewise."""
     path = Path(filename)
     if any(map(path.is_relative_to, _library_folders())) or filename.startswith("<frozen"):
         return False
-    return bool(_INSTALLED.match(filename)) or not path.is_relative_to(_standard_library())
+    return is_installed(filename) or not path.is_relative_to(_standard_library())
+
+
+def is_installed(filename: str) -> bool:
+    return _INSTALLED.match(filename) is not None
 
 
 def definition(filename: str, first_line: int) -> Location:

@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from edgewise._location import Location, is_installed
 from edgewise._output import inline_html
 
 _WIDTH = 88
@@ -35,10 +36,26 @@ class Report:
 
     def _repr_html_(self) -> str:
         parts = []
-        for number, (text, lines) in enumerate(self.paragraphs()):
+        for position, (text, lines) in enumerate(self.paragraphs()):
             markup = inline_html(text)
-            parts.append(f"<p>{markup}</p>" if number else f"<p><strong>{markup}</strong></p>")
+            parts.append(f"<p>{markup}</p>" if position else f"<p><strong>{markup}</strong></p>")
             if lines:
                 listing = html.escape("\n".join(lines))
                 parts.append(f"<pre>{listing}</pre>")
         return f'<div class="edgewise-report">{"".join(parts)}</div>'
+
+
+def where(line: Location, callers: tuple[Location, ...]) -> tuple[str, ...]:
+    """A line, and if that is in an installed package, the nearest caller that is not."""
+    own = [caller for caller in callers if not is_installed(caller.filename)]
+    if own and is_installed(line.filename):
+        return str(line), f"called from {own[0]}"
+    return (str(line),)
+
+
+def number(value: complex) -> str:
+    return f"{value + 0.0:.6g}"
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'s' * (amount != 1)}"

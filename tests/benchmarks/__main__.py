@@ -7,7 +7,7 @@ from importlib import import_module, metadata
 from pathlib import Path
 
 RESULTS = Path(__file__).parents[2] / "docs" / "reference" / "results"
-QUICK = ["gradients"]
+QUICK = ["gradients", "origins"]
 SLOW = ["opinfo"]
 
 

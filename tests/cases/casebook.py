@@ -1,10 +1,11 @@
 """Small programs with known answers. The answers are model-labelled, and confirmed by running."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 
-CASES = []
+_CASES = []
 
 
 @dataclass(frozen=True)
@@ -13,13 +14,19 @@ class Case:
     build: Callable
     framework: str
     truth: str
-    kind: str
     # A public report of a fault of this kind.
     source: str = ""
+    x64: bool = False
+    # For gradients.
+    kind: str = ""
     culprit: object = ()
     order: int = 1
     mode: str = "reverse"
-    x64: bool = False
+    # For promotions.
+    before: str = ""
+    after: str = ""
+    # For NaNs.
+    grad: bool = True
 
     @property
     def name(self):
@@ -30,15 +37,21 @@ class Case:
         return set(self.culprit) if isinstance(self.culprit, tuple) else {self.culprit}
 
 
+def marked_lines(function):
+    """The file and line of each mark in the source of `function`."""
+    lines, first = inspect.getsourcelines(function)
+    mark = "# <-" + " here"
+    return [(inspect.getfile(function), first + i) for i, line in enumerate(lines) if mark in line]
+
+
 def case(framework, truth, **facts):
     def register(build):
-        CASES.append(Case(build, framework, truth, **facts))
+        _CASES.append(Case(build, framework, truth, **facts))
         return build
 
     return register
 
 
-def gradient_cases():
-    for framework in ("torch", "jax"):
-        import_module(f"tests.cases.grad_{framework}")
-    return CASES
+def cases_about(topic):
+    modules = [import_module(f"tests.cases.{topic}_{name}").__name__ for name in ("torch", "jax")]
+    return [case for case in _CASES if case.build.__module__ in modules]

@@ -2,7 +2,7 @@ import jax
 import pytest
 
 from edgewise import check_grad
-from tests.cases.casebook import gradient_cases
+from tests.cases.casebook import cases_about
 
 PATTERNS = {
     "conjugate": "conjugate",
@@ -17,7 +17,7 @@ PATTERNS = {
 }
 
 
-@pytest.mark.parametrize("case", gradient_cases(), ids=lambda case: case.name)
+@pytest.mark.parametrize("case", cases_about("grad"), ids=lambda case: case.name)
 def test_a_known_case_gets_its_verdict_culprit_and_pattern(case):
     with jax.enable_x64(case.x64):
         fn, args = case.build()

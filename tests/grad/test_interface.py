@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from edgewise import GradientError, check_grad
-from tests.grad.frameworks import check, normal
+from tests.frameworks import check, normal
 
 
 def test_wrong_and_undecided_raise_and_ok_and_kink_do_not(fw):
@@ -86,9 +86,9 @@ TENSOR = torch.ones(2, requires_grad=True)
         ((abs, jnp.arange(2)), {}, ValueError, "floating-point JAX array, got Array of int32"),
         ((abs, torch.ones(2)), {}, ValueError, "requires_grad=True, got Tensor"),
         ((torch.mul, TENSOR, 2.0), {"argnums": [0, 1]}, ValueError, "argument 1, which has"),
-        ((lambda x: x.argmax(), TENSOR), {}, TypeError, "returned none"),
-        ((lambda x: float(x[0]), jnp.ones(2)), {}, TypeError, "returned none"),
-        ((torch.nn.Identity, (TENSOR,)), {}, TypeError, "returned none"),
+        ((lambda x: x.argmax(), TENSOR), {}, TypeError, "no such array"),
+        ((lambda x: float(x[0]), jnp.ones(2)), {}, TypeError, "no such array"),
+        ((torch.nn.Identity, (TENSOR,)), {}, TypeError, "no such array"),
         ((torch.autograd.Function, TENSOR), {}, TypeError, r"Function\.apply"),
     ],
 )

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from flax import linen, nnx
 
-from tests.grad.frameworks import Jax, both_modes, check, normal
+from tests.frameworks import Jax, both_modes, check, normal
 
 array = Jax().array
 doubled = Jax().with_slope(lambda x: x, lambda x: 2.0)

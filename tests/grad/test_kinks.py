@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from tests.grad.frameworks import both_modes, check, normal
+from tests.frameworks import both_modes, check, normal
 
 
 def leaky(fw, at_zero, below=0.25):

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.grad.frameworks import both_modes, check, normal
+from tests.frameworks import both_modes, check, normal
 
 
 def add_bias(fw, reduce):

@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from tests.grad.frameworks import FRAMEWORKS, check
+from tests.frameworks import FRAMEWORKS, check
 
 # JAX compiles each program, so it gets fewer. Raise this to search for counterexamples.
 SEEDS = int(os.environ.get("EDGEWISE_SEEDS", "60"))

@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from edgewise.recipes.torch import linear
-from tests.grad.frameworks import Torch, both_modes, check
+from tests.frameworks import Torch, both_modes, check
 
 doubled = Torch().with_slope(lambda x: x.clone(), lambda x: 2.0)
 
@@ -203,6 +203,20 @@ def test_a_whole_training_step(is_faulty):
     assert report.verdict == ("wrong" if is_faulty else "ok"), str(report)
     assert not optimizer.state
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("memory", ["numpy", "shared", "own"])
+def test_a_weight_is_restored_in_the_memory_that_it_has(memory):
+    data = torch.from_numpy(np.ones(3, "float32")) if memory == "numpy" else torch.ones(3)
+    weight = nn.Parameter(data.share_memory_() if memory == "shared" else data)
+    optimizer, address = torch.optim.SGD([weight], 0.1), weight.data_ptr()
+
+    def step():
+        weight.square().sum().backward()
+        optimizer.step()
+
+    assert check(step).verdict == "ok"
+    assert (weight.tolist(), weight.data_ptr(), weight.grad) == ([1, 1, 1], address, None)
 
 
 @pytest.mark.parametrize("failing_run", [1, 3])

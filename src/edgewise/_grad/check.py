@@ -9,7 +9,8 @@ import numpy as np
 from edgewise._backend import FLOAT64, Leaf, Mode, Subject, Unchecked
 from edgewise._call import describe_call, place_name
 from edgewise._grad import kinks
-from edgewise._grad.precision import NativeComparison, same_results, start_survey
+from edgewise._grad.native import compare_with_native
+from edgewise._grad.precision import same_results, start_survey
 from edgewise._grad.probes import Inputs, random_factors, random_weights
 from edgewise._grad.report import GradientError, GradientReport
 from edgewise._grad.summary import Names, summarize
@@ -63,7 +64,7 @@ def check_grad(
         if not subject.outputs:
             raise TypeError(
                 "fn must return at least one floating-point array of its framework, and "
-                "returned none: a Python or NumPy number has no derivative"
+                "its result has no such array: a Python or NumPy number has no derivative"
             )
         report = _check(subject, mode, Names(subject))
         if order == 2 and report.ok:
@@ -105,16 +106,13 @@ def _check(subject: Subject, mode: Mode, names: Names) -> GradientReport:
     weights = random_weights(
         subject.outputs, np.nan_to_num(y, posinf=0, neginf=0) if len(ignored) else y, ignored
     )
-    inputs = Inputs(leaves, subject.x)
+    inputs = Inputs(leaves, subject.x, subject.iterates)
     survey, no_shadow = start_survey(subject, inputs, mode, ignored, weights)
     survey.run(leaves)
     if survey.kinks or survey.unexplained:
         kinks.settle(survey)
-    if survey.point.program is not subject.native:
-        for rule, direction in survey.probes:
-            comparison = NativeComparison(subject, inputs, rule, direction)
-            for finding in comparison.faults(survey.not_wrong):
-                survey.add(finding)
+    is_shadow = survey.point.program is not subject.native
+    notes = compare_with_native(subject, survey) if is_shadow else []
 
     unchecked = [
         Unchecked(place_name(*names.of_input(leaf)), _why_unchecked(survey, leaf))
@@ -127,8 +125,8 @@ def _check(subject: Subject, mode: Mode, names: Names) -> GradientReport:
             "rule must compute what the function does"
         )
         unchecked.append(Unchecked("fn", reason))
-    notes = [f"The function could not be run more exactly: {no_shadow}."] if no_shadow else []
-    notes = notes if survey.point.program.precision is not FLOAT64 else []
+    if no_shadow and survey.point.program.precision is not FLOAT64:
+        notes.append(f"The function could not be run more exactly: {no_shadow}.")
     if len(ignored):
         notes.append(f"Infinite results were taken to be constant: {len(ignored):,} of them.")
     return summarize(subject, mode, names, survey, unchecked, notes)

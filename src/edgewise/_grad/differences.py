@@ -149,16 +149,20 @@ class Gauge:
     def _rated(self, rungs: list[Rung]) -> Iterator[Estimate]:
         # How far each slope is from the next, as an error in the function's value.
         wobbles = [abs(a.slope - b.slope) * a.step for a, b in pairwise(rungs)]
+        precision = self.line.point.program.precision
         for k in range(1, len(wobbles)):
             rung, seen = rungs[k], wobbles[max(0, k - 4) : k + 1]
             if not all(map(math.isfinite, seen)):
                 return
             # Noise that showed at smaller steps is still there at this one.
-            error = max(self.rounding, *seen) / rung.step
+            # No change at all may also be the rounding of terms that are larger than the result.
+            is_still = rung.ahead == rung.behind == rung.response == 0
+            error = max(self.rounding, is_still * precision.eps, *seen) / rung.step
             noise = max(seen[:-1][:2])
             is_noise = noise > max(
                 1e-3 * self.magnitude, rung.response * rung.step / 10, seen[-1] / 20
             )
+            is_noise |= is_still and precision is not FLOAT64 and rung.step < 2.0**-10
             persists = rungs[k + 1].gap < 1.5 * rung.gap < 3 * rungs[k + 1].gap
             yield Estimate(
                 rung.slope, error, rung.step, rung.response, rung.gap, persists, is_noise

@@ -6,18 +6,13 @@ from functools import cached_property
 
 import numpy as np
 
-from edgewise._backend import FLOAT64, Leaf, Vector, narrowest
+from edgewise._backend import FLOAT64, Leaf, Vector
 from edgewise._grad.differences import GRAIN, QUICK_STEP, Estimate, Gauge, Line, ladder
 from edgewise._grad.point import Direction, Rule, leaf_at, norm, unit
 from edgewise._grad.probes import Inputs
 
 # What float64 rounding leaves of a derivative that is zero, relative to an ordinary one.
 NEGLIGIBLE = 1e-12
-
-
-def allowance(leaf: Leaf) -> float:
-    """The relative error that a right rule may have, as from a constant with few digits."""
-    return max(5e-5, narrowest([leaf.dtype]).eps / 2)
 
 
 @dataclass(frozen=True)
@@ -43,7 +38,7 @@ class Element:
     def __init__(self, inputs: Inputs, rule: Rule, place: int) -> None:
         self.inputs, self.rule, self.place = inputs, rule, place
         self.point, self.leaf = rule.point, leaf_at(inputs.leaves, place)
-        self.precision = self.point.program.precision
+        self.precision, self.allowance = self.point.program.precision, inputs.allowance(self.leaf)
         self.line = self._line(abs(self.point.x[place]) or inputs.typical[self.leaf])
 
     def _line(self, length: float) -> Line:
@@ -55,26 +50,38 @@ class Element:
 
     def judge(self) -> Finding | None:
         """None if the rule is right here, or if that cannot be measured."""
-        if not math.isfinite(self.length) or self._agrees_at_once():
+        if not math.isfinite(self.length) or self._agrees_at(QUICK_STEP):
             return None
         self._lengthen_if_too_short()
         claimed, central = self._measure(self.rule)
         is_suspect = self._excludes(central, claimed)
-        is_rough = central.is_rough(allowance(self.leaf) * central.response)
+        is_rough = central.is_rough(self.allowance * central.response)
         if not is_suspect and not is_rough and central.is_sharp:
+            return None
+        if self._agrees_up_close():
             return None
         kinks = [f for output in self._rough_outputs() if (f := self._judge_kink(output))]
         if kinks:
             return max(kinks, key=lambda finding: finding.is_wrong)
         return self._judge_mismatch(claimed, central) if is_suspect else None
 
-    def _agrees_at_once(self) -> bool:
+    def _agrees_at(self, step: float) -> bool:
         if self.precision is not FLOAT64:
             return False
         gauge, claimed = self._gauge(self.rule), self.rule.along(self.line.direction)
-        rung = gauge.rung(QUICK_STEP)
-        error = abs(rung.slope - claimed) + rung.gap
-        return error < allowance(self.leaf) * abs(claimed) < math.inf
+        rung = gauge.rung(step)
+        error = abs(rung.slope - claimed) + rung.gap + gauge.rounding / step
+        return error < self.allowance * abs(claimed) < math.inf
+
+    def _agrees_up_close(self) -> bool:
+        """Zero has no size, so the function may be smooth on the scale of a tiny epsilon."""
+        steps = QUICK_STEP / 64.0 ** np.arange(1, 20)
+        return self.point.x[self.place] == 0 and any(map(self._agrees_at, steps))
+
+    def is_confirmed(self) -> bool:
+        """Whether differences show the rule to be right, which is more than not finding it wrong."""
+        claimed, central = self._measure(self.rule)
+        return central.is_sharp and central.slope != 0 and not self._excludes(central, claimed)
 
     def _lengthen_if_too_short(self) -> None:
         """An element that is nearly zero may change nothing when it moves by its own size."""
@@ -92,7 +99,7 @@ class Element:
     def _measure(self, rule: Rule) -> tuple[float, Estimate]:
         """The claimed slope and the measured one, both times `length`."""
         claimed = rule.along(self.line.direction)
-        enough = allowance(self.leaf) * abs(claimed) if math.isfinite(claimed) else 0.0
+        enough = self.allowance * abs(claimed) if math.isfinite(claimed) else 0.0
         return claimed, self._gauge(rule).central(ladder(self.precision), claimed, enough)
 
     def _excludes(self, central: Estimate, claimed: float) -> bool:
@@ -100,7 +107,7 @@ class Element:
             return False
         if abs(central.slope) <= central.margin and abs(claimed) <= NEGLIGIBLE * self.length:
             return False
-        slack = 2 * central.margin + allowance(self.leaf) * abs(central.slope)
+        slack = 2 * central.margin + self.allowance * abs(central.slope)
         return not abs(claimed - central.slope) <= slack + NEGLIGIBLE * self.rule.magnitude
 
     def _rough_outputs(self) -> list[int]:
@@ -129,7 +136,7 @@ class Element:
             return None
         known = [side for side in (left, right) if not math.isnan(side.slope)]
         finite = [side for side in known if math.isfinite(side.slope)]
-        slack = sum(2 * s.margin + 20 * allowance(self.leaf) * abs(s.slope) for s in finite)
+        slack = sum(2 * s.margin + 20 * self.allowance * abs(s.slope) for s in finite)
         low, high = min(s.slope for s in known) - slack, max(s.slope for s in known) + slack
         is_defensible = (
             low <= claimed <= high
@@ -162,7 +169,7 @@ class Element:
             blur = 100 * (side.margin * side.step + gauge.rounding) + 1e-6 * gauge.magnitude
             if not side.is_noise and abs(change) > blur + 8 * size * step:
                 return "jump"
-        slack = 2 * (left.margin + right.margin) + allowance(self.leaf) * size
+        slack = 2 * (left.margin + right.margin) + self.allowance * size
         return "corner" if abs(left.slope - right.slope) > slack else None
 
     def _has_more_slopes(self, rule: Rule, claimed: float, low: float, high: float) -> bool:
@@ -228,7 +235,10 @@ class Element:
         """Terms that cancel inside a rule leave an error that is not relative to its result."""
         eps = max(self.inputs.constants.eps, self.precision.eps)
         whole = self.rule.terms(self.inputs.broad.part(self.leaf.span))
-        limit = 16 * eps * norm(whole) * self.length / self.inputs.scales[self.place]
+        size = norm(whole) * self.length / self.inputs.scales[self.place]
+        if self.inputs.iterates:
+            return float(self.allowance * size / math.sqrt(len(whole)))
+        limit = 16 * eps * size
         claimed, central = self._measure(self.rule)
         if not abs(claimed - central.slope) <= limit:
             return 0.0

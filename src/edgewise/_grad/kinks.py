@@ -6,14 +6,14 @@ values nearby, and where arguments are tied it must share their slope out in ful
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from edgewise._backend import FLOAT64, Leaf, Vector
 from edgewise._grad.differences import GRAIN, Gauge, Line, ladder
-from edgewise._grad.elements import Finding, allowance
+from edgewise._grad.elements import Finding
 from edgewise._grad.point import Direction, Point, Rule, Weights, norm
-from edgewise._grad.probes import Inputs
 from edgewise._grad.survey import Survey
 
 # How many of an array's values that lie outside the nearby range are measured.
@@ -58,7 +58,7 @@ def _survey_beside(survey: Survey, leaves: list[Leaf]) -> Survey | None:
     for nudge in (anywhere, inwards, -inwards, np.where(point.x == 0, inwards, -inwards)):
         if np.isfinite(point.change(Direction(0, nudge), radius)).all():
             moved = point.at(point.x + radius * nudge)
-            beside = Survey(Inputs(inputs.leaves, moved.x), moved, survey.weights)
+            beside = Survey(replace(inputs, x=moved.x), moved, survey.weights)
             beside.run(leaves)
             return beside
     return None
@@ -81,7 +81,7 @@ def _check_choices(survey: Survey, leaves: list[Leaf]) -> None:
             size = norm(np.nan_to_num(rule.terms(direction), posinf=0, neginf=0))
             if (
                 not outside(rule, nearby, direction).max()
-                > 2 * allowance(leaf) * size / leaf.size**0.5
+                > 2 * inputs.allowance(leaf) * size / leaf.size**0.5
             ):
                 break
             place = direction.narrow_down(lambda part: float(outside(rule, nearby, part).max()))

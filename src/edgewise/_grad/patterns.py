@@ -11,8 +11,8 @@ import numpy as np
 from edgewise._backend import Leaf, Subject, Vector
 from edgewise._call import place_name
 from edgewise._grad.differences import Gauge, Line, ladder
-from edgewise._grad.elements import Finding, allowance
-from edgewise._grad.point import Direction, Rule, Weights, norm, unit
+from edgewise._grad.elements import Finding
+from edgewise._grad.point import Direction, Rule, Weights, leaf_at, norm, unit
 from edgewise._grad.probes import Inputs
 from edgewise._location import Location
 
@@ -40,7 +40,14 @@ class Diagnosis:
             *(self._layout, self._zeros, self._swapped, self._transposed, self._conjugated),
             *(self._factor, self._unsummed, self._subgradient, self._special_point),
         ]
-        return next(filter(None, (test() for test in tests)), Pattern(None, ""))
+        if found := next(filter(None, (test() for test in tests)), None):
+            return found
+        is_close = math.isclose(self.finding.claimed, self.finding.measured, rel_tol=0.01)
+        advice = (
+            "The two are within 1%. If the function is a solver or an approximation, and the rule "
+            "is that of the exact result, solve more exactly and check again."
+        )
+        return Pattern(None, advice * is_close)
 
     @cached_property
     def _measured(self) -> tuple[float, float]:
@@ -50,7 +57,7 @@ class Diagnosis:
         precision = point.program.precision
         largest = max(self.inputs.largest_step(self.direction), 2.0**8 * precision.eps)
         estimate = gauge.central(ladder(precision, largest=largest), math.nan, 0.0)
-        slack = estimate.margin + allowance(self.leaf) * estimate.response
+        slack = estimate.margin + 5e-4 * estimate.response
         return (estimate.slope, slack) if estimate.is_sharp else (math.nan, 0.0)
 
     def _fits(self, slope: float) -> bool:
@@ -106,8 +113,8 @@ class Diagnosis:
             return None
         return Pattern(
             "nonfinite",
-            "The function is finite here, but its derivative is not. Make the operand of a root, "
-            "a logarithm or a division safe before the operation: a `where` after it is too late.",
+            "The function is finite here, but the rule's derivative is not. `find_nonfinite` with "
+            "`grad=True` names the line where that begins.",
         )
 
     def _cut(self) -> Pattern | None:
@@ -135,7 +142,7 @@ class Diagnosis:
         else:
             scaled = self.rule.terms(Direction(self.leaf.start, -2 * self.direction.values))
         terms = self.rule.terms(self.direction)
-        slack = 20 * allowance(self.leaf) * norm(terms)
+        slack = 20 * self.inputs.allowance(self.leaf) * norm(terms)
         if not norm(scaled + 2 * terms) > slack:
             return None
         if norm(scaled - terms) <= slack:
@@ -229,7 +236,11 @@ class Diagnosis:
         step *= self.inputs.scales[finding.place]
         point = self.rule.point
         slopes = (point.change(element, step) - point.change(element, -step)) / (2 * step)
-        fed = np.flatnonzero(np.abs(slopes) > 1e-3 * np.abs(slopes).max())
+        result = leaf_at(self.subject.outputs, finding.output)
+        if result.size == self.leaf.size:
+            return None
+        sizes = np.abs(slopes[result.span])
+        fed = result.start + np.flatnonzero(sizes > 1e-3 * sizes.max())
         for output in map(int, {*fed[:2], *fed[-2:]} - {finding.output}):
             claimed = self.rule.weighted(self.rule.weights.only(output)).along(element)
             if math.isclose(claimed, slopes[output], rel_tol=1e-2):

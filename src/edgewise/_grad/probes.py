@@ -38,6 +38,12 @@ class Inputs:
 
     leaves: list[Leaf]
     x: Vector
+    # The function loops until a test passes, so it is only as exact as that test.
+    iterates: bool
+
+    def allowance(self, leaf: Leaf) -> float:
+        """The relative error that a right rule may have, as from a constant with few digits."""
+        return max(2e-3 if self.iterates else 5e-5, narrowest([leaf.dtype]).eps / 2)
 
     @cached_property
     def sizes(self) -> Vector:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from edgewise._backend import Mode, Unchecked
 from edgewise._call import place_name
 from edgewise._location import Location
-from edgewise._report import Paragraph, Report
+from edgewise._report import Paragraph, Report, count, number
 
 _SHOWN = 4
 _KINKS = {
@@ -65,8 +65,8 @@ class Mismatch(_Entry):
     cuts: tuple[Location, ...] = ()
 
     def _paragraphs(self) -> Iterator[Paragraph]:
-        measured = _sides(*self.sides) if self.sides else [f"measured  {_number(self.measured)}"]
-        yield Paragraph(self._heading(), (f"claimed   {_number(self.claimed)}", *measured))
+        measured = _sides(*self.sides) if self.sides else [f"measured  {number(self.measured)}"]
+        yield Paragraph(self._heading(), (f"claimed   {number(self.claimed)}", *measured))
         if self.advice:
             yield Paragraph(self.advice, tuple(map(str, self.cuts)))
 
@@ -88,7 +88,7 @@ class Kink(_Entry):
     right: float
 
     def _paragraphs(self) -> Iterator[Paragraph]:
-        lines = (f"claimed   {_number(self.claimed)}", *_sides(self.left, self.right))
+        lines = (f"claimed   {number(self.claimed)}", *_sides(self.left, self.right))
         yield Paragraph(f"{_KINKS[self.kind]} {self._heading()}", lines)
 
 
@@ -172,7 +172,7 @@ class GradientReport(Report):
         for entry in entries[:_SHOWN]:
             yield from entry._paragraphs()
         if rest := entries[_SHOWN:]:
-            yield Paragraph(f"And in {_count(len(rest), 'more array')}:", _names(rest))
+            yield Paragraph(f"And in {count(len(rest), 'more array')}:", _names(rest))
         if self.mismatches and self.checked:
             yield Paragraph("These were found right:", _names(self.checked))
         if self.rules:
@@ -188,7 +188,7 @@ class GradientReport(Report):
     def _coverage(self) -> str:
         elements = sum(math.prod(array.shape) for array in self.checked)
         text = (
-            f"Checked {_count(elements, 'element')} in {_count(len(self.checked), 'array')}, "
+            f"Checked {count(elements, 'element')} in {count(len(self.checked), 'array')}, "
             f"against differences in {self.measured_in}."
         )
         if self.resolution is None or self.element_resolution is None:
@@ -218,17 +218,9 @@ def _names(arrays: tuple[Any, ...]) -> tuple[str, ...]:
 
 
 def _sides(left: float, right: float) -> list[str]:
-    shown = ["undefined" if math.isnan(slope) else _number(slope) for slope in (left, right)]
+    shown = ["undefined" if math.isnan(slope) else number(slope) for slope in (left, right)]
     return [f"left      {shown[0]}", f"right     {shown[1]}"]
-
-
-def _number(value: float) -> str:
-    return f"{value + 0.0:.6g}"
 
 
 def _percent(fraction: float) -> str:
     return f"{float(f'{100 * fraction:.2g}'):g}%"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import numpy as np
 
 from edgewise._backend import Leaf, Mode, Subject, Unchecked
-from edgewise._call import place_name
-from edgewise._grad.elements import Finding, allowance
+from edgewise._call import place_name, result_name
+from edgewise._grad.elements import Finding
 from edgewise._grad.patterns import Diagnosis, Pattern
 from edgewise._grad.point import leaf_at
 from edgewise._grad.report import CheckedArray, GradientReport, Kink, Mismatch
@@ -39,7 +39,7 @@ class Names:
         leaf = leaf_at(self.subject.outputs, place)
         index, part = _element(leaf, place)
         if self.of is None:
-            name = f"result {leaf.path}" if leaf.path else "the result"
+            name = result_name(leaf.path)
         elif self.subject.outputs is self.of.inputs:
             name = f"the gradient of {place_name(leaf.argnum, leaf.path)}"
         else:
@@ -93,7 +93,7 @@ def _checked(names: Names, survey: Survey) -> tuple[CheckedArray, ...]:
         whole = element = None
         if tolerance := max(filter(None, tolerances), default=None):
             # A random sum of errors may come out small, so ten times the tolerance is safe.
-            whole = max(2 * allowance(leaf), 10 * tolerance)
+            whole = max(2 * survey.inputs.allowance(leaf), 10 * tolerance)
             element = max(whole, 10 * tolerance * math.sqrt(leaf.size))
         arrays.append(CheckedArray(leaf.argnum, leaf.path, leaf.shape, whole, element))
     return tuple(arrays)

@@ -8,7 +8,7 @@ import numpy as np
 
 from edgewise._backend import FLOAT64, Leaf
 from edgewise._grad.differences import QUICK_STEP, Estimate, Gauge, Line, ladder
-from edgewise._grad.elements import NEGLIGIBLE, Element, Finding, allowance
+from edgewise._grad.elements import NEGLIGIBLE, Element, Finding
 from edgewise._grad.point import Direction, Point, Rule, Weights, leaf_at, norm
 from edgewise._grad.probes import Inputs
 
@@ -51,7 +51,8 @@ class Reading:
     def is_flat(self) -> bool:
         """Both slopes are zero, as far as arithmetic can tell."""
         negligible, measured = NEGLIGIBLE * self.reference, self.measured
-        is_zero = abs(measured.slope) <= measured.margin <= 1e-3 * self.reference
+        is_zero = self.discrepancy <= measured.margin + self.size * (not measured.is_sharp)
+        is_zero &= measured.margin <= 1e-3 * self.reference
         return self.size <= negligible and is_zero and not self.is_resolved
 
     @property
@@ -187,18 +188,22 @@ class Survey:
             self._conclude_without_element(rule, reading, leaf)
 
     def _conclude_without_element(self, rule: Rule, reading: Reading, leaf: Leaf) -> None:
-        loose = 2 * reading.tolerance + 4 * allowance(leaf) * reading.size
+        loose = 2 * reading.tolerance + 4 * self.inputs.allowance(leaf) * reading.size
         if reading.agrees:
             self._pass(leaf, reading, reading.tolerance)
         elif reading.is_resolved and reading.discrepancy <= loose:
             self._pass(leaf, reading, reading.discrepancy)
         elif reading.discrepancy > loose and not reading.measured.is_noise:
             self._leave_unexplained(rule, reading, leaf)
+        elif not self.point.x[leaf.span].all():
+            # The function may be much finer at a zero than the steps, and smooth beside it.
+            self._leave_unexplained(rule, reading, leaf)
         else:
             self.unresolved[leaf] = reading
 
     def _leave_unexplained(self, rule: Rule, reading: Reading, leaf: Leaf) -> None:
-        is_wrong = reading.is_resolved and reading.measured.gap < reading.discrepancy
+        is_smooth = reading.measured.gap < reading.discrepancy and self.point.x[leaf.span].all()
+        is_wrong = reading.is_resolved and bool(is_smooth)
         slopes = reading.claimed, reading.measured.slope
         self.unexplained[leaf] = Finding(leaf, None, rule, *slopes, is_wrong=is_wrong)
 

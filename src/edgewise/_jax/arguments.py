@@ -1,8 +1,9 @@
-"""Turns a call into a function from a list of arrays to a list of arrays."""
+"""Turns a call into a function of arrays."""
 
 import inspect
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,55 +16,80 @@ from edgewise._call import Call, place_name
 from edgewise._state import reachable
 
 
-class FlatCall:
-    """Calls fn on new containers and new buffers, so that it can edit or donate them."""
+class Arguments:
+    """The leaves of a call's arguments, and of fn if that is a model."""
 
     def __init__(self, call: Call) -> None:
-        fn = call.fn
+        self.call, fn = call, call.fn
         # A bound method is no pytree, but the model that it belongs to may be.
         self._method = fn.__func__ if inspect.ismethod(fn) else None
         owner = fn.__self__ if inspect.ismethod(fn) else fn
         found, self._tree = jax.tree.flatten_with_path((call.args, call.kwargs, owner))
-        self._leaves = [leaf for _, leaf in found]
+        self.keys = [keys for keys, _ in found]
+        self.leaves = [leaf for _, leaf in found]
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in self.leaves):
+            raise TypeError("expected concrete arrays, got a tracer: call this outside of jit")
+        self.arrays = {i: x for i, x in enumerate(self.leaves) if isinstance(x, jax.Array)}
         self._snapshot = call.snapshot(_is_model)
-        self._varied: list[int] = []
-        self.inputs: list[tuple[int | None, str, jax.Array]] = []
-        self.unchecked: list[Unchecked] = []
-        self.result_paths: list[str] = []
-        for position, (keys, leaf) in enumerate(found):
-            if isinstance(leaf, jax.core.Tracer):
-                raise TypeError("expected concrete arrays, got a tracer: call this outside of jit")
-            argnum, path = _place(keys)
-            if not call.selects(argnum):
-                continue
-            if _is_inexact(leaf):
-                self._varied.append(position)
-                self.inputs.append((argnum, path, leaf))
-            elif keys[0].idx != 2 and any(_is_hidden(item) for _, item in reachable(leaf)):
-                reason = (
-                    f"its arrays cannot be varied, because {type(leaf).__name__} is no pytree or "
-                    "has fewer than 16 bits; register the class, or leave it out with argnums"
-                )
-                self.unchecked.append(Unchecked(place_name(argnum, path), reason))
-        call.require_inputs([argnum for argnum, _, _ in self.inputs], "a floating-point JAX array")
 
-    def __call__(self, arrays: Sequence[Any], at_least: Precision | None = None) -> list[Any]:
-        """fn's floating-point results. The other arrays that it gets are widened to `at_least`."""
-        varied = dict(zip(self._varied, arrays, strict=True))
-        leaves = [
-            varied[i] if i in varied else _fresh(leaf, at_least)
-            for i, leaf in enumerate(self._leaves)
-        ]
-        args, kwargs, owner = jax.tree.unflatten(self._tree, leaves)
+    def place(self, position: int) -> tuple[int | None, str]:
+        return _place(self.keys[position])
+
+    def differentiated(self) -> list[int]:
+        inexact = {i: self.place(i)[0] for i, array in self.arrays.items() if is_inexact(array)}
+        chosen = {i: argnum for i, argnum in inexact.items() if self.call.selects(argnum)}
+        self.call.require_inputs(list(chosen.values()), "a floating-point JAX array")
+        return list(chosen)
+
+    def copies(self) -> dict[int, jax.Array]:
+        """New buffers, which fn may donate."""
+        copied: dict[int, jax.Array] = jax.device_put(self.arrays, may_alias=False)
+        return copied
+
+    def invoke(self, arrays: dict[int, Any]) -> tuple[Any, dict[str, Any]]:
+        """Calls fn on new containers. Returns its result, and the leaves that it put in them."""
+        leaves = [arrays.get(i, leaf) for i, leaf in enumerate(self.leaves)]
+        args, kwargs, owner = given = jax.tree.unflatten(self._tree, leaves)
         try:
-            result = (
-                self._method(owner, *args, **kwargs) if self._method else owner(*args, **kwargs)
-            )
+            fn = partial(self._method, owner) if self._method else owner
+            result = fn(*args, **kwargs)
+            old = set(map(id, leaves))
+            new = [(k, x) for k, x in jax.tree.leaves_with_path(given) if id(x) not in old]
+            return result, {place_name(*_place(keys)): leaf for keys, leaf in new}
         finally:
             self._snapshot.restore()
-        found = [(k, leaf) for k, leaf in jax.tree.leaves_with_path(result) if _is_inexact(leaf)]
-        self.result_paths = [_path(keys) for keys, _ in found]
-        return [leaf for _, leaf in found]
+
+
+class FlatCall:
+    """A function from the differentiated arrays to the floating-point results."""
+
+    def __init__(self, call: Call) -> None:
+        self._arguments = arguments = Arguments(call)
+        self._varied = arguments.differentiated()
+        self.inputs = [(*arguments.place(i), arguments.arrays[i]) for i in self._varied]
+        self.result_paths: list[str] = []
+        self.unchecked = [
+            Unchecked(
+                place_name(*_place(keys)),
+                f"its arrays cannot be varied, because {type(leaf).__name__} is no pytree or "
+                "has fewer than 16 bits; register the class, or leave it out with argnums",
+            )
+            for keys, leaf in zip(arguments.keys, arguments.leaves, strict=True)
+            if keys[0].idx != 2 and not is_inexact(leaf) and call.selects(_place(keys)[0])
+            if any(_is_hidden(item) for _, item in reachable(leaf))
+        ]
+
+    def __call__(self, arrays: Sequence[Any], at_least: Precision | None = None) -> list[Any]:
+        """The other arrays that fn gets are widened to `at_least`."""
+        varied = dict(zip(self._varied, arrays, strict=True))
+        others = {i: _fresh(x, at_least) for i, x in self._arguments.arrays.items() if i not in varied}
+        found = named_leaves(self._arguments.invoke(varied | others)[0])
+        self.result_paths = [path for path, leaf in found if is_inexact(leaf)]
+        return [leaf for _, leaf in found if is_inexact(leaf)]
+
+
+def named_leaves(tree: Any) -> list[tuple[str, Any]]:
+    return [(_path(keys), leaf) for keys, leaf in jax.tree.leaves_with_path(tree)]
 
 
 def widened_dtype(dtype: Any, at_least: Precision | None) -> Any:
@@ -75,13 +101,11 @@ def widened_dtype(dtype: Any, at_least: Precision | None) -> Any:
 
 
 def _fresh(leaf: Any, at_least: Precision | None) -> Any:
-    if not isinstance(leaf, jax.Array):
-        return leaf
     dtype = widened_dtype(leaf.dtype, at_least)
     return jnp.array(leaf, copy=True) if dtype == leaf.dtype else leaf.astype(dtype)
 
 
-def _is_inexact(leaf: Any) -> bool:
+def is_inexact(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and str(leaf.dtype) in PRECISIONS
 
 

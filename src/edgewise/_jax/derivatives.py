@@ -1,7 +1,8 @@
 """Evaluates and differentiates a JAX call at any point, natively or in a shadow."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -118,6 +119,12 @@ class _Subject:
         result.results = (result.native.value(result.x),) * 2
         return result
 
+    @property
+    def iterates(self) -> bool:
+        if self.jaxpr is None:
+            return False
+        return any(equation.primitive.name == "while" for equation in equations(self.jaxpr))
+
     def differentiated_value(self) -> Vector:
         def run(arrays: Arrays) -> list[Any]:
             return self.function(arrays, None)
@@ -195,8 +202,7 @@ class _Eager(_Program):
             return leaf.view(vector).astype(widened_dtype(jnp.dtype(leaf.dtype), self.at_least))
 
         subject = self.subject
-        x64: AbstractContextManager[Any] = jax.enable_x64(True) if self.at_least else nullcontext()
-        with x64:
+        with _in_x64() if self.at_least else nullcontext():
             inputs = self.placed([cast(leaf, x) for leaf in subject.inputs])
             if not self.at_least:
                 # A weak type decides what an array promotes to, and only an update keeps it.
@@ -225,6 +231,13 @@ class _Widened(_Program):
             inputs = self.placed([leaf.view(x) for leaf in subject.inputs])
             seeds = [leaf.view(seed) for leaf in subject.seeded(transform)]
             return _to_vector(self._compiled[transform](*inputs, *seeds))
+
+
+@contextmanager
+def _in_x64() -> Iterator[None]:
+    # A warning about mixed dtypes here is none that the user's own call would give.
+    with jax.enable_x64(True), warnings.catch_warnings(action="ignore"):
+        yield
 
 
 def _to_vector(arrays: Arrays) -> Vector:

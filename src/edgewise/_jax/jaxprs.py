@@ -8,6 +8,12 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 # Newer versions of JAX have one class for both.
 AnyJaxpr = Any
 
+# Once the derivatives have been traced, these only call the jaxpr that they hold.
+CALLS = {"jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2"}
+# Code that runs as it was declared, and that a walk cannot enter.
+FOREIGN = {"pure_callback", "io_callback", "ffi_call", "pallas_call", "shard_map"}
+PRINTS = {"debug_print", "debug_callback"}
+
 
 def opened(jaxpr: AnyJaxpr) -> tuple[Jaxpr, list[Any]]:
     """The equations and variables of a jaxpr, and the values of its constants."""
@@ -26,9 +32,9 @@ def map_jaxprs(change: Callable[[AnyJaxpr], AnyJaxpr], params: dict[str, Any]) -
     return {name: visit(value) for name, value in params.items()}
 
 
-def inner_jaxprs(equation: JaxprEqn) -> list[AnyJaxpr]:
+def inner_jaxprs(params: dict[str, Any]) -> list[AnyJaxpr]:
     found: list[AnyJaxpr] = []
-    map_jaxprs(found.append, equation.params)
+    map_jaxprs(found.append, params)
     return found
 
 
@@ -36,7 +42,7 @@ def equations(jaxpr: AnyJaxpr) -> Iterator[JaxprEqn]:
     """Every equation, at any depth."""
     for equation in opened(jaxpr)[0].eqns:
         yield equation
-        for inner in inner_jaxprs(equation):
+        for inner in inner_jaxprs(equation.params):
             yield from equations(inner)
 
 

@@ -12,12 +12,17 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from edgewise._backend import PRECISIONS, Precision, narrowest
-from edgewise._jax.jaxprs import AnyJaxpr, equations, inner_jaxprs, map_jaxprs, opened
+from edgewise._jax.jaxprs import (
+    CALLS,
+    FOREIGN,
+    PRINTS,
+    AnyJaxpr,
+    equations,
+    inner_jaxprs,
+    map_jaxprs,
+    opened,
+)
 
-# The derivatives were traced already, so these only call the jaxpr that they hold.
-_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"}
-# Code that JAX cannot look into, which runs as it was declared.
-_FOREIGN = {"pure_callback", "io_callback", "ffi_call", "pallas_call", "shard_map"}
 # Their meaning depends on the dtype.
 _BITWISE = {"bitcast_convert_type", "nextafter", "random_gamma", "rng_bit_generator", "rng_uniform"}
 
@@ -29,7 +34,7 @@ def wide_dtype(dtype: Any) -> Any:
 
 
 def widened_precision(jaxpr: AnyJaxpr) -> Precision:
-    foreign = [eqn for eqn in equations(jaxpr) if eqn.primitive.name in _FOREIGN]
+    foreign = [eqn for eqn in equations(jaxpr) if eqn.primitive.name in FOREIGN]
     return narrowest(dtype_of(var) for eqn in foreign for var in eqn.outvars)
 
 
@@ -57,14 +62,14 @@ def evaluate_wide(jaxpr: AnyJaxpr, consts: Sequence[Any], *args: Any) -> list[An
 
 def _apply(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
     name, params = equation.primitive.name, equation.params
-    if name in _CALLS:
-        (inner,) = inner_jaxprs(equation)
+    if name in CALLS:
+        (inner,) = inner_jaxprs(params)
         return evaluate_wide(inner, opened(inner)[1], *operands)
-    if name in ("debug_print", "debug_callback"):
+    if name in PRINTS:
         return []
     if name == "reduce_precision":
         return operands
-    if name in _FOREIGN or name in _BITWISE:
+    if name in FOREIGN or name in _BITWISE:
         pairs = zip(operands, equation.invars, strict=True)
         operands = [x.astype(dtype_of(v)) if dtype_of(v) in PRECISIONS else x for x, v in pairs]
     else:

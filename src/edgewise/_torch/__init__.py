@@ -1,5 +1,7 @@
 """The PyTorch backend."""
 
 from edgewise._torch.derivatives import subject
+from edgewise._torch.nonfinite import follow_nonfinite, run_plainly
+from edgewise._torch.promotions import conversions
 
-__all__ = ["subject"]
+__all__ = ["conversions", "follow_nonfinite", "run_plainly", "subject"]

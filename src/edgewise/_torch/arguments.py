@@ -14,7 +14,7 @@ from edgewise._backend import PRECISIONS, Unchecked
 from edgewise._call import Call, place_name
 from edgewise._state import reachable
 from edgewise._torch.modes import dtype_name
-from edgewise._torch.sources import graph_nodes
+from edgewise._torch.sources import graph_leaves
 from edgewise._torch.world import World
 
 
@@ -28,12 +28,7 @@ class FlatCall:
         self.unchecked: list[Unchecked] = []
         self.notes: list[str] = []
         self._stops_at_backward = False
-        # The history of an argument is not part of fn, so a leaf stands in for it.
-        self._stand_ins = {
-            id(tensor): tensor.detach().requires_grad_()
-            for tensor in tree_leaves((call.args, call.kwargs))
-            if isinstance(tensor, Tensor) and not tensor.is_leaf
-        }
+        self._stand_ins = stand_ins(call)
         for tensor in self._stand_ins.values():
             world.add(tensor)
 
@@ -78,7 +73,7 @@ class FlatCall:
             if key in own or not (is_given or is_used) or not tensor.requires_grad:
                 continue
             argnum = place.argnum if place else None
-            path = _short_path(place.path) if place else f"captured tensor {unnamed}"
+            path = short_path(place.path) if place else f"captured tensor {unnamed}"
             unnamed += place is None
             if not self.call.selects(argnum):
                 continue
@@ -118,27 +113,45 @@ class FlatCall:
                 store.update(before)
 
     def _results(self, by_id: dict[int, Tensor] | None = None) -> list[tuple[str, Tensor]]:
-        def substitute(tensor: Tensor) -> Tensor:
-            stand_in = self._stand_ins.get(id(tensor), tensor)
-            new = (by_id or {}).get(id(stand_in), stand_in)
-            # fn may edit a tensor in place if that is not a leaf.
-            return new if stand_in is tensor else new.clone()
-
-        args, kwargs = self.call.args, self.call.kwargs
-        if self._stand_ins or by_id:
-            args, kwargs = tree_map_only(Tensor, substitute, (args, kwargs))
         if self._stops_at_backward:
             with suppress(_ReachedBackward), _Backwards(stops=True) as backwards:
-                self.call.fn(*args, **kwargs)
+                invoke(self.call, self._stand_ins, by_id)
             result = backwards.losses[0]
         else:
-            result = self.call.fn(*args, **kwargs)
+            result = invoke(self.call, self._stand_ins, by_id)
         return [
-            (path.lstrip("."), item if item.layout == torch.strided else item.to_dense())
-            for keys, leaf in tree_flatten_with_path(result)[0]
-            for path, item in reachable(leaf, keystr(keys))
+            (path, item if item.layout == torch.strided else item.to_dense())
+            for path, item in named_leaves(result)
             if isinstance(item, Tensor) and dtype_name(item.dtype) in PRECISIONS
         ]
+
+
+def stand_ins(call: Call) -> dict[int, Tensor]:
+    """The history of an argument is not part of fn, so a leaf stands in for it. By id."""
+    return {
+        id(tensor): tensor.detach().requires_grad_()
+        for tensor in tree_leaves((call.args, call.kwargs))
+        if isinstance(tensor, Tensor) and not tensor.is_leaf
+    }
+
+
+def invoke(call: Call, stand_ins: dict[int, Tensor], by_id: dict[int, Tensor] | None = None) -> Any:
+    def substitute(tensor: Tensor) -> Tensor:
+        stand_in = stand_ins.get(id(tensor), tensor)
+        new = (by_id or {}).get(id(stand_in), stand_in)
+        # fn may edit a tensor in place if that is not a leaf.
+        return new if stand_in is tensor else new.clone()
+
+    args, kwargs = call.args, call.kwargs
+    if stand_ins or by_id:
+        args, kwargs = tree_map_only(Tensor, substitute, (args, kwargs))
+    return call.fn(*args, **kwargs)
+
+
+def named_leaves(result: Any) -> Iterator[tuple[str, Any]]:
+    for keys, leaf in tree_flatten_with_path(result)[0]:
+        found = [(keystr(keys), leaf)] if isinstance(leaf, float) else reachable(leaf, keystr(keys))
+        yield from ((path.lstrip("."), item) for path, item in found)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -147,11 +160,10 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def _leaves_of(results: list[tuple[str, Tensor]], stop_at: list[Tensor]) -> list[Tensor]:
-    nodes = graph_nodes([tensor for _, tensor in results], stop_at)
-    return [node.variable for node in nodes if hasattr(node, "variable")]
+    return graph_leaves([tensor for _, tensor in results], stop_at)
 
 
-def _short_path(path: str) -> str:
+def short_path(path: str) -> str:
     """The name that ``named_parameters`` would give."""
     return re.sub(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", r".\1", path).lstrip(".")
 

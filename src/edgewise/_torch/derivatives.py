@@ -141,6 +141,11 @@ class _Subject:
             ]
         return result
 
+    @property
+    def iterates(self) -> bool:
+        # A Python loop shows only in that it reads a test's outcome again and again.
+        return self.world.tests_read >= 4
+
     def differentiated_value(self) -> Vector:
         # Every run here records a graph.
         return self.results[0]

@@ -24,6 +24,10 @@ def graph_nodes(outputs: Sequence[Tensor], stop_at: Sequence[Tensor] = ()) -> It
             stack += [parent for parent, _ in node.next_functions]
 
 
+def graph_leaves(outputs: Sequence[Tensor], stop_at: Sequence[Tensor] = ()) -> list[Tensor]:
+    return [node.variable for node in graph_nodes(outputs, stop_at) if hasattr(node, "variable")]
+
+
 def custom_functions(outputs: Sequence[Tensor]) -> list[type]:
     """Each ``autograd.Function`` in the graph of `outputs`."""
     nodes = graph_nodes(outputs)

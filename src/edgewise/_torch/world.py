@@ -25,8 +25,10 @@ class World:
         # Read by the last run and not made by it. Holding them keeps their ids from being reused.
         self.candidates: dict[int, Tensor] = {}
         self.dtypes: set[str] = set()
+        # How many booleans or floats the last run read into Python.
+        self.tests_read = 0
         self.draws: dict[Draw, torch.dtype] = {}
-        self._python = call.snapshot(_is_model)
+        self._python = call.snapshot(is_model)
         self._backups: dict[int, tuple[UntypedStorage, UntypedStorage]] = {}
         self._written: set[int] = set()
         self._grads: dict[int, tuple[Tensor, Tensor | None]] = {}
@@ -41,8 +43,10 @@ class World:
         for place in call.reached:
             if isinstance(place.item, Tensor):
                 if is_lazy(place.item):
-                    raise ValueError(f"{place.path} is not initialized: run the lazy module once")
+                    raise ValueError("a lazy module is not initialized: call it once first")
                 self.add(place.item)
+            elif isinstance(place.item, torch.Generator):
+                self.remember(place.item)
 
     def add(self, tensor: Tensor) -> None:
         if id(tensor) in self.tensors:
@@ -61,6 +65,20 @@ class World:
         storage = tensor.untyped_storage()
         if storage._cdata not in self._backups:
             self._backups[storage._cdata] = storage, storage.clone()
+
+    def back_up_all(self) -> None:
+        """For a run that is not watched: all that the call can be seen to reach."""
+        for tensor in self.tensors.values():
+            if _storage_of(tensor) is not None:
+                self.back_up(tensor)
+        for tensor, grad in self._grads.values():
+            # A step may add to the gradient that it finds.
+            tensor.grad = None if grad is None else grad.clone()
+
+    def has_changed(self, tensor: Tensor) -> bool:
+        """True also for a tensor that the run made."""
+        pair = self._backups.get(_storage_of(tensor) or 0)
+        return pair is None or not _equal(*pair)
 
     def remember(self, generator: torch.Generator) -> None:
         restore = partial(generator.set_state, generator.get_state())
@@ -85,7 +103,9 @@ class World:
             restore()
         for key in self._written:
             storage, backup = self._backups[key]
-            storage.resize_(backup.nbytes()).copy_(backup)
+            if storage.nbytes() != backup.nbytes():
+                storage.resize_(backup.nbytes())
+            storage.copy_(backup)
         for tensor, _ in self._grads.values():
             tensor.grad = None
 
@@ -114,12 +134,24 @@ class World:
             self.reset()
 
 
+@contextmanager
+def protected(call: Call) -> Iterator[World]:
+    """For one run at full speed, after which everything is put back."""
+    world = World(call)
+    try:
+        world.back_up_all()
+        yield world
+    finally:
+        world.close()
+
+
 class _Watch(EagerDispatchMode):
     def __init__(self, world: World) -> None:
         super().__init__()
         self.world = world
         self.made: set[int | None] = {None}
         self.earlier, world.candidates = world.candidates, {}
+        world.tests_read = 0
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -138,6 +170,7 @@ class _Watch(EagerDispatchMode):
             if isinstance(operand, torch.Generator):
                 world.remember(operand)
         result = func(*args, **(kwargs or {}))
+        world.tests_read += isinstance(result, bool | float)
         for tensor in tensors_in(result):
             world.dtypes.add(dtype_name(tensor.dtype))
             self.made |= {_storage_of(tensor)} - read
@@ -146,8 +179,8 @@ class _Watch(EagerDispatchMode):
         return result
 
 
-def _is_model(item: object) -> bool:
-    return isinstance(item, torch.nn.Module | torch.optim.Optimizer)
+def is_model(item: object) -> bool:
+    return isinstance(item, torch.nn.Module | torch.optim.Optimizer | torch.amp.GradScaler)
 
 
 def _storage_of(tensor: Tensor) -> int | None:

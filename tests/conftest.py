@@ -2,7 +2,7 @@ import jax
 import pytest
 import torch
 
-from tests.grad.frameworks import FRAMEWORKS
+from tests.frameworks import FRAMEWORKS
 
 
 @pytest.fixture(params=FRAMEWORKS)

@@ -1,0 +1,224 @@
+"""Tells which of a JAX program's conversions nobody asked for.
+
+A conversion counts if it converts an operand of one call into JAX, because of another operand of
+that call, and the new dtype comes out of the call. That leaves out casts, which have no other
+operand, and accumulators, whose dtype stays inside.
+"""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from edgewise._backend import Unchecked
+from edgewise._call import Call
+from edgewise._jax.arguments import Arguments
+from edgewise._jax.jaxprs import FOREIGN, inner_jaxprs, opened
+from edgewise._jax.walk import Op, Walk, traced
+from edgewise._promotions.conversion import Conversion, Operand
+from edgewise._stack import live_frames
+
+_SAME_DATA = {
+    *("broadcast_in_dim", "convert_element_type", "copy", "expand_dims", "reshape", "squeeze"),
+    *("stage", "transpose"),
+}
+_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+# Only their first operand is data.
+_INDEXING = {"gather", "dynamic_slice"}
+_FLOATING_ONLY = {
+    *("acos", "asin", "atan", "atan2", "cos", "cosh", "div", "erf", "exp", "exp2", "expm1", "log"),
+    *("log1p", "logistic", "rsqrt", "sin", "sinh", "sqrt", "tan", "tanh"),
+}
+_CASTS = {"array", "asarray"}
+
+
+@dataclass(eq=False)
+class _Value:
+    aval: Any
+    # The call into JAX that made it. None for an input or a constant.
+    call: "_LibraryCall | None" = None
+    # The value that it is a reshaped or converted copy of, within that call.
+    original: "_Value | None" = None
+    is_literal: bool = False
+    # It holds only what Python numbers put there, as the result of where(mask, 0.0, -inf) does.
+    is_picked: bool = False
+
+    @property
+    def dtype(self) -> str:
+        return str(getattr(self.aval, "dtype", "bool"))
+
+    @property
+    def is_python_number(self) -> bool:
+        return bool(getattr(self.aval, "weak_type", False)) and (not self.aval.shape or self.is_picked)
+
+
+@dataclass(eq=False)
+class _LibraryCall:
+    key: object
+    candidates: list[Conversion] = field(default_factory=list)
+    # The dtypes of the results that the rest of the program reads, and of the latest ones.
+    escaped: set[str] = field(default_factory=set)
+    latest: set[str] = field(default_factory=set)
+
+    def conversions(self) -> Iterator[Conversion]:
+        visible = self.escaped | self.latest
+        for found in self.candidates:
+            is_comparison = found.site.op in _COMPARISONS and visible == {"bool"}
+            if found.after in visible or is_comparison or found.reason == "layer":
+                yield found
+                return
+
+
+class _Conversions(Walk[_Value]):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[_LibraryCall] = []
+        self.unchecked: list[Unchecked] = []
+        # Only the live stack shows a backward rule's lines, and the dtype that a layer was given.
+        self.needs_eager_run = False
+        self._eager: dict[int, _Value] = {}
+
+    def constant(self, value: Any, aval: Any, op: Op | None) -> _Value:
+        return _Value(aval, is_literal=op is not None)
+
+    def apply(self, op: Op, operands: list[_Value]) -> list[_Value]:
+        results = self._record(op, operands, [variable.aval for variable in op.equation.outvars])
+        if op.name in FOREIGN and not inner_jaxprs(op.params):
+            reason = "it runs outside of JAX, so its conversions cannot be seen"
+            self.unchecked.append(Unchecked(f"`{op.name}` at {op.site().lines[0]}", reason))
+        for body in inner_jaxprs(op.params):
+            self.escape(self.run(body, [_Value(v.aval) for v in opened(body)[0].invars], op))
+        return results
+
+    def apply_eagerly(self, op: Op, arrays: Sequence[Any]) -> list[Any]:
+        results = op.bind(arrays)
+        operands = [self._eager.get(id(a)) or _Value(jax.typeof(a)) for a in arrays]
+        if inner_jaxprs(op.params):
+            body = inner_jaxprs(op.params)[0]
+            self.run(body, [_Value(v.aval) for v in opened(body)[0].invars], op)
+        values = self._record(op, operands, list(map(jax.typeof, results)))
+        for result, value in zip(results, values, strict=True):
+            if isinstance(result, jax.Array) and not any(result is array for array in arrays):
+                self._eager[id(result)] = value
+                weakref.finalize(result, self._eager.pop, id(result), None)
+        return results
+
+    def escape(self, values: Sequence[_Value]) -> None:
+        for value in values:
+            if value.call:
+                value.call.escaped.add(value.dtype)
+
+    def _record(self, op: Op, operands: list[_Value], avals: list[Any]) -> list[_Value]:
+        # The casts of a built-in derivative only mirror those of the forward pass.
+        if op.is_backward and not (op.inner_frames or op.is_in_backward_rule):
+            return [_Value(aval) for aval in avals]
+        if not self.calls or self.calls[-1].key != op.users_frames:
+            self.calls.append(_LibraryCall(op.users_frames))
+        call = self.calls[-1]
+        self.escape([value for value in operands if value.call is not call])
+        results = [_Value(aval, call) for aval in avals]
+        call.latest = {result.dtype for result in results}
+        originals = [v.original if v.call is call and v.original else v for v in operands]
+        if op.is_backward and op.equation and len({value.dtype for value in operands + results}) > 1:
+            self.needs_eager_run = True
+        elif op.name in _SAME_DATA:
+            results[0].original = originals[0]
+            results[0].is_picked = originals[0].is_python_number and originals[0].is_picked
+            self._check_layer(op, call, operands[0], results[0])
+        elif results:
+            results[0].is_picked = op.name == "select_n" and all(
+                value.is_python_number for value in originals[1:]
+            )
+            call.candidates += _candidates(op, call, operands, originals, results[0])
+        return results
+
+    def _check_layer(self, op: Op, call: _LibraryCall, operand: _Value, result: _Value) -> None:
+        """Flax promotes with explicit casts, on behalf of a layer that was given no dtype."""
+        in_flax = any(
+            frame.code.co_name == "promote_dtype" and "flax" in frame.code.co_filename
+            for frame in op.users_frames[:2]
+        )
+        if not in_flax or not _is_widened(operand, result.dtype):
+            return
+        if op.equation:
+            self.needs_eager_run = True
+            return
+        layers = (frame.f_locals.get("self") for frame in live_frames())
+        layer = next((item for item in layers if hasattr(item, "param_dtype")), None)
+        if layer is not None and layer.dtype is None:
+            site = op.site(type(layer).__name__)
+            call.candidates.append(Conversion(site, "layer", _operand(operand), result.dtype))
+
+
+def _candidates(
+    op: Op, call: _LibraryCall, operands: list[_Value], originals: list[_Value], result: _Value
+) -> Iterator[Conversion]:
+    positions = _data_positions(op, len(operands))
+    # These two take mixed dtypes as they are.
+    is_product = op.name in ("dot_general", "conv_general_dilated")
+    given = {i: originals[i] for i in positions if originals[i].call is not call}
+    for i, value in given.items():
+        after = result.dtype if is_product else operands[i].dtype
+        if value.dtype in (after, "bool") or value.is_python_number or value.is_literal:
+            continue
+        if any(f.code.co_name in _CASTS and "jax" in f.code.co_filename for f in op.frames[:12]):
+            return
+        others = {j: other for j, other in given.items() if other.dtype not in (value.dtype, "bool")}
+        # An operand that has the new dtype explains it best, then any other that has its own.
+        j = min(others, key=lambda j: (others[j].is_python_number, others[j].dtype != after), default=None)
+        site, converted = op.site(), _operand(value, i)
+        cause = None if j is None else _operand(others[j], j)
+        is_from_integer = "int" in value.dtype and "int" not in after
+        if cause and op.name.startswith("scatter") and i == 0 and _is_widened(value, after):
+            yield Conversion(site, "store", cause._replace(position=None), value.dtype, _operand(value))
+        elif cause and value.aval.weak_type and not is_from_integer:
+            if not _is_widened(value, after) and "int" not in after:
+                yield Conversion(site, "weak", converted, after, cause)
+        elif is_from_integer and op.name in _FLOATING_ONLY and (j is None or others[j].is_python_number or others[j].is_literal):
+            yield Conversion(site, "integer", converted, after)
+        elif cause and (is_from_integer or _is_widened(value, after)):
+            yield Conversion(site, "mixed", converted, after, cause)
+
+
+def _data_positions(op: Op, count: int) -> Sequence[int]:
+    if op.name in _INDEXING or inner_jaxprs(op.params) and not op.name.startswith("scatter"):
+        return []
+    if op.name.startswith("scatter"):
+        return [0, 2]
+    return [0, 1] if op.name == "dynamic_update_slice" else range(count)
+
+
+def _is_widened(value: _Value, after: str) -> bool:
+    if "float" not in value.dtype and "int" not in value.dtype or "key" in value.dtype + after:
+        return False
+    return jax.numpy.dtype(after).itemsize > jax.numpy.dtype(value.dtype).itemsize and not (
+        "complex" in after and value.dtype == str(jax.numpy.finfo(after).dtype)
+    )
+
+
+def _operand(value: _Value, position: int | None = None) -> Operand:
+    return Operand(value.dtype, tuple(value.aval.shape), position)
+
+
+def conversions(call: Call) -> tuple[list[Conversion], list[Unchecked]]:
+    arguments, walk = Arguments(call), _Conversions()
+
+    def function(arrays: dict[int, Any]) -> list[Any]:
+        leaves = jax.tree.leaves(arguments.invoke(arrays))
+        return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+
+    def found(walk: _Conversions) -> list[Conversion]:
+        return [conversion for made in walk.calls for conversion in made.conversions()]
+
+    if (jaxpr := traced(function, arguments.arrays)) is not None:
+        walk.escape(walk.run(jaxpr, [_Value(v.aval) for v in opened(jaxpr)[0].invars]))
+        if not walk.needs_eager_run:
+            return found(walk), list(dict.fromkeys(walk.unchecked))
+    eager, copies = _Conversions(), arguments.copies()
+    eager.run_eagerly(lambda: function(copies))
+    # The trace also has the branches that were not taken.
+    seen = {conversion.site.lines[0] for conversion in found(eager)}
+    untaken = [conversion for conversion in found(walk) if conversion.site.lines[0] not in seen]
+    return found(eager) + untaken, list(dict.fromkeys(walk.unchecked))

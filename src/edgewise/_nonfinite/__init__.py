@@ -1,0 +1,1 @@
+"""find_nonfinite, free of any framework."""

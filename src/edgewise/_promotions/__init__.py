@@ -1,0 +1,1 @@
+"""find_promotions, free of any framework."""

@@ -1,0 +1,161 @@
+"""Tells which of a PyTorch program's conversions nobody asked for.
+
+It looks at each call as the user made it, so autocast and what an operation does inside never show.
+"""
+
+from collections.abc import Iterator
+from functools import cache, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from edgewise._backend import Unchecked
+from edgewise._call import Call
+from edgewise._promotions.conversion import Conversion, Operand
+from edgewise._torch.arguments import invoke, stand_ins
+from edgewise._torch.modes import dtype_name, tensors_in, uncompiled
+from edgewise._torch.sources import graph_nodes
+from edgewise._torch.walk import Sites
+from edgewise._torch.world import protected
+
+_CASTS = {"to", "type_as", "copy", "set", "view_as", "expand_as", "reshape_as", "backward", "grad"}
+_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+# Besides the elementwise operations, these take integers as data and not as indices.
+_JOINS = {"cat", "concat", "concatenate", "stack", "hstack", "vstack", "dstack", "outer", "max", "min"}
+_ALIASES = {"truediv": "div", "true_divide": "div", "floordiv": "floor_divide", "mod": "remainder"}
+_BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+
+
+def conversions(call: Call) -> tuple[list[Conversion], list[Unchecked]]:
+    watch, leaves = _Conversions(Sites(call)), stand_ins(call)
+    with protected(call), uncompiled(), watch:
+        invoke(call, leaves)
+    scripted = [
+        Unchecked(place.path or "fn", "TorchScript runs outside of Python: pass the original module")
+        for place in call.reached
+        if isinstance(place.item, torch.jit.ScriptModule | torch._C.ScriptFunction)
+    ]
+    return watch.found, scripted[:1]
+
+
+class _Conversions(TorchFunctionMode):
+    def __init__(self, sites: Sites) -> None:
+        super().__init__()
+        self.sites = sites
+        self.found: list[Conversion] = []
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _BACKWARDS:
+            return self._backward(func, args, kwargs)
+        result = func(*args, **kwargs)
+        if isinstance(result, Tensor) or func is Tensor.__setitem__:
+            self.found += self._conversion(func, args, kwargs, result)
+        return result
+
+    def _backward(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A mode is off inside the call that it handles, so it is put back on for custom rules."""
+
+        def enter(*_: Any) -> None:
+            self.__enter__()
+
+        def leave(*_: Any) -> None:
+            self.__exit__(None, None, None)
+
+        hooks = []
+        for node in graph_nodes(tree_leaves(args[0])):
+            if hasattr(node, "_forward_cls"):
+                hooks += [node.register_prehook(enter), node.register_hook(leave)]
+        try:
+            return func(*args, **kwargs)
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def _conversion(
+        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+    ) -> Iterator[Conversion]:
+        name, is_in_place, is_reflected, is_arithmetic = _traits(getattr(func, "__name__", ""))
+        if name == "array_wrap":
+            yield from self._through_numpy(args[0], result)
+            return
+        values = (args[0], args[2]) if name == "setitem" else (*args, *kwargs.values())
+        tensors = [tensor for tensor in tensors_in(values) if tensor.dtype != torch.bool]
+        if not tensors or name in _CASTS or any(isinstance(v, torch.dtype) for v in values):
+            return
+        if not is_arithmetic:
+            tensors = [tensor for tensor in tensors if _is_inexact(tensor.dtype)]
+        target = kwargs.get("out", args[0] if is_in_place else None)
+        after = args[0].dtype if result is None else result.dtype
+        if name in _COMPARISONS:
+            after = torch.result_type(*tensors) if len(tensors) == 2 else None
+        if after in (None, torch.bool) or all(tensor.dtype == after for tensor in tensors):
+            return
+
+        def operand(tensor: Tensor) -> Operand:
+            places = [i for i, value in enumerate(args[:2]) if value is tensor]
+            position = places[0] ^ is_reflected if places and name != "setitem" else None
+            return Operand(dtype_name(tensor.dtype), tuple(tensor.shape), position)
+
+        for tensor in tensors:
+            if tensor.dtype == after or _is_autocasts(tensor, after):
+                continue
+            others = [other for other in tensors if other.dtype != tensor.dtype]
+            cause = min(others, key=lambda other: other.dtype != after, default=None)
+            is_from_integer = not _is_inexact(tensor.dtype) and _is_inexact(after)
+            is_wider = after.to_real().itemsize > tensor.dtype.to_real().itemsize
+            if cause is None:
+                reason = "integer" if is_from_integer and is_arithmetic else None
+                if reason and name != "div" and any(isinstance(v, float) for v in values):
+                    reason, number = "mixed", [isinstance(v, float) for v in values].index(True)
+                    scalar = Operand("Python float", (), number ^ is_reflected)
+                    yield Conversion(self.sites.here(name), "mixed", operand(tensor), dtype_name(after), scalar)
+                    return
+            elif is_from_integer or is_wider:
+                widest = reduce(torch.promote_types, (other.dtype for other in tensors))
+                reason = "mixed" if is_arithmetic or widest == after else None
+            else:
+                # A tensor with no dimensions stands for a number, which takes the other's dtype.
+                reason = "store" if target is not None and tensor.ndim else None
+            if reason:
+                described = None if cause is None else operand(cause)
+                yield Conversion(self.sites.here(name), reason, operand(tensor), dtype_name(after), described)  # type: ignore[arg-type]
+                return
+
+    def _through_numpy(self, tensor: Tensor, result: Tensor) -> Iterator[Conversion]:
+        """``tensor + ndarray`` is computed by NumPy, which hands the result back here."""
+        before, after = dtype_name(tensor.dtype), dtype_name(result.dtype)
+        if "bool" not in (before, after) and before != after:
+            converted = Operand(before, tuple(tensor.shape))
+            yield Conversion(self.sites.here("numpy"), "numpy", converted, after)
+
+
+@cache
+def _traits(function_name: str) -> tuple[str, bool, bool, bool]:
+    """Its plain name, and whether it is in place, has its operands swapped, and is arithmetic."""
+    name = function_name.strip("_").removeprefix("foreach_")
+    is_operator = function_name.startswith("__")
+    operators = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "matmul")
+    prefix = name[0] if is_operator and name[1:] in operators else ""
+    name = _ALIASES.get(name[len(prefix) :], name[len(prefix) :])
+    is_in_place = prefix == "i" or name == "setitem" or (function_name.endswith("_") and not is_operator)
+    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if hasattr(packet, "overloads") else []
+    is_pointwise = any(torch.Tag.pointwise in overload.tags for overload in overloads)
+    return name, is_in_place, prefix == "r", is_pointwise or name in {*_JOINS, "where", "setitem", "floor_divide"}
+
+
+def _is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def _is_autocasts(tensor: Tensor, after: torch.dtype) -> bool:
+    """Autocast narrows some results, and counts on promotion to widen them again."""
+    device = tensor.device.type
+    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return is_on and {tensor.dtype, after} == {torch.get_autocast_dtype(device), torch.float32}

@@ -1,0 +1,242 @@
+import copy
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from flax import linen, nnx
+from torch import nn
+from torch.nn import functional
+
+from edgewise import find_promotions
+from tests.cases.casebook import cases_about, marked_lines
+
+
+def found(fn, *args):
+    return [(p.before, p.after) for p in find_promotions(fn, *args).promotions]
+
+
+def lines(report):
+    return [(p.filename, p.lineno) for p in report.promotions]
+
+
+@pytest.mark.filterwarnings("ignore:__array_wrap__ must accept:DeprecationWarning")
+@pytest.mark.parametrize("case", cases_about("dtype"), ids=lambda case: case.name)
+def test_a_known_case_is_found_at_its_line(case):
+    with jax.enable_x64(case.x64):
+        fn, args = case.build()
+        report = find_promotions(fn, *args)
+    assert lines(report)[:1] == marked_lines(case.build)
+    assert report.ok == (case.truth == "clean")
+    assert {(p.before, p.after) for p in report.promotions[:1]} <= {(case.before, case.after)}
+
+
+WIDER, FROM_INT = [("bfloat16", "float32")], [("int32", "float32")]
+STORED = [("float32", "bfloat16")]
+# `h` is bfloat16, `w` is float32, `i` is int32, and each has shape (3, 3).
+IN_BOTH = {
+    "h + w": WIDER,
+    "w - h": WIDER,
+    "h > w": WIDER,
+    "h * w[0]": WIDER,
+    "h ** w": WIDER,
+    "xp.maximum(h, w)": WIDER,
+    "xp.concatenate([w, h])": WIDER,
+    "xp.where(h > 0, w, h)": WIDER,
+    "xp.clip(h, -w, w)": WIDER,
+    "i * w": FROM_INT,
+    "i * 0.5": FROM_INT,
+    "i / i": FROM_INT,
+    "xp.sqrt(i)": FROM_INT,
+    "h * 2.0 + 1 - h / 3 + 2 ** h": [],
+    "h * (h > 0) + (w > 0)": [],
+    "i // 2 + i % 2 + 1": [],
+    "i.sum() + xp.cumsum(i, 0).sum()": [],
+    "h[i[0]] + h[:, i[0]]": [],
+    "xp.sum(h, dtype=xp.float32) + xp.mean(h, dtype=xp.float32) + w": [],
+    "xp.asarray(h, dtype=xp.float32) + w": [],
+    "xp.zeros_like(h, dtype=xp.float32) + w": [],
+    "h.std() + h.var() + h.mean() + xp.linalg.norm(h)": [],
+    "xp.argmax(h) + xp.argsort(w)": [],
+    "xp.fft.fft(w) * w": [],
+}
+IN_JAX = {
+    "h + np.ones(3, 'float32')": WIDER,
+    "h * jnp.float32(2)": WIDER,
+    "jnp.einsum('ij,jk', h, w)": WIDER,
+    "jnp.stack([h, w])": WIDER,
+    "h + jax.random.normal(jax.random.key(0), (3,))": WIDER,
+    "h * jax.nn.one_hot(i[0], 3)": WIDER,
+    "i.astype('uint8') + i": [("uint8", "int32")],
+    "h.astype('float16') + h": [("float16", "float32")],
+    "jnp.dot(h, h, preferred_element_type=jnp.float32) + w": [],
+    "h + jnp.where(h > 0, 0.0, -jnp.inf)": [],
+    "jax.nn.gelu(h) + jax.nn.logsumexp(h) + jax.nn.standardize(h) + jax.nn.softplus(h)": [],
+    "jax.nn.dot_product_attention(h[None], h[None], h[None], is_causal=True)": [],
+    "jnp.linspace(0, 1, 3) + jnp.mean(i) + jnp.tril(w) + jnp.eye(3) + jnp.median(w)": [],
+    "jax.random.randint(jax.random.key(0), (3,), 0, i[0, 0] + 5)": [],
+    "jnp.take_along_axis(h, i, 0).at[i[0]].set(0.0).at[0].add(h[0])": [],
+    "jnp.pad(h, 1) * jnp.sqrt(2.0) * jnp.asarray(0.5)": [],
+    "jnp.array([h[0, 0], w[0, 0]], dtype=jnp.float32)": [],
+    "jax.grad(lambda h: (h.astype('float32') * w).sum() + h.var())(h)": WIDER,
+    "jax.grad(lambda w: (w.astype('bfloat16') * h * w.astype('bfloat16')).var())(w)": [],
+}
+IN_TORCH = {
+    "h.clone().add_(w)": STORED,
+    "torch.add(w, w, out=h.clone())": STORED,
+    "h.clone().__setitem__(0, w[0])": STORED,
+    "functional.mse_loss(h, w)": WIDER,
+    "torch.addcmul(w, h, h)": WIDER,
+    "i + i.long()": [("int32", "int64")],
+    "h * torch.tensor(2.0)": [],
+    "h.float() + h.to(w) + h.type_as(w) + w.clone().copy_(h) + h.to(torch.float32)": [],
+    "functional.layer_norm(h, (3,), w[0], w[0])": [],
+    "h.softmax(-1, dtype=torch.float32) + w": [],
+    "h.index_select(0, i[0]).scatter(0, i.long(), h).masked_fill(h > 0, 1.0)": [],
+    "functional.one_hot(i.long(), 3).to(h.dtype)": [],
+}
+
+
+@pytest.mark.parametrize(("code", "expected"), (IN_BOTH | IN_JAX).items())
+def test_jax_expression(code, expected):
+    names = {"xp": jnp, "jnp": jnp, "jax": jax, "np": np}
+    arrays = [jnp.ones((3, 3), dtype) for dtype in ("bfloat16", "float32", "int32")]
+    assert found(eval(f"lambda h, w, i: {code}", names), *arrays) == expected
+
+
+@pytest.mark.parametrize(("code", "expected"), (IN_BOTH | IN_TORCH).items())
+def test_torch_expression(code, expected):
+    names = {"xp": torch, "torch": torch, "functional": functional}
+    arrays = [torch.ones(3, 3, dtype=dtype) for dtype in (torch.bfloat16, torch.float, torch.int)]
+    assert found(eval(f"lambda h, w, i: {code}", names), *arrays) == expected
+
+
+def test_a_scatter_that_rounds_its_update():
+    with pytest.warns(FutureWarning):
+        assert found(lambda h: h.at[0].set(jnp.float32(1) * jnp.ones(3)), jnp.ones((2, 3), "bfloat16"))
+
+
+def test_one_line_in_48_layers_is_one_finding_with_its_cause_and_cure(fw):
+    def layer(x, table):
+        return fw.cast(x * table, "bfloat16")  # <- here
+
+    def network(x, table):
+        for _ in range(48):
+            x = layer(x, table)
+        return x
+
+    report = find_promotions(network, fw.constant([1, 2], "bfloat16"), fw.constant([1, 2]))
+    (promotion,) = report.promotions
+    assert (lines(report), promotion.count, promotion.op) == (marked_lines(layer), 48, "mul")
+    assert promotion.cause == "`table`, a float32 array of shape (2,)"
+    assert "`table." in promotion.advice
+    assert [caller.source for caller in promotion.callers] == ["x = layer(x, table)"]
+
+
+def widening(x):
+    return (x * jnp.ones(())).astype(x.dtype)  # <- here
+
+
+def with_jvp(x):
+    rule = jax.custom_jvp(lambda x: x)
+    rule.defjvps(lambda tangent, y, x: tangent * widening(x))
+    return jax.grad(lambda x: rule(x).sum())(x)
+
+
+def with_vjp(x):
+    rule = jax.custom_vjp(lambda x: x)
+    rule.defvjp(lambda x: (x, None), lambda _, grad: (widening(grad),))
+    return jax.grad(lambda x: rule(x).sum())(x)
+
+
+JAX_WRAPPERS = {
+    "jit": jax.jit(jax.jit(widening)),
+    "scan": lambda x: jax.lax.scan(lambda h, _: (widening(h), None), x, length=3),
+    "while": lambda x: jax.lax.while_loop(lambda h: h[0] < 0, widening, x),
+    "branch not taken": lambda x: jax.lax.cond(x[0] < 0, widening, abs, x),
+    "vmap": jax.vmap(widening),
+    "checkpoint": jax.grad(lambda x: jax.checkpoint(widening)(x).sum()),
+    "custom_jvp": with_jvp,
+    "custom_vjp": with_vjp,
+    "python if": lambda x: widening(x) if x[0] > 0 else x,
+    "donated": jax.jit(widening, donate_argnums=0),
+}
+
+
+@pytest.mark.parametrize("name", JAX_WRAPPERS)
+def test_jax_sees_through(name):
+    x = jnp.ones(2, "bfloat16")
+    assert lines(find_promotions(JAX_WRAPPERS[name], x)) == marked_lines(widening)
+    assert not x.is_deleted()
+
+
+@pytest.mark.parametrize("dtype", [None, "bfloat16", "float32"])
+@pytest.mark.parametrize("library", ["linen", "nnx"])
+def test_a_flax_layer_is_found_only_if_it_was_given_no_dtype(library, dtype):
+    x = jnp.ones((2, 3), "bfloat16")
+    if library == "nnx":
+        report = find_promotions(nnx.Linear(3, 2, dtype=dtype, rngs=nnx.Rngs(0)), x)
+    else:
+        layer = linen.Dense(2, dtype=dtype)
+        report = find_promotions(layer.apply, layer.init(jax.random.key(0), x), x)
+    assert [(p.before, p.after) for p in report.promotions] == ([] if dtype else WIDER)
+
+
+def test_a_callback_is_listed_as_unchecked():
+    report = find_promotions(lambda x: jax.pure_callback(np.sin, x, x), jnp.ones(2))
+    assert (report.ok, report.promotions) == (False, ())
+    assert "pure_callback" in report.unchecked[0].what
+
+
+def test_both_halves_of_a_torch_function_and_the_module_path():
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return (x * torch.ones(2)).to(x.dtype)  # <- here
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * torch.ones(2)  # <- here
+
+    class Layer(nn.Module):
+        def forward(self, x):
+            return Scale.apply(x)
+
+    model = nn.Sequential(nn.Identity(), nn.Sequential(Layer()))
+    x = torch.ones(2, dtype=torch.bfloat16, requires_grad=True)
+    report = find_promotions(lambda model, x: model(x).sum().backward(), model, x)
+    assert lines(report) == marked_lines(Scale)
+    assert (report.promotions[0].module, x.grad) == ("1.0", None)
+
+
+def test_autocast_is_quiet_but_hides_no_float64():
+    model = nn.TransformerEncoderLayer(8, 2, 16)
+
+    def fn(x, weights):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return (model(x) + model.linear2(model.linear1(x))) * weights
+
+    assert found(fn, torch.ones(3, 8), torch.ones(8)) == []
+    assert found(fn, torch.ones(3, 8), torch.ones(8).double()) == [("float32", "float64")]
+
+
+def test_a_compiled_bfloat16_training_step_is_clean_and_is_undone():
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Dropout()).bfloat16()
+    optimizer, compiled = torch.optim.AdamW(model.parameters()), torch.compile(model)
+    before, state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+
+    def step(x):
+        compiled(x).square().mean().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+    assert find_promotions(step, torch.ones(3, 2).bfloat16()).ok
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert not optimizer.state
+    assert torch.get_rng_state().equal(state)
+
+
+def test_source_is_escaped_in_html(fw):
+    report = find_promotions(lambda h, w: h < w, fw.constant([1], "float16"), fw.constant([1]))
+    assert "h &lt; w" in report._repr_html_()
