@@ -71,6 +71,14 @@ def bench(session: nox.Session) -> None:
 
 
 @nox.session
+def models(session: nox.Session) -> None:
+    """Try the diagnostics on other people's models, and on the optax release that had a NaN."""
+    install(session, "cpu", "models")
+    session.install("optax==0.2.6")
+    session.run("python", "-m", "pytest", "tests/models/test_real_models.py", *session.posargs)
+
+
+@nox.session
 def tensorflow(session: nox.Session) -> None:
     """Build the site with the atlas's TensorFlow and TensorFlow.js cells run. Needs npm."""
     install(session, "cpu", "docs", "tensorflow")

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import random
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from types import CodeType, ModuleType
@@ -13,6 +14,7 @@ import numpy as np
 from edgewise._location import is_users
 
 _ATOMS = (str, bytes, int, float, complex, type(None), type, ModuleType)
+_PLAIN = {dict, OrderedDict, list, tuple, set}
 
 
 def reachable(
@@ -27,7 +29,9 @@ def reachable(
             continue
         seen.add(id(item))
         yield path, item
-        stack += [(path + step, child) for step, child in reversed(_children(item))]
+        # Most of what a module holds is empty tables of hooks.
+        if type(item) not in _PLAIN or item:
+            stack += [(path + step, child) for step, child in reversed(_children(item))]
 
 
 def _children(item: Any) -> list[tuple[str, Any]]:

@@ -1,6 +1,5 @@
 """Times check_grad beside the frameworks' own checkers, and beside plain passes."""
 
-
 import jax
 import torch
 from torch.autograd import gradcheck

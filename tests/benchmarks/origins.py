@@ -146,7 +146,9 @@ def switch_is_right(case):
             return result.sum().backward() if case.grad else None
         jax.block_until_ready(fn(*args))
         with contextlib.suppress(ValueError):  # a while loop has no gradient
-            return case.grad and jax.block_until_ready(jax.grad(lambda x: fn(x, *args[1:]).sum())(args[0]))
+            return case.grad and jax.block_until_ready(
+                jax.grad(lambda x: fn(x, *args[1:]).sum())(args[0])
+            )
 
     text = with_switch("PyTorch" if case.framework == "torch" else "JAX", run)
     if case.truth == "clean":
@@ -163,7 +165,9 @@ def own_is_right(case):
 
 def answer_row(framework, peer):
     cases = [c for c in cases_about("nan") if c.framework == framework and c.truth != "input"]
-    scores = [f"{sum(map(judge, cases))} of {len(cases)}" for judge in (own_is_right, switch_is_right)]
+    scores = [
+        f"{sum(map(judge, cases))} of {len(cases)}" for judge in (own_is_right, switch_is_right)
+    ]
     return [peer, scores[1], scores[0]]
 
 

@@ -8,7 +8,9 @@ import torch
 from tests.cases.casebook import case
 
 
-@case("torch", "promotes", source="facebookresearch/xformers#325", before="bfloat16", after="float32")
+@case(
+    "torch", "promotes", source="facebookresearch/xformers#325", before="bfloat16", after="float32"
+)
 def rotary_table_of_default_dtype():
     """A float32 table of cosines lifts bfloat16 queries."""
 
@@ -146,7 +148,9 @@ def norm_and_attention_widen_inside():
 
     def fn(x):
         normal = torch.nn.functional.rms_norm(x, (4,))
-        mixed = torch.nn.functional.scaled_dot_product_attention(normal, normal, normal, is_causal=True)
+        mixed = torch.nn.functional.scaled_dot_product_attention(
+            normal, normal, normal, is_causal=True
+        )
         return mixed.mean()
 
     return fn, (torch.ones(1, 3, 4, dtype=torch.bfloat16),)

@@ -66,7 +66,8 @@ def while_loop_squares_to_infinity():
 
 @case("jax", "forward", source="keras-team/keras#18795")
 def negative_variance_after_masked_nan():
-    """A NaN that where discards comes first; the one that counts is a variance below zero, under jit."""
+    """A NaN that where discards comes first; the one that counts is a variance below zero, under
+    jit."""
 
     @jax.jit
     def fn(x, mean_square):
@@ -139,7 +140,8 @@ def std_of_constant_row_in_scan():
 
 @case("jax", "backward")
 def custom_vjp_rule_divides_by_zero():
-    """The hand-written rule is at fault, so the marked line is in the rule rather than the forward pass."""
+    """The hand-written rule is at fault, so the marked line is in the rule rather than the
+    forward pass."""
 
     @jax.custom_vjp
     def magnitude(x):

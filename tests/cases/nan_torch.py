@@ -34,7 +34,8 @@ def normalize_zero_row_in_half():
 
 @case("torch", "forward", source="crowsonkb/k-diffusion#111")
 def negative_scale_in_module_after_masked_nan():
-    """A NaN that where discards comes first; the one that counts is the root of a negative scale."""
+    """A NaN that where discards comes first; the one that counts is the root of a negative
+    scale."""
 
     class Scale(torch.nn.Module):
         def forward(self, x, scale):
@@ -49,7 +50,10 @@ def negative_scale_in_module_after_masked_nan():
         scaled = layer(safe, scale)
         return scaled.sum()
 
-    return fn, (torch.tensor([-1.0, 2.0], requires_grad=True), torch.tensor(-0.01, requires_grad=True))
+    return fn, (
+        torch.tensor([-1.0, 2.0], requires_grad=True),
+        torch.tensor(-0.01, requires_grad=True),
+    )
 
 
 @case("torch", "forward")
@@ -88,7 +92,10 @@ def acos_at_one_becomes_nan_upstream():
         angle = torch.acos(cosine)  # <- here
         return angle * 2
 
-    return fn, (torch.tensor([1.0, 0.0], requires_grad=True), torch.tensor([1.0, 0.0], requires_grad=True))
+    return fn, (
+        torch.tensor([1.0, 0.0], requires_grad=True),
+        torch.tensor([1.0, 0.0], requires_grad=True),
+    )
 
 
 @case("torch", "backward", source="kornia/kornia#918")
@@ -102,7 +109,10 @@ def focal_power_at_zero_after_mask():
         weight = miss.pow(0.5)  # <- here
         return weight * 3
 
-    return fn, (torch.tensor([50.0, 1.0, 2.0], requires_grad=True), torch.tensor([False, False, True]))
+    return fn, (
+        torch.tensor([50.0, 1.0, 2.0], requires_grad=True),
+        torch.tensor([False, False, True]),
+    )
 
 
 @case("torch", "backward", source="pytorch/pytorch#4320")
@@ -124,7 +134,8 @@ def root_of_zero_variance_in_checkpoint():
 
 @case("torch", "backward")
 def gradient_overflows_on_the_way_back_to_half():
-    """A loss scale that suits float32 is infinite when the gradient crosses the cast; no NaN occurs."""
+    """A loss scale that suits float32 is infinite when the gradient crosses the cast; no NaN
+    occurs."""
 
     def fn(x):
         shifted = x + 1
@@ -168,7 +179,10 @@ def features_hold_a_missing_value():
         active = hidden.tanh()
         return active.mean()
 
-    return fn, (torch.ones(2, requires_grad=True), torch.tensor([[1.0, 2.0], [math.nan, 0.0]], requires_grad=True))
+    return fn, (
+        torch.ones(2, requires_grad=True),
+        torch.tensor([[1.0, 2.0], [math.nan, 0.0]], requires_grad=True),
+    )
 
 
 @case("torch", "backward", grad=False)

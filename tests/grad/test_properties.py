@@ -9,7 +9,9 @@ from tests.frameworks import FRAMEWORKS, check
 
 # JAX compiles each program, so it gets fewer. Raise this to search for counterexamples.
 SEEDS = int(os.environ.get("EDGEWISE_SEEDS", "60"))
-PROGRAMS = [("torch", seed) for seed in range(SEEDS)] + [("jax", s) for s in range(SEEDS // 6)]
+PROGRAMS = [("torch", seed) for seed in {*range(SEEDS), 78}] + [
+    ("jax", s) for s in range(SEEDS // 6)
+]
 
 # Each is smooth, keeps the shape, and lets every element of `a` reach the result.
 STEPS = [

@@ -56,7 +56,11 @@ def test_a_custom_backward_is_found_at_its_own_line():
             return grad * (x / x.abs())  # <- here
 
     origin = find_nonfinite(Magnitude.apply, tensor(1.0, 0.0), grad=True).origin
-    assert (origin.phase, origin.op, line_of(origin)) == ("backward", "div", marked_lines(Magnitude))
+    assert (origin.phase, origin.op, line_of(origin)) == (
+        "backward",
+        "div",
+        marked_lines(Magnitude),
+    )
 
 
 def test_parts_of_one_buffer_keep_their_own_origins():

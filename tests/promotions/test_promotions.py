@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -114,7 +115,9 @@ def test_torch_expression(code, expected):
 
 def test_a_scatter_that_rounds_its_update():
     with pytest.warns(FutureWarning):
-        assert found(lambda h: h.at[0].set(jnp.float32(1) * jnp.ones(3)), jnp.ones((2, 3), "bfloat16"))
+        assert found(
+            lambda h: h.at[0].set(jnp.float32(1) * jnp.ones(3)), jnp.ones((2, 3), "bfloat16")
+        )
 
 
 def test_one_line_in_48_layers_is_one_finding_with_its_cause_and_cure(fw):
@@ -173,12 +176,14 @@ def test_jax_sees_through(name):
 
 @pytest.mark.parametrize("dtype", [None, "bfloat16", "float32"])
 @pytest.mark.parametrize("library", ["linen", "nnx"])
-def test_a_flax_layer_is_found_only_if_it_was_given_no_dtype(library, dtype):
+@pytest.mark.parametrize("is_norm", [False, True])
+def test_a_flax_layer_is_found_only_if_it_was_given_no_dtype(library, dtype, is_norm):
     x = jnp.ones((2, 3), "bfloat16")
     if library == "nnx":
-        report = find_promotions(nnx.Linear(3, 2, dtype=dtype, rngs=nnx.Rngs(0)), x)
+        build = partial(nnx.LayerNorm, 3) if is_norm else partial(nnx.Linear, 3, 2)
+        report = find_promotions(build(dtype=dtype, rngs=nnx.Rngs(0)), x)
     else:
-        layer = linen.Dense(2, dtype=dtype)
+        layer = linen.LayerNorm(dtype=dtype) if is_norm else linen.Dense(2, dtype=dtype)
         report = find_promotions(layer.apply, layer.init(jax.random.key(0), x), x)
     assert [(p.before, p.after) for p in report.promotions] == ([] if dtype else WIDER)
 

@@ -79,7 +79,7 @@ class Element:
         return self.point.x[self.place] == 0 and any(map(self._agrees_at, steps))
 
     def is_confirmed(self) -> bool:
-        """Whether differences show the rule to be right, which is more than not finding it wrong."""
+        """Whether differences show the rule to be right, and not just fail to refute it."""
         claimed, central = self._measure(self.rule)
         return central.is_sharp and central.slope != 0 and not self._excludes(central, claimed)
 
@@ -197,7 +197,8 @@ class Element:
             return abs(there.slope - self._gauge(rule).rung(step).slope)
 
         small, large = effect(step), effect(8 * step)
-        return small > 1e-6 * size and 0.7 * small < large < 1.4 * small
+        noise = 100 * self._gauge(rule).rounding / step
+        return small > 1e-4 * size + noise and 0.7 * small < large < 1.4 * small
 
     def _judge_mismatch(self, claimed: float, central: Estimate) -> Finding | None:
         discrepancy = abs(claimed - central.slope)

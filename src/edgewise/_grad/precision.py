@@ -72,4 +72,6 @@ def _reproduces(subject: Subject, point: Point, inputs: Inputs, y: Vector) -> bo
     blur = np.fmax.reduce([np.abs(point.change(n, native_eps(subject))) for n in nudges])
     # A small result, such as a confident loss, keeps the rounding of the terms that cancel in it.
     cancelled = native_eps(subject) * max(1.0, float(inputs.sizes.max()))
-    return same_results(subject, y, point.y, np.nan_to_num(blur) + cancelled + _DRIFT * np.abs(point.y))
+    return same_results(
+        subject, y, point.y, np.nan_to_num(blur) + cancelled + _DRIFT * np.abs(point.y)
+    )

@@ -82,7 +82,9 @@ class FlatCall:
     def __call__(self, arrays: Sequence[Any], at_least: Precision | None = None) -> list[Any]:
         """The other arrays that fn gets are widened to `at_least`."""
         varied = dict(zip(self._varied, arrays, strict=True))
-        others = {i: _fresh(x, at_least) for i, x in self._arguments.arrays.items() if i not in varied}
+        others = {
+            i: _fresh(x, at_least) for i, x in self._arguments.arrays.items() if i not in varied
+        }
         found = named_leaves(self._arguments.invoke(varied | others)[0])
         self.result_paths = [path for path, leaf in found if is_inexact(leaf)]
         return [leaf for _, leaf in found if is_inexact(leaf)]

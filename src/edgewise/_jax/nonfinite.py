@@ -14,15 +14,48 @@ import numpy as np
 from edgewise._call import Call, place_name, result_name
 from edgewise._jax.arguments import Arguments, is_inexact, named_leaves
 from edgewise._jax.jaxprs import FOREIGN
-from edgewise._jax.walk import Op, Walk, scan_parts, traced
+from edgewise._jax.walk import Op, Walk, eagerly, scan_parts, traced
 from edgewise._nonfinite.loss import Grad, pick_loss
-from edgewise._nonfinite.tracker import BORN_HERE, Array, Labels, Mask, Result, Step, Tracker
+from edgewise._nonfinite.tracker import (
+    BORN_HERE,
+    Array,
+    Labels,
+    Mask,
+    Result,
+    Step,
+    Tracker,
+    is_same_array,
+)
 
 _POINTWISE = {
     *("abs", "acos", "acosh", "add", "add_any", "asin", "asinh", "atan", "atan2", "atanh", "cbrt"),
     *("ceil", "clamp", "complex", "conj", "convert_element_type", "copy", "cos", "cosh", "digamma"),
-    *("div", "erf", "erf_inv", "erfc", "exp", "exp2", "expm1", "floor", "igamma", "igammac", "imag"),
-    *("integer_pow", "lgamma", "log", "log1p", "logistic", "max", "min", "mul", "neg", "pow", "real"),
+    *(
+        "div",
+        "erf",
+        "erf_inv",
+        "erfc",
+        "exp",
+        "exp2",
+        "expm1",
+        "floor",
+        "igamma",
+        "igammac",
+        "imag",
+    ),
+    *(
+        "integer_pow",
+        "lgamma",
+        "log",
+        "log1p",
+        "logistic",
+        "max",
+        "min",
+        "mul",
+        "neg",
+        "pow",
+        "real",
+    ),
     *("reduce_precision", "rem", "round", "rsqrt", "sign", "sin", "sinh", "sqrt", "square"),
     *("stop_gradient", "sub", "tan", "tanh"),
 }
@@ -59,7 +92,13 @@ class _Program:
 
     def bad(self, values: Sequence["_Value"]) -> list[Result]:
         return [
-            Result(name, _host(array), _dtype(array), BORN_HERE if labels is None else labels, name.startswith(_GRADIENT))
+            Result(
+                name,
+                _host(array),
+                _dtype(array),
+                BORN_HERE if labels is None else labels,
+                name.startswith(_GRADIENT),
+            )
             for name, (array, labels) in zip(self.names, values, strict=True)
             if not _is_finite(array)
         ]
@@ -131,15 +170,13 @@ class _Follower(Walk[_Value]):
         return _Value(value, self.tracker.given(values, dtype, place or (None, "a constant")))
 
     def _places_of(self, values: Array) -> Iterator[tuple[int | None, str]]:
-        """By value, since tracing does not keep the identity of an array."""
+        def matches(item: Any) -> bool:
+            is_alike = _is_floating(item) and np.shape(item) == values.shape
+            return is_alike and is_same_array(_host(item), values)
+
         arguments = self.arguments
-        given = [(leaf, partial(arguments.place, i)) for i, leaf in enumerate(arguments.leaves)]
-        given += [(p.item, partial(tuple, (p.argnum, p.path))) for p in arguments.call.reached]
-        for item, place in given:
-            if _is_floating(item) and np.shape(item) == values.shape:
-                own = _host(item).astype(values.dtype)
-                if np.array_equal(own, values, equal_nan=True):
-                    yield place()
+        yield from (arguments.place(i) for i, leaf in enumerate(arguments.leaves) if matches(leaf))
+        yield from ((p.argnum, p.path) for p in arguments.call.reached if matches(p.item))
 
     def discard(self, op: Op, value: _Value) -> None:
         # jax.grad computes the loss, and drops it.
@@ -181,7 +218,9 @@ class _Follower(Walk[_Value]):
             self.in_backward_rules += range(births, len(self.tracker.births))
         return list(map(_Value, results, labels))
 
-    def _scan(self, op: Op, consts: list[_Value], carry: list[_Value], xs: list[_Value]) -> list[_Value]:
+    def _scan(
+        self, op: Op, consts: list[_Value], carry: list[_Value], xs: list[_Value]
+    ) -> list[_Value]:
         length, outputs = op.params["length"], op.equation.outvars[len(carry) :]
         rows: list[list[_Value]] = []
         for step in range(length)[:: -1 if op.params["reverse"] else 1]:
@@ -194,10 +233,18 @@ class _Follower(Walk[_Value]):
 
     def _while(self, op: Op, operands: list[_Value]) -> list[_Value]:
         split = op.params["cond_nconsts"], op.params["cond_nconsts"] + op.params["body_nconsts"]
-        for_test, for_body, carry = operands[: split[0]], operands[slice(*split)], operands[split[1] :]
+        for_test, for_body, carry = (
+            operands[: split[0]],
+            operands[slice(*split)],
+            operands[split[1] :],
+        )
         step = 0
         # Under vmap there is one test for each lane, and a lane that is done keeps its carry.
-        while (going := np.asarray(self.run(op.params["cond_jaxpr"], for_test + carry, op, step)[0].array)).any():
+        while (
+            going := np.asarray(
+                self.run(op.params["cond_jaxpr"], for_test + carry, op, step)[0].array
+            )
+        ).any():
             new = self.run(op.params["body_jaxpr"], for_body + carry, op, step)
             carry = new if going.all() else list(map(partial(_chosen, going), new, carry))
             step += 1
@@ -205,7 +252,7 @@ class _Follower(Walk[_Value]):
 
     def follow_eagerly(self, program: _Program) -> list[_Value]:
         copies = self.arguments.copies()
-        results = self.run_eagerly(lambda: program(copies))
+        results = eagerly(lambda: program(copies), self.apply_eagerly)
         return [
             _Value(x, self._eager.get(id(x)) if isinstance(x, jax.Array) else self._last_scalar)
             for x in results
@@ -233,7 +280,9 @@ def _row(value: _Value, step: int) -> _Value:
     row = jax.lax.dynamic_index_in_dim(value.array, step, keepdims=False)
     if value.labels is None or _is_finite(row):
         return _Value(row)
-    return _Value(row, value.labels if isinstance(value.labels, int) else np.asarray(value.labels[step]))
+    return _Value(
+        row, value.labels if isinstance(value.labels, int) else np.asarray(value.labels[step])
+    )
 
 
 def _stacked(rows: list[_Value], aval: Any) -> _Value:

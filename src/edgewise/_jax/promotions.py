@@ -12,13 +12,13 @@ from typing import Any
 
 import jax
 
-from edgewise._backend import Unchecked
+from edgewise._backend import PRECISIONS, Unchecked
 from edgewise._call import Call
 from edgewise._jax.arguments import Arguments
 from edgewise._jax.jaxprs import FOREIGN, inner_jaxprs, opened
-from edgewise._jax.walk import Op, Walk, traced
+from edgewise._jax.walk import Op, Walk, eagerly, traced
 from edgewise._promotions.conversion import Conversion, Operand
-from edgewise._stack import live_frames
+from edgewise._stack import Frame, live_frames
 
 _SAME_DATA = {
     *("broadcast_in_dim", "convert_element_type", "copy", "expand_dims", "reshape", "squeeze"),
@@ -32,6 +32,8 @@ _FLOATING_ONLY = {
     *("log1p", "logistic", "rsqrt", "sin", "sinh", "sqrt", "tan", "tanh"),
 }
 _CASTS = {"array", "asarray"}
+# A trace does not show which layer it is in, nor the dtype that the layer was given.
+_UNKNOWN_LAYER = "?"
 
 
 @dataclass(eq=False)
@@ -51,7 +53,9 @@ class _Value:
 
     @property
     def is_python_number(self) -> bool:
-        return bool(getattr(self.aval, "weak_type", False)) and (not self.aval.shape or self.is_picked)
+        return bool(getattr(self.aval, "weak_type", False)) and (
+            not self.aval.shape or self.is_picked
+        )
 
 
 @dataclass(eq=False)
@@ -66,7 +70,7 @@ class _LibraryCall:
         visible = self.escaped | self.latest
         for found in self.candidates:
             is_comparison = found.site.op in _COMPARISONS and visible == {"bool"}
-            if found.after in visible or is_comparison or found.reason == "layer":
+            if found.after in visible or is_comparison:
                 yield found
                 return
 
@@ -76,7 +80,7 @@ class _Conversions(Walk[_Value]):
         super().__init__()
         self.calls: list[_LibraryCall] = []
         self.unchecked: list[Unchecked] = []
-        # Only the live stack shows a backward rule's lines, and the dtype that a layer was given.
+        # Only the live stack shows the lines of a backward rule.
         self.needs_eager_run = False
         self._eager: dict[int, _Value] = {}
 
@@ -114,20 +118,25 @@ class _Conversions(Walk[_Value]):
         # The casts of a built-in derivative only mirror those of the forward pass.
         if op.is_backward and not (op.inner_frames or op.is_in_backward_rule):
             return [_Value(aval) for aval in avals]
-        if not self.calls or self.calls[-1].key != op.users_frames:
-            self.calls.append(_LibraryCall(op.users_frames))
+        norm = _outside_flax_norm(op)
+        if not self.calls or self.calls[-1].key != (norm or op.users_frames):
+            self.calls.append(_LibraryCall(norm or op.users_frames))
         call = self.calls[-1]
         self.escape([value for value in operands if value.call is not call])
         results = [_Value(aval, call) for aval in avals]
         call.latest = {result.dtype for result in results}
         originals = [v.original if v.call is call and v.original else v for v in operands]
-        if op.is_backward and op.equation and len({value.dtype for value in operands + results}) > 1:
+        if (
+            op.is_backward
+            and op.equation
+            and len({value.dtype for value in operands + results}) > 1
+        ):
             self.needs_eager_run = True
         elif op.name in _SAME_DATA:
             results[0].original = originals[0]
             results[0].is_picked = originals[0].is_python_number and originals[0].is_picked
             self._check_layer(op, call, operands[0], results[0])
-        elif results:
+        elif results and not norm:
             results[0].is_picked = op.name == "select_n" and all(
                 value.is_python_number for value in originals[1:]
             )
@@ -136,20 +145,32 @@ class _Conversions(Walk[_Value]):
 
     def _check_layer(self, op: Op, call: _LibraryCall, operand: _Value, result: _Value) -> None:
         """Flax promotes with explicit casts, on behalf of a layer that was given no dtype."""
-        in_flax = any(
-            frame.code.co_name == "promote_dtype" and "flax" in frame.code.co_filename
-            for frame in op.users_frames[:2]
+        promotes = any(
+            f.code.co_name == "promote_dtype" for f in op.users_frames[:2] if _in_flax(f)
         )
-        if not in_flax or not _is_widened(operand, result.dtype):
+        if not (promotes or _outside_flax_norm(op)) or not _is_widened(operand, result.dtype):
             return
-        if op.equation:
-            self.needs_eager_run = True
-            return
-        layers = (frame.f_locals.get("self") for frame in live_frames())
-        layer = next((item for item in layers if hasattr(item, "param_dtype")), None)
-        if layer is not None and layer.dtype is None:
-            site = op.site(type(layer).__name__)
-            call.candidates.append(Conversion(site, "layer", _operand(operand), result.dtype))
+        name = _UNKNOWN_LAYER
+        if not op.equation:
+            layers = (frame.f_locals.get("self") for frame in live_frames())
+            layer = next((item for item in layers if hasattr(item, "param_dtype")), None)
+            if layer is None or layer.dtype is not None:
+                return
+            name = type(layer).__name__
+        call.candidates.append(Conversion(op.site(name), "layer", _operand(operand), result.dtype))
+
+
+def _in_flax(frame: Frame) -> bool:
+    return "flax" in frame.code.co_filename
+
+
+def _outside_flax_norm(op: Op) -> tuple[Frame, ...]:
+    """The callers of the normalization layer that `op` is in, which accumulates as a mean does."""
+    frames = op.users_frames
+    inside = [
+        i for i, f in enumerate(frames) if _in_flax(f) and "normalization" in f.code.co_filename
+    ]
+    return frames[inside[-1] + 1 :] or frames[-1:] if inside else ()
 
 
 def _candidates(
@@ -165,25 +186,37 @@ def _candidates(
             continue
         if any(f.code.co_name in _CASTS and "jax" in f.code.co_filename for f in op.frames[:12]):
             return
-        others = {j: other for j, other in given.items() if other.dtype not in (value.dtype, "bool")}
+        others = {
+            j: other for j, other in given.items() if other.dtype not in (value.dtype, "bool")
+        }
         # An operand that has the new dtype explains it best, then any other that has its own.
-        j = min(others, key=lambda j: (others[j].is_python_number, others[j].dtype != after), default=None)
+        j = min(
+            others,
+            key=lambda j: (others[j].is_python_number, others[j].dtype != after),
+            default=None,
+        )
         site, converted = op.site(), _operand(value, i)
         cause = None if j is None else _operand(others[j], j)
         is_from_integer = "int" in value.dtype and "int" not in after
         if cause and op.name.startswith("scatter") and i == 0 and _is_widened(value, after):
-            yield Conversion(site, "store", cause._replace(position=None), value.dtype, _operand(value))
+            yield Conversion(
+                site, "store", cause._replace(position=None), value.dtype, _operand(value)
+            )
         elif cause and value.aval.weak_type and not is_from_integer:
             if not _is_widened(value, after) and "int" not in after:
                 yield Conversion(site, "weak", converted, after, cause)
-        elif is_from_integer and op.name in _FLOATING_ONLY and (j is None or others[j].is_python_number or others[j].is_literal):
+        elif (
+            is_from_integer
+            and op.name in _FLOATING_ONLY
+            and (j is None or others[j].is_python_number or others[j].is_literal)
+        ):
             yield Conversion(site, "integer", converted, after)
         elif cause and (is_from_integer or _is_widened(value, after)):
             yield Conversion(site, "mixed", converted, after, cause)
 
 
 def _data_positions(op: Op, count: int) -> Sequence[int]:
-    if op.name in _INDEXING or inner_jaxprs(op.params) and not op.name.startswith("scatter"):
+    if op.name in _INDEXING or (inner_jaxprs(op.params) and not op.name.startswith("scatter")):
         return []
     if op.name.startswith("scatter"):
         return [0, 2]
@@ -191,10 +224,10 @@ def _data_positions(op: Op, count: int) -> Sequence[int]:
 
 
 def _is_widened(value: _Value, after: str) -> bool:
-    if "float" not in value.dtype and "int" not in value.dtype or "key" in value.dtype + after:
+    if ("float" not in value.dtype and "int" not in value.dtype) or "key" in value.dtype + after:
         return False
     return jax.numpy.dtype(after).itemsize > jax.numpy.dtype(value.dtype).itemsize and not (
-        "complex" in after and value.dtype == str(jax.numpy.finfo(after).dtype)
+        "complex" in after and PRECISIONS.get(value.dtype) is PRECISIONS[after]
     )
 
 
@@ -214,11 +247,11 @@ def conversions(call: Call) -> tuple[list[Conversion], list[Unchecked]]:
 
     if (jaxpr := traced(function, arguments.arrays)) is not None:
         walk.escape(walk.run(jaxpr, [_Value(v.aval) for v in opened(jaxpr)[0].invars]))
-        if not walk.needs_eager_run:
+        if not walk.needs_eager_run and all(c.site.op != _UNKNOWN_LAYER for c in found(walk)):
             return found(walk), list(dict.fromkeys(walk.unchecked))
     eager, copies = _Conversions(), arguments.copies()
-    eager.run_eagerly(lambda: function(copies))
+    eagerly(lambda: function(copies), eager.apply_eagerly)
     # The trace also has the branches that were not taken.
     seen = {conversion.site.lines[0] for conversion in found(eager)}
-    untaken = [conversion for conversion in found(walk) if conversion.site.lines[0] not in seen]
+    untaken = [c for c in found(walk) if c.site.lines[0] not in seen and c.reason != "layer"]
     return found(eager) + untaken, list(dict.fromkeys(walk.unchecked))

@@ -55,7 +55,9 @@ class Op:
     def is_in_backward_rule(self) -> bool:
         """Of a ``custom_vjp``, for which JAX records only the line of the forward call."""
         library = takewhile(lambda frame: not is_users(frame.code.co_filename), self.frames)
-        return self.is_backward and any(f.code.co_qualname == "custom_vjp.__call__" for f in library)
+        return self.is_backward and any(
+            f.code.co_qualname == "custom_vjp.__call__" for f in library
+        )
 
     def site(self, name: str | None = None) -> Site:
         chain = [self]
@@ -86,14 +88,15 @@ class Walk(Generic[Value]):
         """Also gets loops and branches, whose bodies it can pass to `run`."""
         raise NotImplementedError
 
-    def apply_eagerly(self, op: Op, arrays: Sequence[Any]) -> list[Any]:
-        raise NotImplementedError
-
     def discard(self, op: Op, value: Value) -> None:
         """Called with each result that nothing reads."""
 
     def run(
-        self, jaxpr: AnyJaxpr, args: Sequence[Value], parent: Op | None = None, step: int | None = None
+        self,
+        jaxpr: AnyJaxpr,
+        args: Sequence[Value],
+        parent: Op | None = None,
+        step: int | None = None,
     ) -> list[Value]:
         body, consts = opened(jaxpr)
         values = dict(zip(body.invars, args, strict=True))
@@ -102,10 +105,14 @@ class Walk(Generic[Value]):
 
         def read(variable: Any, op: Op | None) -> Value:
             is_literal = isinstance(variable, core.Literal)
-            return self.constant(variable.val, variable.aval, op) if is_literal else values[variable]
+            return (
+                self.constant(variable.val, variable.aval, op) if is_literal else values[variable]
+            )
 
         for equation, finished in zip(body.eqns, self._finished_after(body), strict=True):
-            op = Op(equation.primitive, equation.params, equation.source_info, parent, step, equation)
+            op = Op(
+                equation.primitive, equation.params, equation.source_info, parent, step, equation
+            )
             with equation.ctx.manager:
                 results = self.enter(op, [read(variable, op) for variable in equation.invars])
             values.update(zip(equation.outvars, results, strict=True))
@@ -132,24 +139,25 @@ class Walk(Generic[Value]):
             self._last_uses[id(body)] = body, finished[::-1]
         return self._last_uses[id(body)][1]
 
-    def run_eagerly(self, function: Callable[[], Any]) -> Any:
-        """For code that cannot be traced, and for the lines inside a backward rule."""
-        with core.take_current_trace() as evaluator:
-            pass
 
-        def process_primitive(_: Any, primitive: Any, arrays: Any, params: Any) -> Any:
-            op = Op(primitive, params, source_info_util.current())
-            if op.is_in_backward_rule:
-                live = (Frame(frame.f_code, frame.f_lasti) for frame in live_frames())
-                rule = takewhile(lambda frame: "backward_pass" not in frame.code.co_name, live)
-                op = replace(op, inner_frames=tuple(rule))
-            with core.set_current_trace(evaluator):
-                results = self.apply_eagerly(op, arrays)
-            return results if primitive.multiple_results else results[0]
+def eagerly(function: Callable[[], Any], apply: Callable[[Op, Sequence[Any]], list[Any]]) -> Any:
+    """Runs `function` uncompiled, with `apply` for each primitive. It needs no trace."""
+    with core.take_current_trace() as evaluator:
+        pass
 
-        spy = type("Spy", (type(evaluator),), {"process_primitive": process_primitive})
-        with jax.disable_jit(), core.set_current_trace(spy()):
-            return function()
+    def process_primitive(_: Any, primitive: Any, arrays: Any, params: Any) -> Any:
+        op = Op(primitive, params, source_info_util.current())
+        if op.is_in_backward_rule:
+            live = (Frame(frame.f_code, frame.f_lasti) for frame in live_frames())
+            rule = takewhile(lambda frame: "backward_pass" not in frame.code.co_name, live)
+            op = replace(op, inner_frames=tuple(rule))
+        with core.set_current_trace(evaluator):
+            results = apply(op, arrays)
+        return results if primitive.multiple_results else results[0]
+
+    spy = type("Spy", (type(evaluator),), {"process_primitive": process_primitive})
+    with jax.disable_jit(), core.set_current_trace(spy()):
+        return function()
 
 
 def traced(function: Callable[..., Any], *args: Any) -> AnyJaxpr | None:

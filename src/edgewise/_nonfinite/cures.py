@@ -30,14 +30,15 @@ def cure(birth: Birth, phase: str) -> str:
             "The derivative is infinite or undefined at this operand, as that of a root or a norm "
             "is at zero. Add a small epsilon inside the operation, not after it."
         )
-    if "div" in op or "reciprocal" in op or (op == "integer_pow" and 0 in operands):
-        if operands[-1:] == [0]:
-            tiny = " In float16, one below 6e-8 is itself zero." * (birth.dtype == "float16")
-            return f"The divisor is zero. Add an epsilon to it, or skip the empty case.{tiny}"
+    if any(name in op for name in ("div", "reciprocal", "integer_pow")) and operands[-1:] == [0]:
+        tiny = " In float16, one below 6e-8 is itself zero." * (birth.dtype == "float16")
+        return f"The divisor is zero. Add an epsilon to it, or skip the empty case.{tiny}"
     if any(name in op for name in ("sqrt", "log", "pow", "acos", "asin", "atanh")) and (
         is_nan or 0 in operands or op in ("log1p", "atanh")
     ):
         return f"The operand is outside the function's domain, or on its edge. {_SAFE_OPERAND}"
+    if is_nan and max(operands) > 1e18:
+        return "Something overflows inside the operation. Find what made its operand so large."
     if is_nan:
         return f"The operation is undefined for these operands. {_SAFE_OPERAND}"
     if birth.dtype == "float16":
@@ -45,4 +46,6 @@ def cure(birth: Birth, phase: str) -> str:
         return f"float16 ends at 65,504. Compute this in float32 or bfloat16, or {lower}."
     if "exp" in op:
         return "The exponential overflows. Subtract the largest operand first, or work in logs."
-    return f"The result overflows {birth.dtype}. If values grow step by step, find what drives them."
+    return (
+        f"The result overflows {birth.dtype}. If values grow step by step, find what drives them."
+    )

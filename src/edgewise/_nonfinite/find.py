@@ -92,7 +92,12 @@ def _report(
 
 def _origin(tracker: Tracker, label: int, result: Result) -> Origin:
     birth = tracker.births[label // 2]
-    facts = {"value": birth.value, "dtype": birth.dtype, "index": birth.index, "reaches": result.name}
+    facts = {
+        "value": birth.value,
+        "dtype": birth.dtype,
+        "index": birth.index,
+        "reaches": result.name,
+    }
     if birth.site is None:
         argnum, path = birth.place or (None, "")
         return Origin(phase="input", argnum=argnum, path=path, advice=cure(birth, "input"), **facts)  # type: ignore[arg-type]

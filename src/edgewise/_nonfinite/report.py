@@ -94,7 +94,9 @@ class NonfiniteReport(Report):
         value = f"{element} is {number(origin.value)}, in {origin.dtype}"
         if origin.filename is None or origin.lineno is None:
             name = place_name(origin.argnum, origin.path or "")
-            yield Paragraph(f"{thing} comes in with {name}, and reaches {origin.reaches}.", (value,))
+            yield Paragraph(
+                f"{thing} comes in with {name}, and reaches {origin.reaches}.", (value,)
+            )
         elif self.only_when_compiled:
             text = f"{thing} is in {origin.reaches} only when the function is compiled."
             yield Paragraph(text, (str(Location(origin.filename, origin.lineno)), value))
@@ -106,5 +108,7 @@ class NonfiniteReport(Report):
                 lines.append(f"from {' and '.join(map(number, origin.operands))}")
             if origin.steps:
                 lines.append(f"at loop step {', inner step '.join(map(str, origin.steps))}")
-            yield Paragraph(text, (*lines, f"in {origin.module}") if origin.module else tuple(lines))
+            yield Paragraph(
+                text, (*lines, f"in {origin.module}") if origin.module else tuple(lines)
+            )
         yield Paragraph(origin.advice)

@@ -108,15 +108,14 @@ class Tracker:
     def follow(self, step: Step) -> list[Labels | None]:
         sources = list(_sources(step))
         bad = [None if result is None else ~np.isfinite(result) for result in step.results]
+        inherited = _inherited(step, sources, bad)
         return [
-            None if mask is None or result is None else self._settle(step, sources, *rest, result, mask)
-            for *rest, result, mask in zip(
-                _inherited(step, sources, bad), step.dtypes, step.results, bad, strict=True
-            )
+            None if y is None or mask is None else self._settle(step, sources, own, dtype, y, mask)
+            for own, dtype, y, mask in zip(inherited, step.dtypes, step.results, bad, strict=True)
         ]
 
     def _settle(
-        self, step: Step, sources: list[_Source], labels: Any, dtype: Any, result: Array, bad: Mask
+        self, step: Step, sources: list[_Source], labels: Any, dtype: str, result: Array, bad: Mask
     ) -> Labels:
         if isinstance(labels, int) and labels not in (BORN_HERE, DELIBERATE):
             return labels | step.is_backward
@@ -168,9 +167,12 @@ def _pointwise(sources: list[_Source], bad: Mask | None) -> Labels:
     if bad is None:
         return BORN_HERE
     only = sources[0].labels
-    if isinstance(only, int) and all(isinstance(s.labels, int) and s.labels == only for s in sources):
-        if any(_same(source.bad, bad) or source.bad.all() for source in sources):
-            return only
+    if (
+        isinstance(only, int)
+        and all(isinstance(s.labels, int) and s.labels == only for s in sources)
+        and any(_same(source.bad, bad) or source.bad.all() for source in sources)
+    ):
+        return only
     unset = DELIBERATE + 2
     labels = np.full(bad.shape, unset, np.int32)
     for source in sources:
@@ -238,3 +240,10 @@ def _value_for(operand: Array, index: tuple[int, ...], result: Mask, step: Step)
     else:
         value = operand.flat[np.argmax(np.abs(operand))].item() if operand.size else 0.0
     return value
+
+
+def is_same_array(item: Array, values: Array) -> bool:
+    """How a bad input is recognized, since a framework may copy or convert it on the way in."""
+    return item.shape == values.shape and np.array_equal(
+        item.astype(values.dtype), values, equal_nan=True
+    )

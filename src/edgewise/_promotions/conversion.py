@@ -5,6 +5,12 @@ from typing import Literal, NamedTuple
 
 from edgewise._stack import Site
 
+# "mixed": it met another dtype. "integer": the operation works in floating point only.
+# "weak": it had no dtype of its own. "store": it was written into a narrower array.
+# "layer": a Flax layer with no dtype took the widest of its input and its parameters.
+# "numpy": a tensor met a NumPy array, and NumPy computed the result.
+Reason = Literal["mixed", "integer", "weak", "store", "layer", "numpy"]
+
 
 class Operand(NamedTuple):
     dtype: str
@@ -16,11 +22,7 @@ class Operand(NamedTuple):
 @dataclass(frozen=True)
 class Conversion:
     site: Site
-    # "mixed": it met another dtype. "integer": the operation works in floating point only.
-    # "weak": it had no dtype of its own. "store": it was written into a narrower array.
-    # "layer": a Flax layer with no dtype took the widest of its input and its parameters.
-    # "numpy": a tensor met a NumPy array, and NumPy computed the result.
-    reason: Literal["mixed", "integer", "weak", "store", "layer", "numpy"]
+    reason: Reason
     converted: Operand
     after: str
     cause: Operand | None = None

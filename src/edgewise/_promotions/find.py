@@ -84,8 +84,13 @@ def _cause_and_advice(conversion: Conversion, cast: str) -> tuple[str, str]:
         advice = f"Make it a tensor first, with `torch.as_tensor(…, dtype=torch.{before})`."
         return "a NumPy operand, which hands the operation to NumPy and its rules", advice
     if cause is None:
-        advice = "Use `//` if you mean whole numbers. Otherwise" if "div" in site.op else "To keep it,"
-        return "the operation, which has no integer form", f"{advice} write {written(converted, after)}."
+        advice = (
+            "Use `//` if you mean whole numbers. Otherwise" if "div" in site.op else "To keep it,"
+        )
+        return (
+            "the operation, which has no integer form",
+            f"{advice} write {written(converted, after)}.",
+        )
     code = _source_of(site, cause)
     kind = "array" if cause.shape else "scalar"
     described = f"{'an' if cause.dtype[0] == 'i' else 'a'} {cause.dtype} {kind}"
@@ -99,7 +104,7 @@ def _cause_and_advice(conversion: Conversion, cast: str) -> tuple[str, str]:
             f"{written(converted, after)} if that is meant."
         )
     elif "int" in before and "int" not in after:
-        advice = f"Large integers are rounded. Choose the dtype, as with {written(converted, 'float32')}."
+        advice = f"Large integers are rounded. If that is safe, write {written(converted, after)}."
     else:
         advice = f"To stay in {before}, use {written(cause, before)}."
     return described, advice
@@ -129,6 +134,8 @@ def _source_of(site: Site, operand: Operand) -> str | None:
             | ast.AugAssign(left, _, right)
         ):
             side = (left, right)[operand.position]
-            is_atom = isinstance(side, ast.Name | ast.Attribute | ast.Subscript | ast.Call | ast.Constant)
+            is_atom = isinstance(
+                side, ast.Name | ast.Attribute | ast.Subscript | ast.Call | ast.Constant
+            )
             return ast.unparse(side) if is_atom else f"({ast.unparse(side)})"
     return None

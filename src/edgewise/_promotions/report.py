@@ -58,7 +58,9 @@ class PromotionReport(Report):
             yield Paragraph("No array is converted implicitly.")
         else:
             first = " Mend the first one first, since it may cause others." * (len(found) > 1)
-            yield Paragraph(f"Arrays are converted implicitly in {count(len(found), 'place')}.{first}")
+            yield Paragraph(
+                f"Arrays are converted implicitly in {count(len(found), 'place')}.{first}"
+            )
         for item in found[:_SHOWN]:
             times = f", {item.count:,} times" * (item.count > 1)
             module = f", first in {item.module}" if times else f", in {item.module}"

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
 from edgewise._call import Call
-from edgewise._nonfinite.tracker import BORN_HERE, Array, Labels, Mask, Step, Tracker
+from edgewise._nonfinite.tracker import BORN_HERE, Array, Labels, Mask, Step, Tracker, is_same_array
 from edgewise._stack import live_frames
 from edgewise._torch.arguments import short_path
 from edgewise._torch.modes import EagerDispatchMode, dtype_name, tensors_in
@@ -21,7 +21,14 @@ from edgewise._torch.walk import Sites
 
 # Elementwise, but each element comes from one operand only.
 _SELECTIONS = ("where", "masked_fill", "copy", "fill")
-_UNINITIALIZED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize")
+_UNINITIALIZED = (
+    "empty",
+    "empty_like",
+    "empty_strided",
+    "new_empty",
+    "new_empty_strided",
+    "resize",
+)
 
 
 class Follower(EagerDispatchMode):
@@ -32,12 +39,14 @@ class Follower(EagerDispatchMode):
         self._labels: weakref.WeakKeyDictionary[Any, Labels | None] = weakref.WeakKeyDictionary()
         # Of the last value that was read into Python, which may come back as a number.
         self._read_out: Labels | None = None
-        self._inputs = [
+        self._inputs: list[tuple[Any, tuple[int | None, str]]] = [
             (place.item, (place.argnum, short_path(place.path)))
             for place in call.reached
             if isinstance(place.item, Tensor | np.ndarray)
         ]
-        self._inputs += [(arg, (i, "")) for i, arg in enumerate(call.args) if isinstance(arg, float)]
+        self._inputs += [
+            (arg, (i, "")) for i, arg in enumerate(call.args) if isinstance(arg, float)
+        ]
 
     def labels_of_result(self, item: Any) -> Labels:
         labels = self._labels_of(item) if isinstance(item, Tensor) else self._read_out
@@ -52,11 +61,17 @@ class Follower(EagerDispatchMode):
             self._labels_of(args[0])
             return func(*args, **kwargs)
         flat, tree = tree_flatten((args, kwargs))
-        floats = [i for i, v in enumerate(flat) if is_floating(v) or traits.is_pointwise and _is_whole(v)]
+        floats = [
+            i
+            for i, v in enumerate(flat)
+            if is_floating(v) or (traits.is_pointwise and _is_whole(v))
+        ]
         labels = [self._labels_of(flat[i], traits.name) for i in floats]
         named = dict(zip(traits.parameters, args, strict=False)) | kwargs
         written = list(tensors_in([named.get(name) for name in traits.written]))
-        before = [v.clone() if any(v is t for t in written) else v for v in flat] if written else flat
+        before = (
+            [v.clone() if any(v is t for t in written) else v for v in flat] if written else flat
+        )
         result = func(*args, **kwargs)
 
         outputs = _outputs(result, written)
@@ -80,7 +95,7 @@ class Follower(EagerDispatchMode):
 
         step = Step(
             partial(self.sites.here, traits.name),
-            torch._C._current_autograd_node() is not None,  # type: ignore[attr-defined]
+            torch._C._current_autograd_node() is not None,
             traits.is_pointwise,
             [partial(host, before[i]) for i in floats],
             labels,
@@ -108,14 +123,14 @@ class Follower(EagerDispatchMode):
 
     def _of_constant(self, values: Array, dtype: str, op: str) -> Labels:
         for item, place in self._inputs:
-            if is_floating(item) and np.shape(item) == values.shape:
-                if np.array_equal(host(item), values, equal_nan=True):
-                    return self.tracker.given(values, dtype, place)
+            is_alike = is_floating(item) and np.shape(item) == values.shape
+            if is_alike and is_same_array(host(item), values):
+                return self.tracker.given(values, dtype, place)
         if not values.ndim and self._read_out is not None and op != "lift_fresh":
             return self._read_out
         if values.ndim and op != "lift_fresh":
             return self.tracker.given(values, dtype, (None, "a captured tensor"))
-        is_backward = torch._C._current_autograd_node() is not None  # type: ignore[attr-defined]
+        is_backward = torch._C._current_autograd_node() is not None
         return self.tracker.written(values, dtype, self.sites.here(op), is_backward)
 
     def _store(self, tensor: Tensor, labels: Labels | None) -> None:
@@ -124,10 +139,11 @@ class Follower(EagerDispatchMode):
         storage = tensor.untyped_storage()
         old, size = self._labels.get(storage), storage.nbytes() // tensor.element_size()
         is_whole = old is None or tensor.numel() >= size
-        if labels is None or isinstance(labels, int):
-            if is_whole or labels is None or (isinstance(old, int) and old == labels):
-                self._labels[storage] = labels if is_whole else old
-                return
+        if is_whole and (labels is None or isinstance(labels, int)):
+            self._labels[storage] = labels
+            return
+        if labels is None or (isinstance(labels, int) and isinstance(old, int) and old == labels):
+            return
         if old is None or isinstance(old, int):
             old = self._labels[storage] = np.full(size, old or BORN_HERE, np.int32)
         _view(old, tensor)[...] = labels
@@ -151,7 +167,9 @@ def _traits(func: Any) -> _Traits:
     if "batch_norm" in name and "backward" not in name:
         # Its schema does not say so.
         written = ["running_mean", "running_var"]
-    is_pointwise = torch.Tag.pointwise in func.tags and name not in _SELECTIONS or name == "to_copy"
+    is_pointwise = (
+        torch.Tag.pointwise in func.tags and name not in _SELECTIONS
+    ) or name == "to_copy"
     # Made-up operands would give a factorization new NaNs, and a new draw would shift later ones.
     is_fragile = "linalg" in name or "cholesky" in name or func.namespace != "aten"
     can_rerun = not is_fragile and torch.Tag.nondeterministic_seeded not in func.tags
@@ -182,7 +200,9 @@ def _made_finite(value: Any, mask: Mask) -> Any:
 def _view(labels: Array, tensor: Tensor) -> Array:
     """The labels of a storage, laid out as `tensor` is."""
     strides = [stride * labels.itemsize for stride in tensor.stride()]
-    last = tensor.storage_offset() + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+    last = tensor.storage_offset() + sum(
+        (n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True)
+    )
     if last >= len(labels) or not tensor.numel():
         # The memory is read as another dtype than it was written as.
         return np.full(tensor.shape, labels.max(), np.int32)

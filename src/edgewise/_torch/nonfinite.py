@@ -80,7 +80,7 @@ def _gradients(
         raise ValueError("grad needs a result that requires a gradient, and this one does not")
     for tensor in graph_leaves([loss]):
         world.set_grad_aside(tensor)
-    # Not autograd.grad, which a reentrant checkpoint refuses. Part of the graph may be the caller's.
+    # A reentrant checkpoint refuses autograd.grad. Part of the graph may be the caller's.
     loss.backward(retain_graph=any(not tensor.is_leaf for tensor in world.tensors.values()))
     return {
         f"the gradient of {place_name(argnum, path)}": tensor.grad

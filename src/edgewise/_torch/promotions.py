@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from edgewise._backend import Unchecked
 from edgewise._call import Call
-from edgewise._promotions.conversion import Conversion, Operand
+from edgewise._promotions.conversion import Conversion, Operand, Reason
 from edgewise._torch.arguments import invoke, stand_ins
 from edgewise._torch.modes import dtype_name, tensors_in, uncompiled
 from edgewise._torch.sources import graph_nodes
@@ -24,7 +24,10 @@ from edgewise._torch.world import protected
 _CASTS = {"to", "type_as", "copy", "set", "view_as", "expand_as", "reshape_as", "backward", "grad"}
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 # Besides the elementwise operations, these take integers as data and not as indices.
-_JOINS = {"cat", "concat", "concatenate", "stack", "hstack", "vstack", "dstack", "outer", "max", "min"}
+_ALSO_ARITHMETIC = {
+    *("cat", "concat", "concatenate", "stack", "hstack", "vstack", "dstack"),
+    *("floor_divide", "max", "min", "outer", "setitem", "where"),
+}
 _ALIASES = {"truediv": "div", "true_divide": "div", "floordiv": "floor_divide", "mod": "remainder"}
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
@@ -34,7 +37,9 @@ def conversions(call: Call) -> tuple[list[Conversion], list[Unchecked]]:
     with protected(call), uncompiled(), watch:
         invoke(call, leaves)
     scripted = [
-        Unchecked(place.path or "fn", "TorchScript runs outside of Python: pass the original module")
+        Unchecked(
+            place.path or "fn", "TorchScript runs outside of Python: pass the original module"
+        )
         for place in call.reached
         if isinstance(place.item, torch.jit.ScriptModule | torch._C.ScriptFunction)
     ]
@@ -62,10 +67,10 @@ class _Conversions(TorchFunctionMode):
         """A mode is off inside the call that it handles, so it is put back on for custom rules."""
 
         def enter(*_: Any) -> None:
-            self.__enter__()
+            self.__enter__()  # type: ignore[no-untyped-call]
 
         def leave(*_: Any) -> None:
-            self.__exit__(None, None, None)
+            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
         hooks = []
         for node in graph_nodes(tree_leaves(args[0])):
@@ -102,29 +107,16 @@ class _Conversions(TorchFunctionMode):
             position = places[0] ^ is_reflected if places and name != "setitem" else None
             return Operand(dtype_name(tensor.dtype), tuple(tensor.shape), position)
 
+        numbers = [i for i, value in enumerate(values) if isinstance(value, float)]
         for tensor in tensors:
-            if tensor.dtype == after or _is_autocasts(tensor, after):
-                continue
             others = [other for other in tensors if other.dtype != tensor.dtype]
-            cause = min(others, key=lambda other: other.dtype != after, default=None)
-            is_from_integer = not _is_inexact(tensor.dtype) and _is_inexact(after)
-            is_wider = after.to_real().itemsize > tensor.dtype.to_real().itemsize
-            if cause is None:
-                reason = "integer" if is_from_integer and is_arithmetic else None
-                if reason and name != "div" and any(isinstance(v, float) for v in values):
-                    reason, number = "mixed", [isinstance(v, float) for v in values].index(True)
-                    scalar = Operand("Python float", (), number ^ is_reflected)
-                    yield Conversion(self.sites.here(name), "mixed", operand(tensor), dtype_name(after), scalar)
-                    return
-            elif is_from_integer or is_wider:
-                widest = reduce(torch.promote_types, (other.dtype for other in tensors))
-                reason = "mixed" if is_arithmetic or widest == after else None
-            else:
-                # A tensor with no dimensions stands for a number, which takes the other's dtype.
-                reason = "store" if target is not None and tensor.ndim else None
-            if reason:
-                described = None if cause is None else operand(cause)
-                yield Conversion(self.sites.here(name), reason, operand(tensor), dtype_name(after), described)  # type: ignore[arg-type]
+            if reason := _reason(tensor, others, after, is_arithmetic, target is not None):
+                other = min(others, key=lambda other: other.dtype != after, default=None)
+                cause = None if other is None else operand(other)
+                if reason == "integer" and numbers and name != "div":
+                    reason, cause = "mixed", Operand("Python float", (), numbers[0] ^ is_reflected)
+                site = self.sites.here(name)
+                yield Conversion(site, reason, operand(tensor), dtype_name(after), cause)
                 return
 
     def _through_numpy(self, tensor: Tensor, result: Tensor) -> Iterator[Conversion]:
@@ -143,11 +135,29 @@ def _traits(function_name: str) -> tuple[str, bool, bool, bool]:
     operators = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "matmul")
     prefix = name[0] if is_operator and name[1:] in operators else ""
     name = _ALIASES.get(name[len(prefix) :], name[len(prefix) :])
-    is_in_place = prefix == "i" or name == "setitem" or (function_name.endswith("_") and not is_operator)
-    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
-    overloads = [getattr(packet, overload) for overload in packet.overloads()] if hasattr(packet, "overloads") else []
-    is_pointwise = any(torch.Tag.pointwise in overload.tags for overload in overloads)
-    return name, is_in_place, prefix == "r", is_pointwise or name in {*_JOINS, "where", "setitem", "floor_divide"}
+    is_in_place = (
+        prefix == "i" or name == "setitem" or (function_name.endswith("_") and not is_operator)
+    )
+    packet: Any = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
+    overloads = packet.overloads() if hasattr(packet, "overloads") else []
+    is_pointwise = any(torch.Tag.pointwise in getattr(packet, each).tags for each in overloads)
+    return name, is_in_place, prefix == "r", is_pointwise or name in _ALSO_ARITHMETIC
+
+
+def _reason(
+    tensor: Tensor, others: list[Tensor], after: torch.dtype, is_arithmetic: bool, is_stored: bool
+) -> Reason | None:
+    """Why `tensor` was converted unasked, if it was. `others` are the operands of other dtypes."""
+    if tensor.dtype == after or _is_autocasts(tensor, after):
+        return None
+    is_from_integer = not _is_inexact(tensor.dtype) and _is_inexact(after)
+    if not others:
+        return "integer" if is_from_integer else None
+    if is_from_integer or after.to_real().itemsize > tensor.dtype.to_real().itemsize:
+        widest = reduce(torch.promote_types, (other.dtype for other in others), tensor.dtype)
+        return "mixed" if is_arithmetic or widest == after else None
+    # A tensor with no dimensions stands for a number, which takes the other's dtype.
+    return "store" if is_stored and tensor.ndim else None
 
 
 def _is_inexact(dtype: torch.dtype) -> bool:

@@ -29,13 +29,13 @@ class Sites:
 
     def note_forward(self) -> None:
         """Call this from inside each operation. Autograd has by then made its node."""
-        number = torch.autograd._get_sequence_nr() - 1
+        number = torch._C._autograd._get_sequence_nr() - 1
         if number not in self._forward:
             self._forward[number] = _stack()
 
     def here(self, op: str) -> Site:
         frames, module = _stack()
-        node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+        node = torch._C._current_autograd_node()
         if node is not None and (forward := self._forward.get(node._sequence_nr())):
             rule = users_frames(list(takewhile(lambda frame: frame.code is not _ENGINE, frames)))
             # A built-in derivative has no line of its own, and is named after its node.

@@ -1,0 +1,136 @@
+"""Models that were written by others. `nox -s models` installs them, and downloads distilgpt2."""
+
+from functools import partial
+from importlib.metadata import version
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+import torch
+import transformers
+from equimo.models import VisionTransformer
+
+from edgewise import find_nonfinite, find_promotions
+from tests.cases.casebook import marked_lines
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+TEXT = "A print can change the result of a compiled function, and so can a cast."
+
+
+def widened(x, table):
+    return x * table  # <- here
+
+
+def root_at_zero(x, sqrt):
+    return x + sqrt(x - x)  # <- here
+
+
+def at(finding):
+    return [(finding.filename, finding.lineno)]
+
+
+def assert_short(report):
+    print(report)
+    assert len(report.promotions) <= 5
+    assert len(str(report).splitlines()) < 40
+
+
+@pytest.fixture(params=["sdpa", "eager"])
+def distilgpt2(request):
+    name = "distilbert/distilgpt2"
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.bfloat16, attn_implementation=request.param
+    )
+    tokens = transformers.AutoTokenizer.from_pretrained(name)([TEXT] * 2, return_tensors="pt")
+    tokens["attention_mask"][1, :5] = 0
+    return model, lambda model: model(**tokens, labels=tokens["input_ids"]).loss
+
+
+def test_distilgpt2(distilgpt2):
+    model, loss = distilgpt2
+    assert find_nonfinite(loss, model, grad=True).ok
+    assert_short(find_promotions(loss, model))
+
+    mlp = model.transformer.h[3].mlp
+    with mlp.register_forward_hook(lambda _, __, y: widened(y, torch.ones(768)).bfloat16()):
+        found = find_promotions(loss, model).promotions
+    assert [p.module for p in found if at(p) == marked_lines(widened)] == ["transformer.h.3.mlp"]
+    with mlp.register_forward_hook(lambda _, __, y: root_at_zero(y, torch.sqrt)):
+        origin = find_nonfinite(loss, model, grad=True).origin
+    assert (origin.phase, at(origin)) == ("backward", marked_lines(root_at_zero))
+    assert origin.module == "transformer.h.3.mlp"
+
+    mlp.c_fc.bias.data[7] = 3.3e38
+    origin = find_nonfinite(loss, model).origin
+    spoiled = []
+
+    def watch(name, module, inputs, output):
+        if isinstance(output, torch.Tensor) and not output.isfinite().all():
+            spoiled.append(name)
+
+    for name, module in model.named_modules():
+        module.register_forward_hook(partial(watch, name))
+    loss(model)
+    assert ("transformers" in origin.filename, origin.module) == (True, spoiled[0])
+
+
+def flax_gpt2(activation):
+    from transformers.models.gpt2 import modeling_flax_gpt2
+
+    modeling_flax_gpt2.ACT2FN["planted"] = activation
+    config = transformers.GPT2Config(
+        vocab_size=99, n_embd=32, n_layer=4, n_head=2, activation_function="planted"
+    )
+    model = transformers.FlaxGPT2LMHeadModel(config, dtype=jnp.bfloat16)
+    tokens = jnp.arange(24).reshape(2, 12)
+
+    def loss(parameters):
+        logits = model(tokens, params=parameters).logits.astype(jnp.float32)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens).mean()
+
+    return jax.jit(loss), model.to_bf16(model.params)
+
+
+def equinox_vit(activation):
+    model = VisionTransformer(
+        *(16, 3, 32, 4, [2], [4]), num_classes=10, act_layer=activation, key=jax.random.key(0)
+    )
+    model = jax.tree.map(lambda x: x.astype("bfloat16") if eqx.is_inexact_array(x) else x, model)
+    image = jax.random.normal(jax.random.key(1), (3, 16, 16), "bfloat16")
+
+    def loss(model):
+        return model(image, key=jax.random.key(2)).astype(jnp.float32).var()
+
+    return eqx.filter_jit(loss), model
+
+
+@pytest.mark.parametrize("build", [flax_gpt2, equinox_vit])
+def test_a_jax_transformer(build):
+    assert find_nonfinite(*build(jax.nn.gelu), grad=True).ok
+    assert_short(find_promotions(*build(jax.nn.gelu)))
+
+    found = find_promotions(*build(lambda x: widened(x, jnp.ones(1)).astype(x.dtype))).promotions
+    assert [p.count for p in found if at(p) == marked_lines(widened)] == [4]
+    origin = find_nonfinite(*build(lambda x: root_at_zero(x, jnp.sqrt)), grad=True).origin
+    assert (origin.phase, at(origin)) == ("backward", marked_lines(root_at_zero))
+
+
+def test_the_optax_release_with_swapped_arguments():
+    assert version("optax") == "0.2.6"
+    optimizer = optax.scale_by_distance_over_gradients()
+
+    @jax.jit
+    def step(weights, state):
+        gradients = jax.grad(lambda w: (w**2).sum() / 2)(weights)
+        updates, state = optimizer.update(gradients, state, weights)
+        return optax.apply_updates(weights, updates), state
+
+    weights = jnp.array([3.0, -4.0])
+    report = find_nonfinite(step, weights, optimizer.init(weights))
+    print(report)
+    origin = report.origin
+    assert (origin.phase, origin.op, origin.operands) == ("forward", "sqrt", (-4,))
+    assert "optax" in origin.filename
+    assert "jnp.sqrt(g_sos + eps)" in origin.source
