@@ -1,4 +1,5 @@
 import inspect
+import sys
 import warnings
 
 import jax.numpy as jnp
@@ -120,3 +121,10 @@ def test_a_claim_can_wait_for_an_environment_variable(monkeypatch, capsys):
     monkeypatch.setenv("EDGEWISE_EXTRA", "1")
     with pytest.raises(ClaimError):
         claim("It holds.", False, environment="EDGEWISE_EXTRA")
+
+
+def test_a_claim_can_need_a_program(capsys):
+    claim("It holds.", False, program="no-such-program")
+    assert "not run: needs no-such-program" in capsys.readouterr().out
+    with pytest.raises(ClaimError):
+        claim("It holds.", False, program=sys.executable)

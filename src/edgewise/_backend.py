@@ -92,6 +92,13 @@ class Unchecked:
         return f"{self.what}: {self.reason}"
 
 
+def cannot_walk(error: Exception) -> str:
+    if type(error).__name__ == "TraceContextError":
+        return "fn changes a Flax NNX model that it has captured. Pass the model as an argument"
+    first_line = str(error).strip().partition("\n")[0]
+    return f"run op by op, fn raises {type(error).__name__}: {first_line}"
+
+
 class Program(Protocol):
     """One way to run the function. Every run starts from the same state and random draws.
 

@@ -1,6 +1,7 @@
 """Decides whether a claim that is limited to some devices or versions applies here."""
 
 import os
+import shutil
 import sys
 from collections.abc import Sequence
 from importlib import import_module, metadata
@@ -20,13 +21,19 @@ class Limit(NamedTuple):
 
 
 def limits(
-    device: str | None, feature: str | None, versions: str | Sequence[str], environment: str | None
+    device: str | None,
+    feature: str | None,
+    versions: str | Sequence[str],
+    environment: str | None,
+    program: str | None,
 ) -> list[Limit]:
     found = [_version_limit(v) for v in ([versions] if isinstance(versions, str) else versions)]
     if device is not None:
         found.append(_device_limit(device))
     if feature is not None:
         found.append(_feature_limit(feature))
+    if program is not None:
+        found.append(Limit(program, "it is not installed", shutil.which(program) is not None))
     if environment is not None:
         found.append(Limit(f"{environment} set", "it is not", bool(os.environ.get(environment))))
     return found

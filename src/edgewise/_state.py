@@ -5,8 +5,7 @@ import inspect
 import random
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import fields, is_dataclass
-from types import CodeType, ModuleType
+from types import CodeType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -35,7 +34,8 @@ def reachable(
 
 
 def _children(item: Any) -> list[tuple[str, Any]]:
-    if hasattr(type(item), "__array__") or inspect.isfunction(item):
+    kind: type = type(item)
+    if _is_array(kind) or inspect.isfunction(item):
         return []
     if inspect.ismethod(item):
         return [("", item.__self__)]
@@ -45,10 +45,27 @@ def _children(item: Any) -> list[tuple[str, Any]]:
         return [(f".{name}", child) for name, child in zip(item._fields, item, strict=True)]
     if isinstance(item, list | tuple):
         return [(f"[{i}]", child) for i, child in enumerate(item) if not isinstance(child, _ATOMS)]
-    slots = (
-        {f.name: getattr(item, f.name, None) for f in fields(item)} if is_dataclass(item) else {}
-    )
-    return [(f".{name}", child) for name, child in (slots | getattr(item, "__dict__", {})).items()]
+    attributes = _slots(item) | getattr(item, "__dict__", {})
+    return [(f".{name}", child) for name, child in attributes.items()]
+
+
+@functools.cache
+def _is_array(kind: type) -> bool:
+    # A Variable of Flax NNX converts to an array, but is a mutable box around one.
+    return hasattr(kind, "__array__") and not any("flax" in c.__module__ for c in kind.__mro__)
+
+
+def _slots(item: Any) -> dict[str, Any]:
+    kind: type = type(item)
+    return {name: getattr(item, name) for name in _slot_names(kind) if hasattr(item, name)}
+
+
+@functools.cache
+def _slot_names(kind: type) -> list[str]:
+    declared = [vars(base) for base in kind.__mro__ if "__slots__" in vars(base)]
+    return [
+        n for names in declared for n, slot in names.items() if type(slot) is MemberDescriptorType
+    ]
 
 
 def captured(fn: object, seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:
@@ -95,6 +112,7 @@ class Snapshot:
             self._add(item)
 
     def _add(self, item: Any) -> None:
+        kind: type = type(item)
         if isinstance(item, np.random.Generator):
             bits = item.bit_generator
             self._undo.append(functools.partial(setattr, bits, "state", bits.state))
@@ -109,8 +127,11 @@ class Snapshot:
             self._containers.append((item, dict(item)))
         elif isinstance(item, list):
             self._containers.append((item, list(item)))
-        elif hasattr(item, "__dict__") and not hasattr(type(item), "__array__"):
-            self._add(vars(item))
+        elif not _is_array(kind):
+            if hasattr(item, "__dict__"):
+                self._add(vars(item))
+            for name, value in _slots(item).items():
+                self._undo.append(functools.partial(object.__setattr__, item, name, value))
 
     def restore(self) -> None:
         for undo in self._undo:

@@ -33,6 +33,7 @@ def claim(
     feature: str | None = None,
     versions: str | Sequence[str] = (),
     environment: str | None = None,
+    program: str | None = None,
 ) -> None:
     """Show the sentence `text` if `holds` is true, and raise `ClaimError` if it is not.
 
@@ -45,6 +46,7 @@ def claim(
         versions: One requirement or several, such as ``"torch<2.14"``.
         environment: An environment variable that must be set, for a check that needs more
             installed than every build has.
+        program: A program that must be on the path, such as ``"g++"``.
 
     >>> total = 0.1 + 0.2
     >>> claim(f"0.1 + 0.2 is {total}.", total > 0.3)
@@ -59,7 +61,7 @@ def claim(
         raise TypeError(f"text must be the sentence to show, got {text!r}")
     site = call_site()
     check = site.argument(1, "holds")
-    conditions = limits(device, feature, versions, environment)
+    conditions = limits(device, feature, versions, environment, program)
     reason = "; ".join(f"needs {c.needed}, and {c.found}" for c in conditions if not c.met)
     if not reason and not _as_boolean(holds() if callable(holds) else holds):
         seen = [f"{name} = {value}" for name, value in site.values_in(check).items()]

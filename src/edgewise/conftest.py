@@ -3,7 +3,13 @@
 from importlib.util import find_spec
 
 _NEEDED_BY = {
-    "jax": ["_jax", "recipes/jax.py", "_nonfinite/find.py", "_promotions/find.py"],
+    "jax": [
+        "_jax",
+        "recipes/jax.py",
+        "_nonfinite/find.py",
+        "_perturbation/find.py",
+        "_promotions/find.py",
+    ],
     "torch": ["_torch", "recipes/torch.py", "_grad/check.py"],
 }
 collect_ignore = [

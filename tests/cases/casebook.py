@@ -27,6 +27,8 @@ class Case:
     after: str = ""
     # For NaNs.
     grad: bool = True
+    # For prints.
+    mechanism: str = ""
 
     @property
     def name(self):

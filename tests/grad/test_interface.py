@@ -50,7 +50,8 @@ def test_empty_arrays(fw):
     empty = fw.array(np.zeros((0, 3)))
     assert check(lambda a, b: (a, a.sum() + b), empty, fw.array([1.0])).verdict == "ok"
     report = check(fw.xp.sin, empty)
-    assert (report.verdict, report.unchecked[0].what) == ("undecided", "fn")
+    assert (report.verdict, report.checked) == ("ok", ())
+    assert "no elements" in str(report)
 
 
 def test_the_users_text_stays_text_in_html(fw):

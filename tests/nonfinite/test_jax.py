@@ -5,7 +5,7 @@ import optax
 import pytest
 from flax import nnx
 
-from edgewise import find_nonfinite
+from edgewise import find_nonfinite, find_promotions
 from tests.cases.casebook import marked_lines
 
 
@@ -152,3 +152,12 @@ def test_prints_are_not_repeated(capsys):
     find_nonfinite(fn, -jnp.ones(2))
     jax.effects_barrier()
     assert capsys.readouterr().out == "seen\n"
+
+
+def test_a_captured_nnx_model_that_changes_is_unchecked_and_put_back():
+    norm = nnx.BatchNorm(1, rngs=nnx.Rngs(0))
+    for diagnostic in (find_nonfinite, find_promotions):
+        report = diagnostic(lambda x: norm(root(x)), -jnp.ones((2, 1)))
+        assert not report.ok
+        assert "Pass the model as an argument" in report.unchecked[0].reason
+    assert norm.mean[...] == 0

@@ -99,6 +99,8 @@ def _check(subject: Subject, mode: Mode, names: Names) -> GradientReport:
     y = subject.results[0]
     left_out = {item.what for item in subject.unchecked}
     leaves = [i for i in subject.inputs if i.size and place_name(i.argnum, i.path) not in left_out]
+    if not len(y) or not leaves:
+        return summarize(subject, mode, names, None, [], [])
     if obstacle := _obstacle(subject):
         return summarize(subject, mode, names, None, [Unchecked("fn", obstacle)], [])
 
@@ -134,8 +136,6 @@ def _check(subject: Subject, mode: Mode, names: Names) -> GradientReport:
 
 def _obstacle(subject: Subject) -> str | None:
     first, second = subject.results
-    if not len(first) or not len(subject.x):
-        return "its inputs or its results have no elements"
     if not np.isfinite(first.sum()) and (np.isnan(first).any() or np.isinf(first).all()):
         return "its result is not finite, so it has no slope. Check it where it is finite"
     if not same_results(subject, first, second):

@@ -186,6 +186,8 @@ class GradientReport(Report):
         yield from map(Paragraph, self.notes)
 
     def _coverage(self) -> str:
+        if not self.checked:
+            return "Its inputs or its results have no elements, so nothing can be wrong."
         elements = sum(math.prod(array.shape) for array in self.checked)
         text = (
             f"Checked {count(elements, 'element')} in {count(len(self.checked), 'array')}, "

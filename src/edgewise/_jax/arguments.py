@@ -57,7 +57,10 @@ class Arguments:
             new = [(k, x) for k, x in jax.tree.leaves_with_path(given) if id(x) not in old]
             return result, {place_name(*_place(keys)): leaf for keys, leaf in new}
         finally:
-            self._snapshot.restore()
+            self.restore()
+
+    def restore(self) -> None:
+        self._snapshot.restore()
 
 
 class FlatCall:

@@ -1,66 +1,23 @@
-"""Runs a JAX call as it is, or op by op with a label on each NaN and infinity."""
+"""Runs a JAX call as it is, or has it followed op by op."""
 
-import math
-import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from edgewise._call import Call, place_name, result_name
 from edgewise._jax.arguments import Arguments, is_inexact, named_leaves
-from edgewise._jax.jaxprs import FOREIGN
-from edgewise._jax.walk import Op, Walk, eagerly, scan_parts, traced
+from edgewise._jax.follower import Follower, Value, dtype_of, host, is_finite, is_floating
+from edgewise._jax.walk import traced
 from edgewise._nonfinite.loss import Grad, pick_loss
 from edgewise._nonfinite.tracker import (
     BORN_HERE,
-    Array,
-    Labels,
-    Mask,
     Result,
-    Step,
     Tracker,
-    is_same_array,
 )
 
-_POINTWISE = {
-    *("abs", "acos", "acosh", "add", "add_any", "asin", "asinh", "atan", "atan2", "atanh", "cbrt"),
-    *("ceil", "clamp", "complex", "conj", "convert_element_type", "copy", "cos", "cosh", "digamma"),
-    *(
-        "div",
-        "erf",
-        "erf_inv",
-        "erfc",
-        "exp",
-        "exp2",
-        "expm1",
-        "floor",
-        "igamma",
-        "igammac",
-        "imag",
-    ),
-    *(
-        "integer_pow",
-        "lgamma",
-        "log",
-        "log1p",
-        "logistic",
-        "max",
-        "min",
-        "mul",
-        "neg",
-        "pow",
-        "real",
-    ),
-    *("reduce_precision", "rem", "round", "rsqrt", "sign", "sin", "sinh", "sqrt", "square"),
-    *("stop_gradient", "sub", "tan", "tanh"),
-}
-# Made-up operands would give these new NaNs, or would repeat their side effects.
-_NOT_RERUN = {"cholesky", "custom_linear_solve", "eig", "eigh", "lu", "svd", "triangular_solve"}
+_GRADIENT = "the gradient of "
 
 
 class _Program:
@@ -86,32 +43,29 @@ class _Program:
     def _results(self, arrays: dict[int, Any]) -> tuple[Any, list[Any]]:
         returned, changed = self.arguments.invoke(arrays)
         named = {result_name(path): leaf for path, leaf in named_leaves(returned)} | changed
-        kept = {name: leaf for name, leaf in named.items() if _is_floating(leaf)}
+        kept = {name: leaf for name, leaf in named.items() if is_floating(leaf)}
         self.names = list(kept)
         return returned, list(kept.values())
 
-    def bad(self, values: Sequence["_Value"]) -> list[Result]:
+    def bad(self, values: Sequence[Value]) -> list[Result]:
         return [
             Result(
                 name,
-                _host(array),
-                _dtype(array),
+                host(array),
+                dtype_of(array),
                 BORN_HERE if labels is None else labels,
                 name.startswith(_GRADIENT),
             )
             for name, (array, labels) in zip(self.names, values, strict=True)
-            if not _is_finite(array)
+            if not is_finite(array)
         ]
-
-
-_GRADIENT = "the gradient of "
 
 
 def run_plainly(call: Call, grad: Grad) -> tuple[list[Result], list[str], Grad]:
     """The results that are not finite, notes, and `grad` unless that cannot be had."""
     program = _Program(call, grad)
     try:
-        return program.bad([_Value(x) for x in program(program.arguments.copies())]), [], grad
+        return program.bad([Value(x) for x in program(program.arguments.copies())]), [], grad
     except Exception:
         # A while loop has no gradient, but its value may be what is wrong.
         if grad and (outcome := run_plainly(Call(call.fn, call.args, call.kwargs, None), False))[0]:
@@ -121,19 +75,19 @@ def run_plainly(call: Call, grad: Grad) -> tuple[list[Result], list[str], Grad]:
 
 def follow_nonfinite(call: Call, grad: Grad) -> tuple[Tracker, list[Result]]:
     program = _Program(call, grad)
-    arrays, walk = program.arguments.arrays, _Follower(program.arguments)
+    arrays, walk = program.arguments.arrays, Follower(program.arguments)
     if (jaxpr := traced(program, arrays)) is None:
         return walk.tracker, program.bad(walk.follow_eagerly(program))
     inputs = [walk.constant(array, None, None) for array in arrays.values()]
     results = program.bad(walk.run(jaxpr, inputs))
     if walk.in_backward_rules:
-        again = _Follower(program.arguments)
+        again = Follower(program.arguments)
         again.follow_eagerly(program)
         _add_lines_of_rules(walk, again)
     return walk.tracker, results
 
 
-def _add_lines_of_rules(walk: "_Follower", eager: "_Follower") -> None:
+def _add_lines_of_rules(walk: Follower, eager: Follower) -> None:
     """A traced birth knows its loop step, and an eager one its line inside the rule."""
     births = walk.tracker.births
     for number in walk.in_backward_rules:
@@ -145,194 +99,5 @@ def _add_lines_of_rules(walk: "_Follower", eager: "_Follower") -> None:
                 break
 
 
-class _Value(NamedTuple):
-    array: Any
-    labels: Labels | None = None
-
-
-class _Follower(Walk[_Value]):
-    def __init__(self, arguments: Arguments) -> None:
-        super().__init__()
-        self.arguments, self.tracker = arguments, Tracker()
-        self.in_backward_rules: list[int] = []
-        self._eager: dict[int, Labels] = {}
-        self._last_scalar: Labels | None = None
-
-    def constant(self, value: Any, aval: Any, op: Op | None) -> _Value:
-        if op is not None and aval is not None:
-            value = np.asarray(value, aval.dtype)
-        if _is_finite(value):
-            return _Value(value)
-        values, dtype = _host(value), _dtype(value)
-        place = next(self._places_of(values), None)
-        if place is None and op is not None and not values.ndim:
-            return _Value(value, self.tracker.written(values, dtype, op.site(), op.is_backward))
-        return _Value(value, self.tracker.given(values, dtype, place or (None, "a constant")))
-
-    def _places_of(self, values: Array) -> Iterator[tuple[int | None, str]]:
-        def matches(item: Any) -> bool:
-            is_alike = _is_floating(item) and np.shape(item) == values.shape
-            return is_alike and is_same_array(_host(item), values)
-
-        arguments = self.arguments
-        yield from (arguments.place(i) for i, leaf in enumerate(arguments.leaves) if matches(leaf))
-        yield from ((p.argnum, p.path) for p in arguments.call.reached if matches(p.item))
-
-    def discard(self, op: Op, value: _Value) -> None:
-        # jax.grad computes the loss, and drops it.
-        if value.labels is not None and not np.ndim(value.array) and not op.is_backward:
-            self.tracker.note_loss(value.labels if "jvp(" in str(op.source.name_stack) else None)
-
-    def apply(self, op: Op, operands: list[_Value]) -> list[_Value]:
-        if op.name == "scan":
-            return self._scan(op, *scan_parts(op, operands))
-        if op.name == "while":
-            return self._while(op, operands)
-        if op.name == "cond":
-            return self.run(op.params["branches"][int(operands[0].array)], operands[1:], op)
-        results = op.bind([operand.array for operand in operands])
-        if op.name == "empty" or all(map(_is_finite, results)):
-            return [_Value(result) for result in results]
-        floats = [i for i, operand in enumerate(operands) if _is_floating(operand.array)]
-
-        def rerun(masks: dict[int, Mask]) -> list[Array]:
-            arrays = [operand.array for operand in operands]
-            for i, mask in ((floats[position], mask) for position, mask in masks.items()):
-                arrays[i] = np.where(mask, 0.5, _host(arrays[i])).astype(jnp.result_type(arrays[i]))
-            return [_host(x) if _is_floating(x) else np.zeros(()) for x in op.bind(arrays)]
-
-        births = len(self.tracker.births)
-        labels = self.tracker.follow(
-            Step(
-                op.site,
-                op.is_backward,
-                op.name in _POINTWISE,
-                [partial(_host, operands[i].array) for i in floats],
-                [operands[i].labels for i in floats],
-                [None if _is_finite(result) else _host(result) for result in results],
-                [_dtype(result) for result in results],
-                None if op.name in _NOT_RERUN or op.name in FOREIGN else rerun,
-            )
-        )
-        if len(self.tracker.births) > births and (op.inner_frames or op.is_in_backward_rule):
-            self.in_backward_rules += range(births, len(self.tracker.births))
-        return list(map(_Value, results, labels))
-
-    def _scan(
-        self, op: Op, consts: list[_Value], carry: list[_Value], xs: list[_Value]
-    ) -> list[_Value]:
-        length, outputs = op.params["length"], op.equation.outvars[len(carry) :]
-        rows: list[list[_Value]] = []
-        for step in range(length)[:: -1 if op.params["reverse"] else 1]:
-            args = [*consts, *carry, *(_row(x, step) for x in xs)]
-            results = self.run(op.params["jaxpr"], args, op, step)
-            carry, row = results[: len(carry)], results[len(carry) :]
-            rows.append(row)
-        rows = rows[::-1] if op.params["reverse"] else rows
-        return carry + [_stacked([row[i] for row in rows], v.aval) for i, v in enumerate(outputs)]
-
-    def _while(self, op: Op, operands: list[_Value]) -> list[_Value]:
-        split = op.params["cond_nconsts"], op.params["cond_nconsts"] + op.params["body_nconsts"]
-        for_test, for_body, carry = (
-            operands[: split[0]],
-            operands[slice(*split)],
-            operands[split[1] :],
-        )
-        step = 0
-        # Under vmap there is one test for each lane, and a lane that is done keeps its carry.
-        while (
-            going := np.asarray(
-                self.run(op.params["cond_jaxpr"], for_test + carry, op, step)[0].array
-            )
-        ).any():
-            new = self.run(op.params["body_jaxpr"], for_body + carry, op, step)
-            carry = new if going.all() else list(map(partial(_chosen, going), new, carry))
-            step += 1
-        return carry
-
-    def follow_eagerly(self, program: _Program) -> list[_Value]:
-        copies = self.arguments.copies()
-        results = eagerly(lambda: program(copies), self.apply_eagerly)
-        return [
-            _Value(x, self._eager.get(id(x)) if isinstance(x, jax.Array) else self._last_scalar)
-            for x in results
-        ]
-
-    def apply_eagerly(self, op: Op, arrays: Sequence[Any]) -> list[Any]:
-        operands = [
-            _Value(array, self._eager[id(array)])
-            if id(array) in self._eager
-            else self._keep(self.constant(array, None, op))
-            for array in arrays
-        ]
-        return [self._keep(result).array for result in self.enter(op, operands)]
-
-    def _keep(self, value: _Value) -> _Value:
-        if value.labels is not None and isinstance(value.array, jax.Array):
-            self._eager[id(value.array)] = value.labels
-            weakref.finalize(value.array, self._eager.pop, id(value.array), None)
-            # A Python number among the results was most likely read from this.
-            self._last_scalar = self._last_scalar if value.array.ndim else value.labels
-        return value
-
-
-def _row(value: _Value, step: int) -> _Value:
-    row = jax.lax.dynamic_index_in_dim(value.array, step, keepdims=False)
-    if value.labels is None or _is_finite(row):
-        return _Value(row)
-    return _Value(
-        row, value.labels if isinstance(value.labels, int) else np.asarray(value.labels[step])
-    )
-
-
-def _stacked(rows: list[_Value], aval: Any) -> _Value:
-    if not rows:
-        return _Value(jnp.zeros(aval.shape, aval.dtype))
-    # XLA would take long to compile a concatenation of thousands.
-    is_key = jnp.issubdtype(aval.dtype, jax.dtypes.extended)
-    arrays = [row.array for row in rows]
-    array = jnp.stack(arrays) if is_key else jnp.asarray(np.stack(arrays))
-    if all(row.labels is None for row in rows):
-        return _Value(array)
-    return _Value(array, np.stack([_dense_labels(row) for row in rows]))
-
-
-def _chosen(going: Mask, new: _Value, old: _Value) -> _Value:
-    going = going.reshape(going.shape + (1,) * (np.ndim(new.array) - going.ndim))
-    array = jnp.where(going, new.array, old.array)
-    if _is_finite(array):
-        return _Value(array)
-    return _Value(array, np.where(going, _dense_labels(new), _dense_labels(old)))
-
-
-def _dense_labels(value: _Value) -> Array:
-    labels = BORN_HERE if value.labels is None else value.labels
-    return np.broadcast_to(np.asarray(labels, np.int32), np.shape(value.array))
-
-
 def _inexact_leaves(tree: Any) -> list[Any]:
     return list(filter(is_inexact, jax.tree.leaves(tree)))
-
-
-def _dtype(array: Any) -> str:
-    return str(getattr(array, "dtype", "float64"))
-
-
-def _is_floating(item: Any) -> bool:
-    is_array = isinstance(item, jax.Array | np.ndarray | np.generic)
-    return jnp.issubdtype(item.dtype, jnp.inexact) if is_array else isinstance(item, float)
-
-
-def _host(array: Any) -> Array:
-    values = np.asarray(array)
-    return values.astype(np.float32) if values.itemsize < 4 else values
-
-
-def _is_finite(array: Any) -> bool:
-    if isinstance(array, float):
-        return math.isfinite(array)
-    if not _is_floating(array):
-        return True
-    if isinstance(array, jax.Array) and next(iter(array.devices())).platform != "cpu":
-        return bool(jnp.isfinite(array).all())
-    return bool(np.isfinite(array).all())

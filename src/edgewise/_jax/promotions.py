@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from edgewise._backend import PRECISIONS, Unchecked
+from edgewise._backend import PRECISIONS, Unchecked, cannot_walk
 from edgewise._call import Call
 from edgewise._jax.arguments import Arguments
 from edgewise._jax.jaxprs import FOREIGN, inner_jaxprs, opened
@@ -250,7 +250,12 @@ def conversions(call: Call) -> tuple[list[Conversion], list[Unchecked]]:
         if not walk.needs_eager_run and all(c.site.op != _UNKNOWN_LAYER for c in found(walk)):
             return found(walk), list(dict.fromkeys(walk.unchecked))
     eager, copies = _Conversions(), arguments.copies()
-    eagerly(lambda: function(copies), eager.apply_eagerly)
+    try:
+        eagerly(lambda: function(copies), eager.apply_eagerly)
+    except Exception as error:
+        # This raises if the fault is fn's own.
+        function(arguments.copies())
+        walk.unchecked.append(Unchecked("fn", cannot_walk(error)))
     # The trace also has the branches that were not taken.
     seen = {conversion.site.lines[0] for conversion in found(eager)}
     untaken = [c for c in found(walk) if c.site.lines[0] not in seen and c.reason != "layer"]

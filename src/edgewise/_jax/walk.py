@@ -31,6 +31,12 @@ class Op:
     # Frames that JAX's own record leaves out.
     inner_frames: tuple[Frame, ...] = ()
 
+    @classmethod
+    def of(cls, equation: Any, parent: "Op | None", step: int | None = None) -> "Op":
+        return cls(
+            equation.primitive, equation.params, equation.source_info, parent, step, equation
+        )
+
     @property
     def name(self) -> str:
         return str(self.primitive.name)
@@ -110,9 +116,7 @@ class Walk(Generic[Value]):
             )
 
         for equation, finished in zip(body.eqns, self._finished_after(body), strict=True):
-            op = Op(
-                equation.primitive, equation.params, equation.source_info, parent, step, equation
-            )
+            op = Op.of(equation, parent, step)
             with equation.ctx.manager:
                 results = self.enter(op, [read(variable, op) for variable in equation.invars])
             values.update(zip(equation.outvars, results, strict=True))

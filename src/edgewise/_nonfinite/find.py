@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from edgewise._backend import Unchecked
+from edgewise._backend import Unchecked, cannot_walk
 from edgewise._call import Call, describe_call
 from edgewise._location import definition
 from edgewise._nonfinite.cures import cure
@@ -55,8 +55,13 @@ def find_nonfinite(
     plain, notes, grad = backend.run_plainly(call, grad)
     if not plain:
         return NonfiniteReport(notes=tuple(notes))
-    with np.errstate(all="ignore"):
-        tracker, followed = backend.follow_nonfinite(call, grad)
+    try:
+        with np.errstate(all="ignore"):
+            tracker, followed = backend.follow_nonfinite(call, grad)
+    except Exception as error:
+        # fn has just run, so the finding stands, even if its origin cannot be had.
+        unchecked = Unchecked(plain[0].name, cannot_walk(error))
+        return NonfiniteReport(unchecked=(unchecked,), notes=tuple(notes))
     return _report(call, tracker, plain, {result.name: result for result in followed}, notes)
 
 

@@ -1,6 +1,5 @@
 """Turns a call into a function from a list of tensors to a list of tensors."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -15,7 +14,7 @@ from edgewise._call import Call, place_name
 from edgewise._state import reachable
 from edgewise._torch.modes import dtype_name
 from edgewise._torch.sources import graph_leaves
-from edgewise._torch.world import World
+from edgewise._torch.world import World, short_path
 
 
 class FlatCall:
@@ -161,11 +160,6 @@ def is_plain(tensor: Tensor) -> bool:
 
 def _leaves_of(results: list[tuple[str, Tensor]], stop_at: list[Tensor]) -> list[Tensor]:
     return graph_leaves([tensor for _, tensor in results], stop_at)
-
-
-def short_path(path: str) -> str:
-    """The name that ``named_parameters`` would give."""
-    return re.sub(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", r".\1", path).lstrip(".")
 
 
 class _ReachedBackward(BaseException):

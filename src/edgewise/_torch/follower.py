@@ -15,9 +15,9 @@ from torch.utils._pytree import tree_flatten
 from edgewise._call import Call
 from edgewise._nonfinite.tracker import BORN_HERE, Array, Labels, Mask, Step, Tracker, is_same_array
 from edgewise._stack import live_frames
-from edgewise._torch.arguments import short_path
-from edgewise._torch.modes import EagerDispatchMode, dtype_name, tensors_in
+from edgewise._torch.modes import EagerDispatchMode, dtype_name, host, tensors_in
 from edgewise._torch.walk import Sites
+from edgewise._torch.world import short_path
 
 # Elementwise, but each element comes from one operand only.
 _SELECTIONS = ("where", "masked_fill", "copy", "fill")
@@ -235,14 +235,6 @@ def is_finite(item: Any) -> bool:
     values = values.float() if values.element_size() == 1 else values
     # A sum is several times faster than isfinite, but can itself overflow.
     return cmath.isfinite(values.sum().item()) or bool(values.isfinite().all())
-
-
-def host(item: Any) -> Array:
-    if not isinstance(item, Tensor):
-        return np.asarray(item)
-    dtype = item.dtype if item.element_size() >= 4 else torch.float32
-    # A copy, since memory that NumPy has seen can never be resized again.
-    return item.detach().to_dense().to("cpu", dtype, copy=True).numpy(force=True)
 
 
 def dtype_of(item: Any) -> str:

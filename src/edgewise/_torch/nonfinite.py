@@ -10,11 +10,11 @@ from torch import Tensor
 from edgewise._call import Call, place_name, result_name
 from edgewise._nonfinite.loss import Grad, pick_loss
 from edgewise._nonfinite.tracker import BORN_HERE, Labels, Result, Tracker
-from edgewise._torch.arguments import invoke, named_leaves, short_path, stand_ins
-from edgewise._torch.follower import Follower, dtype_of, host, is_finite, is_floating
-from edgewise._torch.modes import uncompiled
+from edgewise._torch.arguments import invoke, named_leaves, stand_ins
+from edgewise._torch.follower import Follower, dtype_of, is_finite, is_floating
+from edgewise._torch.modes import host, uncompiled
 from edgewise._torch.sources import graph_leaves
-from edgewise._torch.world import World, protected
+from edgewise._torch.world import World, protected, short_path, state_after
 
 _SKIPPED = (
     "GradScaler found an infinity in the scaled gradients and skipped this step, as it is meant "
@@ -43,7 +43,7 @@ def _run(
             returned = invoke(call, leaves)
             gradients = _gradients(call, world, leaves, grad, returned) if grad else {}
         is_skipped = any(map(_has_skipped, scalers, scales))
-        changed, left_in_grad = _state(call)
+        changed, left_in_grad = state_after(call)
         named = {result_name(path): item for path, item in named_leaves(returned)}
         gradients = gradients or ({} if is_skipped else left_in_grad)
         bad = {name: item for name, item in named.items() if not is_finite(item)}
@@ -54,17 +54,6 @@ def _run(
             for name, item in bad.items()
         ]
     return results, [_SKIPPED] * is_skipped
-
-
-def _state(call: Call) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Every tensor that the call reaches after it has run, and their gradients, by name."""
-    tensors = {
-        place_name(place.argnum, short_path(place.path)): place.item
-        for place in call.again().reached
-        if isinstance(place.item, Tensor) and is_floating(place.item)
-    }
-    grads = {name: tensor.grad for name, tensor in tensors.items() if tensor.is_leaf}
-    return tensors, {f"the gradient of {name}": g for name, g in grads.items() if g is not None}
 
 
 def _gradients(

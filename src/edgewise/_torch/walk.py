@@ -8,7 +8,7 @@ import torch
 
 from edgewise._call import Call
 from edgewise._stack import Frame, Site, live_frames, users_frames
-from edgewise._torch.arguments import short_path
+from edgewise._torch.world import short_path
 
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _ENGINE = torch.autograd.graph._engine_run_backward.__code__

@@ -1,5 +1,6 @@
 """Finds the tensors that a call touches, and undoes what it does to them."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.nn.parameter import is_lazy
 
-from edgewise._call import Call
+from edgewise._call import Call, place_name
 from edgewise._torch.modes import EagerDispatchMode, dtype_name, tensors_in, uncompiled
 
 # An op and the shape of its result.
@@ -143,6 +144,22 @@ def protected(call: Call) -> Iterator[World]:
         yield world
     finally:
         world.close()
+
+
+def state_after(call: Call) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Every tensor that the call reaches after it has run, and their gradients, by name."""
+    tensors = {
+        place_name(place.argnum, short_path(place.path)): place.item
+        for place in call.again().reached
+        if isinstance(place.item, Tensor)
+    }
+    grads = {name: tensor.grad for name, tensor in tensors.items() if tensor.is_leaf}
+    return tensors, {f"the gradient of {name}": g for name, g in grads.items() if g is not None}
+
+
+def short_path(path: str) -> str:
+    """The name that ``named_parameters`` would give."""
+    return re.sub(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", r".\1", path).lstrip(".")
 
 
 class _Watch(EagerDispatchMode):

@@ -1,0 +1,1 @@
+"""find_perturbation, free of any framework."""
