@@ -1,5 +1,7 @@
 """Gives tests and doctests the same device and the same strictness as the pages."""
 
+import os
+
 import pytest
 
 from edgewise_site import device, strict_warnings
@@ -10,6 +12,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        # The workers fill the cores already.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
     try:
         device.select(config.getoption("--device"))
     except device.DeviceError as error:

@@ -13,6 +13,8 @@ nox.options.reuse_existing_virtualenvs = True
 nox.options.sessions = ["lint", "tests", "docs"]
 
 PROJECT = nox.project.load_toml("pyproject.toml")
+# By file, since the tests of one file may share a build of a miniature site.
+PARALLEL = ["--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"]
 
 
 def install(session: nox.Session, *groups: str) -> None:
@@ -47,7 +49,7 @@ def docs(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the tests and doctests. Takes --device and pytest's arguments."""
-    run_on_device(session, "dev", "-m", "pytest", "--numprocesses=auto", "--maxprocesses=4")
+    run_on_device(session, "dev", "-m", "pytest", *PARALLEL)
 
 
 @nox.session

@@ -1,7 +1,10 @@
 """Call stacks, kept raw while a program runs and turned into lines only for a finding."""
 
+import ast
+import linecache
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
@@ -22,6 +25,22 @@ class Frame(NamedTuple):
     def span(self) -> Span:
         """The first and last line and column of the expression that is being evaluated."""
         return _span(self.code, self.code.co_filename, self.offset)
+
+    @property
+    def syntax(self) -> ast.stmt | None:
+        """That expression, where its source can be read."""
+        first, last, start, end = self.span
+        lines = linecache.getlines(self.code.co_filename)[first - 1 : last] if first else []
+        if not lines:
+            return None
+        # Columns count bytes of UTF-8.
+        spanned = [line.encode() for line in lines]
+        spanned[-1] = spanned[-1][:end]
+        text = b"".join(spanned)[start:].decode()
+        for candidate in (f"({text}\n)", text):
+            with suppress(SyntaxError, IndexError):
+                return ast.parse(candidate).body[0]
+        return None
 
     @property
     def location(self) -> Location:

@@ -162,3 +162,12 @@ def test_a_nan_written_by_numpy_is_unchecked():
 
     report = find_nonfinite(fn, torch.ones(2))
     assert (report.origin, report.ok, report.unchecked[0].what) == (None, False, "the result")
+
+
+def test_a_gradient_penalty_through_abs():
+    def step(x):
+        (slope,) = torch.autograd.grad((x.abs() * x).sum(), x, create_graph=True)
+        Root()(slope).sum().backward()
+
+    origin = find_nonfinite(step, tensor(0.0, 2.0)).origin
+    assert (origin.phase, line_of(origin)) == ("backward", marked_lines(Root))

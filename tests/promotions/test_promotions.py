@@ -79,12 +79,15 @@ IN_JAX = {
     "jax.random.randint(jax.random.key(0), (3,), 0, i[0, 0] + 5)": [],
     "jnp.take_along_axis(h, i, 0).at[i[0]].set(0.0).at[0].add(h[0])": [],
     "jnp.pad(h, 1) * jnp.sqrt(2.0) * jnp.asarray(0.5)": [],
-    "jnp.array([h[0, 0], w[0, 0]], dtype=jnp.float32)": [],
+    "jnp.array([h[0, 0], w[0, 0]])": WIDER,
     "jax.grad(lambda h: (h.astype('float32') * w).sum() + h.var())(h)": WIDER,
     "jax.grad(lambda w: (w.astype('bfloat16') * h * w.astype('bfloat16')).var())(w)": [],
 }
 IN_TORCH = {
     "h.clone().add_(w)": STORED,
+    "torch._foreach_add_([w.clone(), h.clone()], [w, w])": STORED,
+    "torch._foreach_mul([h], [w])": WIDER,
+    "i.clone().__setitem__(0, w[0])": [("float32", "int32")],
     "torch.add(w, w, out=h.clone())": STORED,
     "h.clone().__setitem__(0, w[0])": STORED,
     "functional.mse_loss(h, w)": WIDER,
@@ -111,6 +114,13 @@ def test_torch_expression(code, expected):
     names = {"xp": torch, "torch": torch, "functional": functional}
     arrays = [torch.ones(3, 3, dtype=dtype) for dtype in (torch.bfloat16, torch.float, torch.int)]
     assert found(eval(f"lambda h, w, i: {code}", names), *arrays) == expected
+
+
+def test_a_join_that_is_given_a_dtype():
+    def fn(h, w):
+        return jnp.array([h, w], jnp.float32), jnp.stack([h, w], dtype=jnp.float32)
+
+    assert found(fn, jnp.ones(2, "bfloat16"), jnp.ones(2)) == []
 
 
 def test_a_scatter_that_rounds_its_update():

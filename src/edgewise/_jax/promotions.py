@@ -5,6 +5,7 @@ that call, and the new dtype comes out of the call. That leaves out casts, which
 operand, and accumulators, whose dtype stays inside.
 """
 
+import ast
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -31,7 +32,6 @@ _FLOATING_ONLY = {
     *("acos", "asin", "atan", "atan2", "cos", "cosh", "div", "erf", "exp", "exp2", "expm1", "log"),
     *("log1p", "logistic", "rsqrt", "sin", "sinh", "sqrt", "tan", "tanh"),
 }
-_CASTS = {"array", "asarray"}
 # A trace does not show which layer it is in, nor the dtype that the layer was given.
 _UNKNOWN_LAYER = "?"
 
@@ -184,7 +184,7 @@ def _candidates(
         after = result.dtype if is_product else operands[i].dtype
         if value.dtype in (after, "bool") or value.is_python_number or value.is_literal:
             continue
-        if any(f.code.co_name in _CASTS and "jax" in f.code.co_filename for f in op.frames[:12]):
+        if _names_a_dtype(op):
             return
         others = {
             j: other for j, other in given.items() if other.dtype not in (value.dtype, "bool")
@@ -213,6 +213,19 @@ def _candidates(
             yield Conversion(site, "integer", converted, after)
         elif cause and (is_from_integer or _is_widened(value, after)):
             yield Conversion(site, "mixed", converted, after, cause)
+
+
+def _names_a_dtype(op: Op) -> bool:
+    """A jaxpr does not show it for a call that joins arrays, so this reads the source."""
+    match (
+        op.users_frames[0].syntax
+        if op.users_frames and op.name in ("concatenate", "stack")
+        else None
+    ):
+        case ast.Expr(ast.Call(function, args, keywords)):
+            is_positional = len(args) > 1 and ast.unparse(function).endswith("array")
+            return is_positional or any(keyword.arg == "dtype" for keyword in keywords)
+    return False
 
 
 def _data_positions(op: Op, count: int) -> Sequence[int]:

@@ -114,6 +114,7 @@ def _origin(tracker: Tracker, label: int, result: Result) -> Origin:
         lineno=line.lineno,
         op=birth.site.op,
         operands=birth.operands,
+        is_elementwise=birth.is_pointwise,
         steps=birth.site.steps,
         module=birth.site.module,
         callers=tuple(callers),

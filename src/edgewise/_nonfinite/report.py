@@ -25,8 +25,8 @@ class Origin:
         value: What was born: NaN, or an infinity.
         dtype: Its dtype.
         index: The first element that it was born in.
-        operands: What went into that element. For an operation that is not elementwise, the
-            most extreme value of each floating-point operand.
+        operands: What went into that element, or else each operand's most extreme value.
+        is_elementwise: Whether `operands` are those of that very element.
         steps: The step of each JAX loop around the operation, outermost first.
         module: The path of the PyTorch module, or JAX's named scopes.
         callers: The `Location` of each call that led there, innermost first.
@@ -44,6 +44,7 @@ class Origin:
     dtype: str
     index: tuple[int, ...]
     operands: tuple[complex, ...] = ()
+    is_elementwise: bool = False
     steps: tuple[int, ...] = ()
     module: str = ""
     callers: tuple[Location, ...] = ()
@@ -105,7 +106,8 @@ class NonfiniteReport(Report):
             text = f"{thing} is born in `{origin.op}` and reaches {origin.reaches}{way}."
             lines = [*where(Location(origin.filename, origin.lineno), origin.callers), value]
             if origin.operands:
-                lines.append(f"from {' and '.join(map(number, origin.operands))}")
+                start = "from" if origin.is_elementwise else "from operands that go up to"
+                lines.append(f"{start} {' and '.join(map(number, origin.operands))}")
             if origin.steps:
                 lines.append(f"at loop step {', inner step '.join(map(str, origin.steps))}")
             yield Paragraph(

@@ -1,7 +1,6 @@
 """Gathers a program's implicit conversions by line, and words the cause and the cure."""
 
 import ast
-import linecache
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -70,13 +69,7 @@ def _promotion(conversion: Conversion, count: int, cast: str) -> Promotion:
 def _cause_and_advice(conversion: Conversion, cast: str) -> tuple[str, str]:
     site, converted, cause = conversion.site, conversion.converted, conversion.cause
     before, after = converted.dtype, conversion.after
-
-    def written(operand: Operand | None, dtype: str) -> str:
-        code = _source_of(site, operand) if operand else None
-        if operand and code and not operand.shape and code.startswith(("np.", "numpy.")):
-            return f"`float({code})`"
-        return f"`{cast.format(code, dtype)}`" if code else f"`{cast.format('', dtype)}` on it"
-
+    explicit = _written_cast(site, converted, after, cast)
     if conversion.reason == "layer":
         advice = f"Give the layer `dtype=jnp.{before}`, or `dtype=jnp.{after}` if that is meant."
         return "a Flax layer with no `dtype`, which takes the widest that it meets", advice
@@ -84,50 +77,40 @@ def _cause_and_advice(conversion: Conversion, cast: str) -> tuple[str, str]:
         advice = f"Make it a tensor first, with `torch.as_tensor(…, dtype=torch.{before})`."
         return "a NumPy operand, which hands the operation to NumPy and its rules", advice
     if cause is None:
-        advice = (
-            "Use `//` if you mean whole numbers. Otherwise" if "div" in site.op else "To keep it,"
-        )
-        return (
-            "the operation, which has no integer form",
-            f"{advice} write {written(converted, after)}.",
-        )
-    code = _source_of(site, cause)
-    kind = "array" if cause.shape else "scalar"
-    described = f"{'an' if cause.dtype[0] == 'i' else 'a'} {cause.dtype} {kind}"
-    described += f" of shape {cause.shape}" if cause.shape else ""
-    described = f"`{code}`, {described}" if code else described
+        whole = "Use `//` if you mean whole numbers. " * ("div" in site.op)
+        return "the operation, which has no integer form", f"{whole}For floats, write {explicit}."
     if conversion.reason == "weak":
-        advice = "It was made from Python numbers, so it has no dtype of its own: give it one."
+        advice = "The other was made from Python numbers, and has no dtype of its own: give it one."
     elif conversion.reason == "store":
-        advice = (
-            f"The value is rounded as it is stored. Keep the target in {before}, or write "
-            f"{written(converted, after)} if that is meant."
-        )
+        loss = "truncated" if "int" in after else "rounded"
+        advice = f"It is {loss} as it is stored. Keep the target in {before}, or write {explicit}."
     elif "int" in before and "int" not in after:
-        advice = f"Large integers are rounded. If that is safe, write {written(converted, after)}."
+        advice = f"Large integers are rounded. If that is safe, write {explicit}."
     else:
-        advice = f"To stay in {before}, use {written(cause, before)}."
-    return described, advice
+        advice = f"To stay in {before}, use {_written_cast(site, cause, before, cast)}."
+    return _described(site, cause), advice
+
+
+def _described(site: Site, operand: Operand) -> str:
+    kind = f"array of shape {operand.shape}" if operand.shape else "scalar"
+    described = f"{'an' if operand.dtype[0] == 'i' else 'a'} {operand.dtype} {kind}"
+    code = _source_of(site, operand)
+    return f"`{code}`, {described}" if code else described
+
+
+def _written_cast(site: Site, operand: Operand, dtype: str, cast: str) -> str:
+    code = _source_of(site, operand)
+    if code is None:
+        return f"`{cast.format('', dtype)}` on the {operand.dtype} operand"
+    is_numpy_scalar = not operand.shape and code.startswith(("np.", "numpy."))
+    return f"`float({code})`" if is_numpy_scalar else f"`{cast.format(code, dtype)}`"
 
 
 def _source_of(site: Site, operand: Operand) -> str | None:
     """The operand as it is written, if the operation is a binary operator."""
     if not site.frames or operand.position not in (0, 1):
         return None
-    frame = site.frames[0]
-    first, last, start, end = frame.span
-    if first is None or last is None:
-        return None
-    lines = [line.encode() for line in linecache.getlines(frame.code.co_filename)[first - 1 : last]]
-    if not lines:
-        return None
-    lines[-1] = lines[-1][:end]
-    text = " ".join(b"".join(lines)[start:].decode().split())
-    try:
-        node = ast.parse(text).body[0]
-    except (SyntaxError, IndexError):
-        return None
-    match node:
+    match site.frames[0].syntax:
         case (
             ast.Expr(ast.BinOp(left, _, right))
             | ast.Expr(ast.Compare(left, _, [right]))

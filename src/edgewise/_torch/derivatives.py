@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -23,7 +22,6 @@ from edgewise._backend import (
     Vector,
     lay_out,
     narrowest,
-    total_size,
 )
 from edgewise._call import Call, place_name
 from edgewise._location import Location
@@ -31,6 +29,7 @@ from edgewise._torch import sources
 from edgewise._torch.arguments import FlatCall, is_plain
 from edgewise._torch.modes import dtype_name, uncompiled
 from edgewise._torch.shadow import Widen, wider_dtypes
+from edgewise._torch.vectors import cotangent_for, tensor_like, to_vector
 from edgewise._torch.world import World
 
 # With no argument, it reads what its input tensors hold at the moment.
@@ -69,7 +68,7 @@ def subject(call: Call, mode: Mode) -> Iterator[Subject]:
             ),
         )
         runs = (flat.first, flat.second)
-        first, second = (_to_vector([run[i][1] for i in kept if i < len(run)]) for run in runs)
+        first, second = (to_vector([run[i][1] for i in kept if i < len(run)]) for run in runs)
         checked.results = first, second
         checked.unchecked, checked.notes = flat.unchecked, flat.notes
         flat.first = flat.second = []
@@ -93,7 +92,7 @@ class _Subject:
         self.world, self.flat, self.mode, self.function = world, flat, mode, function
         self.tensors, self.inputs, self.outputs = tensors, inputs, outputs
         self.is_nested_forward = is_nested_forward
-        self.x = _to_vector(tensors)
+        self.x = to_vector(tensors)
         self.is_on_cpu = all(tensor.is_cpu for tensor in tensors)
         self.unchecked: list[Unchecked] = []
         self.notes: list[str] = []
@@ -110,7 +109,8 @@ class _Subject:
         with self.native.running(self.x):
             like = self.function() if is_reverse else self.tensors
             seeds = [
-                _like(t, leaf, seed).requires_grad_() for t, leaf in zip(like, seeded, strict=True)
+                tensor_like(t, leaf, seed).requires_grad_()
+                for t, leaf in zip(like, seeded, strict=True)
             ]
 
         def gradient() -> list[Tensor]:
@@ -177,14 +177,14 @@ class _Program:
     def value(self, x: Vector) -> Vector:
         with self.running(x, copy=False):
             results = self._kept(self.subject.function())
-        return _to_vector(results, copy=False)
+        return to_vector(results, copy=False)
 
     def vjp(self, x: Vector, cotangent: Vector, strided: bool) -> Vector:
         subject = self.subject
         with self.running(x):
             results = subject.function()
             pairs = zip(results, subject.outputs, strict=True)
-            seeds = [_seed(result, leaf, cotangent, strided) for result, leaf in pairs]
+            seeds = [cotangent_for(result, leaf, cotangent, strided) for result, leaf in pairs]
             try:
                 gradients = self._kept(_gradients(results, subject.tensors, seeds))
             except RuntimeError as error:
@@ -194,26 +194,26 @@ class _Program:
                         "Call .contiguous() on it in backward."
                     )
                 raise
-        return _to_vector(gradients, copy=False)
+        return to_vector(gradients, copy=False)
 
     def jvp(self, x: Vector, tangent: Vector) -> Vector:
         subject = self.subject
         with self.running(x):
             pairs = zip(subject.tensors, subject.inputs, strict=True)
-            seeds = [_like(tensor, leaf, tangent) for tensor, leaf in pairs]
+            seeds = [tensor_like(tensor, leaf, tangent) for tensor, leaf in pairs]
             if subject.is_nested_forward:
                 primals = [tensor.detach() for tensor in subject.tensors]
                 tangents = _nestable_jvp(subject.function, primals, seeds)
             else:
                 tangents = _jvp(subject.function, subject.tensors, seeds)
-        return _to_vector(tangents)
+        return to_vector(tangents)
 
     @contextmanager
     def running(self, x: Vector, copy: bool = True) -> Iterator[None]:
         subject, world = self.subject, self.subject.world
         wider = wider_dtypes(self.precision) if self.widens else {}
         data = [
-            (t, _like(t, leaf, x, wider.get(t.dtype), copy or world.is_written(t)))
+            (t, tensor_like(t, leaf, x, wider.get(t.dtype), copy or world.is_written(t)))
             for t, leaf in zip(subject.tensors, subject.inputs, strict=True)
         ]
         with ExitStack() as stack:
@@ -273,34 +273,3 @@ def _nestable_jvp(
     function: FlatFunction, inputs: Sequence[Tensor], seeds: Sequence[Tensor]
 ) -> list[Tensor]:
     return list(torch.func.jvp(function, (list(inputs),), (list(seeds),))[1])
-
-
-def _like(
-    tensor: Tensor, leaf: Leaf, vector: Vector, dtype: torch.dtype | None = None, copy: bool = True
-) -> Tensor:
-    """A leaf's part of `vector`, with the device, dtype and memory layout of `tensor`."""
-    source, dtype = torch.from_numpy(leaf.view(vector)), dtype or tensor.dtype
-    if tensor.is_contiguous() or torch._debug_has_internal_overlap(tensor) == 1:
-        return source.to(tensor.device, dtype, copy=copy)
-    layout = torch.empty_strided(leaf.shape, tensor.stride(), dtype=dtype, device=tensor.device)
-    return layout.copy_(source)
-
-
-def _seed(result: Tensor, leaf: Leaf, cotangent: Vector, strided: bool) -> Tensor:
-    source = torch.from_numpy(leaf.view(cotangent))
-    if not strided or not leaf.shape:
-        return source.to(result.device, result.dtype, copy=True)
-    if len(leaf.shape) == 1:
-        return result.detach().new_zeros(len(result), 2)[:, 0].copy_(source)
-    backwards = tuple(reversed(range(len(leaf.shape))))
-    return result.detach().new_empty(leaf.shape[::-1]).permute(backwards).copy_(source)
-
-
-def _to_vector(tensors: Sequence[Tensor], copy: bool = True) -> Vector:
-    leaves = lay_out((None, "", t.shape, dtype_name(t.dtype)) for t in tensors)
-    if not copy and len(tensors) == 1 and tensors[0].dtype == torch.float64:
-        return np.ascontiguousarray(tensors[0].numpy(force=True)).reshape(-1)
-    vector = np.empty(total_size(leaves))
-    for tensor, leaf in zip(tensors, leaves, strict=True):
-        torch.from_numpy(leaf.view(vector)).copy_(tensor.detach())
-    return vector

@@ -215,7 +215,8 @@ def _is_whole(value: Any) -> bool:
 
 
 def _has_memory(tensor: Tensor) -> bool:
-    return torch._C._has_storage(tensor) and not tensor.is_meta and not tensor.is_nested
+    is_special = tensor.is_meta or tensor.is_nested or tensor._is_zerotensor()
+    return torch._C._has_storage(tensor) and not is_special
 
 
 def is_floating(item: Any) -> bool:
@@ -229,7 +230,8 @@ def is_finite(item: Any) -> bool:
         return True
     if not isinstance(item, Tensor):
         return bool(np.isfinite(item).all())
-    if item.is_meta:
+    # Double backward makes tensors of zeros that have no memory behind them.
+    if item.is_meta or item._is_zerotensor():
         return True
     values = item.detach() if item.layout == torch.strided else item.detach().to_dense()
     values = values.float() if values.element_size() == 1 else values

@@ -52,5 +52,7 @@ def host(item: Any) -> NDArray[Any]:
     if not isinstance(item, Tensor):
         return np.asarray(item)
     dtype = torch.float32 if item.is_floating_point() and item.element_size() < 4 else item.dtype
+    if item._is_zerotensor():
+        return np.zeros(item.shape)
     # A copy, since memory that NumPy has seen can never be resized again.
     return item.detach().to_dense().to("cpu", dtype, copy=True).numpy(force=True)

@@ -59,7 +59,11 @@ class _Conversions(TorchFunctionMode):
         if func in _BACKWARDS:
             return self._backward(func, args, kwargs)
         result = func(*args, **kwargs)
-        if isinstance(result, Tensor) or func is Tensor.__setitem__:
+        if getattr(func, "__name__", "").startswith("_foreach_") and args:
+            for i, each in enumerate(result or args[0]):
+                own = tuple(arg[i] if isinstance(arg, list | tuple) else arg for arg in args)
+                self.found += self._conversion(func, own, kwargs, each)
+        elif isinstance(result, Tensor) or func is Tensor.__setitem__:
             self.found += self._conversion(func, args, kwargs, result)
         return result
 
@@ -153,6 +157,8 @@ def _reason(
     is_from_integer = not _is_inexact(tensor.dtype) and _is_inexact(after)
     if not others:
         return "integer" if is_from_integer else None
+    if is_stored and _is_inexact(tensor.dtype) and not _is_inexact(after):
+        return "store"
     if is_from_integer or after.to_real().itemsize > tensor.dtype.to_real().itemsize:
         widest = reduce(torch.promote_types, (other.dtype for other in others), tensor.dtype)
         return "mixed" if is_arithmetic or widest == after else None

@@ -201,7 +201,8 @@ def is_model(item: object) -> bool:
 
 
 def _storage_of(tensor: Tensor) -> int | None:
-    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
+    has_memory = torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+    return tensor.untyped_storage()._cdata if has_memory else None
 
 
 def _equal(first: UntypedStorage, second: UntypedStorage) -> bool:
