@@ -26,7 +26,7 @@ def test_a_right_rule_passes_and_one_percent_fails(fw, dtype, mode):
 @pytest.mark.parametrize("dtype", ["complex64", "complex128"])
 def test_complex_functions_that_are_not_holomorphic(fw, dtype, mode):
     z = fw.array(normal(5) + 1j * normal(5, seed=1), dtype)
-    assert check(lambda z: (z * z.conj().real, abs(z)), z, mode=mode, order=2).verdict == "ok"
+    assert check(lambda z: (z * z * z.conj(), abs(z)), z, mode=mode, order=2).verdict == "ok"
     (mismatch,) = check(lambda z: z.real + 1j * fw.stop(z.imag), z, mode=mode).mismatches
     assert (mismatch.part, mismatch.claimed) == ("imag", 0)
     assert mismatch.measured == pytest.approx(1)

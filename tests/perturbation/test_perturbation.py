@@ -71,7 +71,7 @@ def in_a_rule(x, squared):
 
 WRAPPERS = {
     "jitted": jax.jit(ratio, donate_argnums=0),
-    "nested jit": lambda x, s: 1 + jax.jit(jax.jit(ratio))(x, s),
+    "nested jit": lambda x, s: -jax.jit(jax.jit(ratio))(x, s),
     "scan": lambda x, s: jax.lax.map(lambda row: ratio(*row), (x.reshape(4, 64), s.reshape(4, 64))),
     "while": lambda x, s: jax.lax.while_loop(
         lambda c: c[0] < 1, lambda c: (c[0] + 1, ratio(x, c[1])), (0, s)
@@ -245,10 +245,9 @@ def test_a_torch_module_with_dropout_and_a_buffer():
 
 
 def test_a_torch_function_that_varies():
-    counter = itertools.count()
-    fn = torch.compile(
-        lambda x: x + torch.compiler.disable(lambda: next(counter))(), backend="eager"
-    )
+    calls = []
+    count = torch.compiler.disable(lambda: calls.append(1) or len(calls))
+    fn = torch.compile(lambda x: x + count(), backend="eager")
     assert find_perturbation(fn, torch.ones(2)).changed is None
 
 

@@ -217,11 +217,9 @@ def _candidates(
 
 def _names_a_dtype(op: Op) -> bool:
     """A jaxpr does not show it for a call that joins arrays, so this reads the source."""
-    match (
-        op.users_frames[0].syntax
-        if op.users_frames and op.name in ("concatenate", "stack")
-        else None
-    ):
+    if op.name not in ("concatenate", "stack") or not op.users_frames:
+        return False
+    match op.users_frames[0].syntax:
         case ast.Expr(ast.Call(function, args, keywords)):
             is_positional = len(args) > 1 and ast.unparse(function).endswith("array")
             return is_positional or any(keyword.arg == "dtype" for keyword in keywords)
