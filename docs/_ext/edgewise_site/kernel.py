@@ -13,6 +13,7 @@ def main(device_name: str, *kernel_arguments: str) -> None:
     app = IPKernelApp.instance()
     # At the default log level, each page would warn that its loopback connection is not encrypted.
     app.initialize([*kernel_arguments, "--log-level=ERROR", "--HistoryManager.enabled=False"])
+    assert app.shell is not None
     # Not sooner: the kernel adds filters of its own, and on some Pythons it warns as it starts.
     app.shell.events.register("pre_run_cell", lambda _: strict_warnings.enable())
     app.start()
