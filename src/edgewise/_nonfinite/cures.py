@@ -23,6 +23,9 @@ def cure(birth: Birth, phase: str) -> str:
         )
     reason = _reason(birth, op, sizes)
     if phase == "backward" and not birth.is_backward:
+        if 0 in sizes:
+            # JAX computes a slope during the forward pass, so the operation may be part of one.
+            reason += " The slope of a root or a norm at zero does this: add an epsilon inside it."
         return f"The loss is finite, but its gradient uses this value. {reason} {_SECOND_WHERE}"
     return reason
 
