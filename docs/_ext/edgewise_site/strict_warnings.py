@@ -1,5 +1,6 @@
 """Warnings are errors in pages, examples, doctests and tests, apart from those listed here."""
 
+import logging
 import warnings
 
 # The start of the message, the category and the module that warns. The patterns may not contain
@@ -17,6 +18,8 @@ TOLERATED: list[tuple[str, type[Warning], str]] = [
 
 
 def enable() -> None:
+    # A CUDA build of PyTorch logs to stderr when it compiles on a machine with no GPU.
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
     warnings.simplefilter("error")
     for message, category, module in TOLERATED:
         warnings.filterwarnings("ignore", message, category, module)
