@@ -1,6 +1,7 @@
 """Checks on the real site's sources that its build does not make."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -24,7 +25,8 @@ def test_an_example_runs_alone_when_copied(path, tmp_path):
         text=True,
     )
     assert result.returncode == 0, result.stderr
-    assert len(result.stdout.splitlines()) >= path.read_text().count("\nclaim(") > 0
+    claims = re.findall(r"^(?:ew\.)?claim\(", path.read_text(), re.MULTILINE)
+    assert len(result.stdout.splitlines()) >= len(claims) > 0
 
 
 @pytest.mark.parametrize("name", MUTANTS)
