@@ -1,11 +1,13 @@
 """Reads the source of the call that made a claim, to show the check and what it saw."""
 
 import ast
+import dis
 import inspect
-import linecache
 import textwrap
 from dataclasses import dataclass
 from types import FrameType
+
+from edgewise._location import source_of
 
 
 @dataclass(frozen=True)
@@ -46,13 +48,5 @@ class CallSite:
 def call_site() -> CallSite:
     """Where the function that calls this one was itself called."""
     caller = inspect.stack(context=0)[2]
-    span = caller.positions
-    lines = linecache.getlines(caller.filename, caller.frame.f_globals)
-    source = ""
-    if span and span.lineno and span.end_lineno and span.col_offset is not None:
-        # Columns count bytes of UTF-8.
-        spanned = [line.encode() for line in lines[span.lineno - 1 : span.end_lineno]]
-        if spanned:
-            spanned[-1] = spanned[-1][: span.end_col_offset]
-            source = b"".join(spanned)[span.col_offset :].decode()
+    source = source_of(caller.filename, caller.positions or dis.Positions(), caller.frame.f_globals)
     return CallSite(caller.frame, caller.lineno, source)

@@ -8,6 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
+
+# The first and last line, and the first and last column.
+Span = tuple[int | None, int | None, int | None, int | None]
 
 _LIBRARIES = ("jax", "jaxlib", "torch", "numpy", "edgewise")
 _INSTALLED = re.compile(r".*[\\/](?:site|dist)-packages[\\/]")
@@ -36,6 +40,18 @@ def is_users(filename: str) -> bool:
     if any(map(path.is_relative_to, _library_folders())) or filename.startswith("<frozen"):
         return False
     return is_installed(filename) or not path.is_relative_to(_standard_library())
+
+
+def source_of(filename: str, span: Span, module_globals: dict[str, Any] | None = None) -> str:
+    """The text of an expression, or nothing where Python keeps no source."""
+    first, last, start, end = span
+    lines = linecache.getlines(filename, module_globals)[first - 1 : last] if first else []
+    if not lines or start is None:
+        return ""
+    # Columns count bytes of UTF-8.
+    spanned = [line.encode() for line in lines]
+    spanned[-1] = spanned[-1][:end]
+    return b"".join(spanned)[start:].decode()
 
 
 def is_installed(filename: str) -> bool:

@@ -1,7 +1,6 @@
 """Call stacks, kept raw while a program runs and turned into lines only for a finding."""
 
 import ast
-import linecache
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -11,9 +10,7 @@ from itertools import islice
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from edgewise._location import Location, is_users
-
-Span = tuple[int | None, int | None, int | None, int | None]
+from edgewise._location import Location, Span, is_users, source_of
 
 
 class Frame(NamedTuple):
@@ -23,20 +20,15 @@ class Frame(NamedTuple):
 
     @property
     def span(self) -> Span:
-        """The first and last line and column of the expression that is being evaluated."""
+        """Of the expression that is being evaluated."""
         return _span(self.code, self.code.co_filename, self.offset)
 
     @property
     def syntax(self) -> ast.stmt | None:
         """That expression, where its source can be read."""
-        first, last, start, end = self.span
-        lines = linecache.getlines(self.code.co_filename)[first - 1 : last] if first else []
-        if not lines:
+        text = source_of(self.code.co_filename, self.span)
+        if not text:
             return None
-        # Columns count bytes of UTF-8.
-        spanned = [line.encode() for line in lines]
-        spanned[-1] = spanned[-1][:end]
-        text = b"".join(spanned)[start:].decode()
         for candidate in (f"({text}\n)", text):
             with suppress(SyntaxError, IndexError):
                 return ast.parse(candidate).body[0]

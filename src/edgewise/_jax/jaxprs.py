@@ -48,10 +48,15 @@ def equations(jaxpr: AnyJaxpr) -> Iterator[JaxprEqn]:
 
 def rewritten(jaxpr: AnyJaxpr, change: Callable[[JaxprEqn], JaxprEqn]) -> AnyJaxpr:
     """`jaxpr` with every equation, at any depth, passed through `change`."""
-    body, consts = opened(jaxpr)
     changed = [
         change(eqn.replace(params=map_jaxprs(lambda inner: rewritten(inner, change), eqn.params)))
-        for eqn in body.eqns
+        for eqn in opened(jaxpr)[0].eqns
     ]
-    body = body.replace(eqns=changed)
-    return body if body.__class__ is jaxpr.__class__ else ClosedJaxpr(body, consts)
+    return replaced(jaxpr, eqns=changed)
+
+
+def replaced(jaxpr: AnyJaxpr, **fields: Any) -> AnyJaxpr:
+    """`jaxpr` with other fields in its body, and still open or closed as it was."""
+    body, consts = opened(jaxpr)
+    body = body.replace(**fields)
+    return body if type(body) is type(jaxpr) else ClosedJaxpr(body, consts)

@@ -8,7 +8,9 @@ import jax
 
 from edgewise._call import Call, place_name, result_name
 from edgewise._jax.arguments import Arguments, is_inexact, named_leaves
-from edgewise._jax.follower import Follower, Value, dtype_of, host, is_finite, is_floating
+from edgewise._jax.arrays import dtype_of, host, is_finite, is_floating
+from edgewise._jax.evaluator import Value
+from edgewise._jax.follower import Follower
 from edgewise._jax.walk import traced
 from edgewise._nonfinite.loss import Grad, pick_loss
 from edgewise._nonfinite.tracker import (

@@ -16,7 +16,8 @@ from edgewise._backend import Unchecked
 from edgewise._call import Call, result_name
 from edgewise._jax import prints
 from edgewise._jax.arguments import Arguments, named_leaves
-from edgewise._jax.follower import Follower, Value
+from edgewise._jax.arrays import host
+from edgewise._jax.evaluator import Evaluator, Value
 from edgewise._jax.jaxprs import AnyJaxpr, map_jaxprs
 from edgewise._jax.walk import Op, eagerly
 from edgewise._location import Location
@@ -127,8 +128,7 @@ class _Variants:
         jaxpr = prints.keeping(lambda _: False, self.trace.jaxpr)
         inputs = [Value(jax.numpy.asarray(array)) for array in self.trace.inputs]
         try:
-            with np.errstate(all="ignore"):
-                results = Follower(self.arguments).run(jaxpr, inputs)
+            results = Evaluator().run(jaxpr, inputs)
         finally:
             self.arguments.restore()
         return dict(zip(self.trace.names, (_output(r.array) for r in results), strict=True))
@@ -173,6 +173,5 @@ def _statement(op: Op) -> Statement:
 
 def _output(array: Any) -> Output:
     is_key = jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key)
-    values = np.asarray(jax.random.key_data(array) if is_key else array)
-    is_narrow = jax.numpy.issubdtype(values.dtype, np.floating) and values.itemsize < 4
-    return Output(values.astype(np.float32) if is_narrow else values, str(values.dtype))
+    values = jax.random.key_data(array) if is_key else array
+    return Output(host(values), str(values.dtype))

@@ -5,9 +5,9 @@ from functools import cache
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, primitives
+from jax.extend.core import primitives
 
-from edgewise._jax.jaxprs import PRINTS, AnyJaxpr, inner_jaxprs, map_jaxprs, opened
+from edgewise._jax.jaxprs import PRINTS, AnyJaxpr, inner_jaxprs, map_jaxprs, opened, replaced
 from edgewise._jax.walk import Op
 
 
@@ -29,7 +29,7 @@ def statements(jaxpr: AnyJaxpr, parent: Op | None = None) -> Iterator[Op]:
 
 def keeping(is_kept: Callable[[Op], bool], jaxpr: AnyJaxpr, parent: Op | None = None) -> AnyJaxpr:
     """`jaxpr` with only some statements. Those still get their operands, but do nothing."""
-    body, consts = opened(jaxpr)
+    body, _ = opened(jaxpr)
     equations = []
     for equation in body.eqns:
         op = Op.of(equation, parent)
@@ -39,8 +39,7 @@ def keeping(is_kept: Callable[[Op], bool], jaxpr: AnyJaxpr, parent: Op | None = 
         params = map_jaxprs(lambda inner, op=op: keeping(is_kept, inner, op), op.params)  # type: ignore[misc]
         effects = _effects(equation.effects, inner_jaxprs(params))
         equations.append(equation.replace(params=params, effects=effects))
-    body = body.replace(eqns=equations, effects=_effects(body.effects, equations))
-    return body if type(body) is type(jaxpr) else ClosedJaxpr(body, consts)
+    return replaced(jaxpr, eqns=equations, effects=_effects(body.effects, equations))
 
 
 def _effects(before: Any, parts: list[Any]) -> Any:

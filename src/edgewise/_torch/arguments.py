@@ -12,7 +12,7 @@ from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tre
 from edgewise._backend import PRECISIONS, Unchecked
 from edgewise._call import Call, place_name
 from edgewise._state import reachable
-from edgewise._torch.modes import dtype_name
+from edgewise._torch.arrays import dtype_name
 from edgewise._torch.sources import graph_leaves
 from edgewise._torch.world import World, short_path
 

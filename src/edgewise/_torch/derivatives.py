@@ -27,7 +27,8 @@ from edgewise._call import Call, place_name
 from edgewise._location import Location
 from edgewise._torch import sources
 from edgewise._torch.arguments import FlatCall, is_plain
-from edgewise._torch.modes import dtype_name, uncompiled
+from edgewise._torch.arrays import dtype_name
+from edgewise._torch.modes import uncompiled
 from edgewise._torch.shadow import Widen, wider_dtypes
 from edgewise._torch.vectors import cotangent_for, tensor_like, to_vector
 from edgewise._torch.world import World

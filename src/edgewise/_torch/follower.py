@@ -1,6 +1,5 @@
 """The dispatch mode that keeps a label on each NaN and infinity, by the memory that it lies in."""
 
-import cmath
 import weakref
 from collections.abc import Sequence
 from functools import cache, partial
@@ -15,7 +14,8 @@ from torch.utils._pytree import tree_flatten
 from edgewise._call import Call
 from edgewise._nonfinite.tracker import BORN_HERE, Array, Labels, Mask, Step, Tracker, is_same_array
 from edgewise._stack import live_frames
-from edgewise._torch.modes import EagerDispatchMode, dtype_name, host, tensors_in
+from edgewise._torch.arrays import dtype_of, host, is_finite, is_floating, tensors_in
+from edgewise._torch.modes import EagerDispatchMode
 from edgewise._torch.walk import Sites
 from edgewise._torch.world import short_path
 
@@ -217,27 +217,3 @@ def _is_whole(value: Any) -> bool:
 def _has_memory(tensor: Tensor) -> bool:
     is_special = tensor.is_meta or tensor.is_nested or tensor._is_zerotensor()
     return torch._C._has_storage(tensor) and not is_special
-
-
-def is_floating(item: Any) -> bool:
-    if isinstance(item, Tensor):
-        return item.is_floating_point() or item.is_complex()
-    return item.dtype.kind in "fc" if isinstance(item, np.ndarray) else isinstance(item, float)
-
-
-def is_finite(item: Any) -> bool:
-    if not is_floating(item):
-        return True
-    if not isinstance(item, Tensor):
-        return bool(np.isfinite(item).all())
-    # Double backward makes tensors of zeros that have no memory behind them.
-    if item.is_meta or item._is_zerotensor():
-        return True
-    values = item.detach() if item.layout == torch.strided else item.detach().to_dense()
-    values = values.float() if values.element_size() == 1 else values
-    # A sum is several times faster than isfinite, but can itself overflow.
-    return cmath.isfinite(values.sum().item()) or bool(values.isfinite().all())
-
-
-def dtype_of(item: Any) -> str:
-    return dtype_name(item.dtype) if hasattr(item, "dtype") else "float64"

@@ -11,8 +11,9 @@ from edgewise._call import Call, place_name, result_name
 from edgewise._nonfinite.loss import Grad, pick_loss
 from edgewise._nonfinite.tracker import BORN_HERE, Labels, Result, Tracker
 from edgewise._torch.arguments import invoke, named_leaves, stand_ins
-from edgewise._torch.follower import Follower, dtype_of, is_finite, is_floating
-from edgewise._torch.modes import host, uncompiled
+from edgewise._torch.arrays import dtype_of, host, is_finite, is_floating
+from edgewise._torch.follower import Follower
+from edgewise._torch.modes import uncompiled
 from edgewise._torch.sources import graph_leaves
 from edgewise._torch.world import World, protected, short_path, state_after
 

@@ -17,7 +17,8 @@ from edgewise._perturbation.report import Statement
 from edgewise._perturbation.variants import Compiled, Output, Outputs, Variants
 from edgewise._torch import prints
 from edgewise._torch.arguments import invoke, named_leaves, stand_ins
-from edgewise._torch.modes import dtype_name, host, uncompiled
+from edgewise._torch.arrays import dtype_name, host
+from edgewise._torch.modes import uncompiled
 from edgewise._torch.world import protected, state_after
 
 

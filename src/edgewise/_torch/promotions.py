@@ -16,7 +16,8 @@ from edgewise._backend import Unchecked
 from edgewise._call import Call
 from edgewise._promotions.conversion import Conversion, Operand, Reason
 from edgewise._torch.arguments import invoke, stand_ins
-from edgewise._torch.modes import dtype_name, tensors_in, uncompiled
+from edgewise._torch.arrays import dtype_name, tensors_in
+from edgewise._torch.modes import uncompiled
 from edgewise._torch.sources import graph_nodes
 from edgewise._torch.walk import Sites
 from edgewise._torch.world import protected

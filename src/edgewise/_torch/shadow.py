@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from edgewise._backend import PRECISIONS, Precision
-from edgewise._torch.modes import EagerDispatchMode, tensors_in
+from edgewise._torch.arrays import tensors_in
+from edgewise._torch.modes import EagerDispatchMode
 from edgewise._torch.world import Draw
 
 aten = torch.ops.aten

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from edgewise._backend import Leaf, Vector, lay_out, total_size
-from edgewise._torch.modes import dtype_name
+from edgewise._torch.arrays import dtype_name
 
 
 def tensor_like(

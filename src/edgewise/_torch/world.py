@@ -11,7 +11,8 @@ from torch import Tensor, UntypedStorage
 from torch.nn.parameter import is_lazy
 
 from edgewise._call import Call, place_name
-from edgewise._torch.modes import EagerDispatchMode, dtype_name, tensors_in, uncompiled
+from edgewise._torch.arrays import dtype_name, tensors_in
+from edgewise._torch.modes import EagerDispatchMode, uncompiled
 
 # An op and the shape of its result.
 Draw = tuple[Any, torch.Size]
