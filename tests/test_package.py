@@ -3,16 +3,18 @@ import sys
 
 import pytest
 
+import edgewise
+
 
 def run_python(code, pytestconfig):
     source = pytestconfig.rootpath / "src"
     return subprocess.run([sys.executable, "-c", code], cwd=source, capture_output=True, text=True)
 
 
-def test_claims_need_no_framework_and_no_site_tools(pytestconfig):
+def test_claims_load_nothing_heavy(pytestconfig):
     code = (
         "import sys, edgewise; edgewise.claim('Ran.', True, device='cpu');"
-        "print(sorted({'jax', 'torch', 'sphinx', 'IPython'} & set(sys.modules)))"
+        "print(sorted({'jax', 'torch', 'numpy', 'sphinx', 'IPython'} & set(sys.modules)))"
     )
     assert run_python(code, pytestconfig).stdout == "Ran.\n[]\n"
 
@@ -22,3 +24,10 @@ def test_recipes_need_only_their_own_framework(pytestconfig, present, absent):
     code = f"import sys; sys.modules['{absent}'] = None; import edgewise.recipes.{present}"
     result = run_python(code, pytestconfig)
     assert result.returncode == 0, result.stderr
+
+
+def test_every_public_name_can_be_had_and_no_other():
+    assert [getattr(edgewise, name).__name__ for name in edgewise.__all__] == edgewise.__all__
+    assert set(edgewise.__all__) <= set(dir(edgewise))
+    with pytest.raises(AttributeError, match="'check_grads'"):
+        edgewise.check_grads  # noqa: B018

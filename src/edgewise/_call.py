@@ -67,6 +67,10 @@ class Call:
 
         return Snapshot(owned())
 
+    @property
+    def _came(self) -> str:
+        return ", ".join(map(_summary, self.args)) or "no arguments"
+
     def require_inputs(self, argnums_found: Sequence[int | None], expected: str) -> None:
         """Refuse a call with nothing to differentiate."""
         for argnum in self.argnums or ():
@@ -76,8 +80,7 @@ class Call:
                     f"expected {expected}, got {_summary(self.args[argnum])}"
                 )
         if not argnums_found:
-            came = ", ".join(map(_summary, self.args)) or "no arguments"
-            raise ValueError(f"nothing to differentiate: expected {expected}, got {came}")
+            raise ValueError(f"nothing to differentiate: expected {expected}, got {self._came}")
 
     def backend(self, framework: str | None) -> ModuleType:
         if framework is None:
@@ -86,7 +89,7 @@ class Call:
             raise ValueError(f"framework must be 'jax', 'torch' or None, got {framework!r}")
         elif find_spec(framework) is None:
             raise ModuleNotFoundError(
-                f"framework={framework!r} needs {framework}: install edgewise's [{framework}] extra"
+                f"framework={framework!r} needs {framework}: install edgewise[{framework}]"
             )
         return import_module(f"edgewise._{framework}")
 
@@ -109,9 +112,13 @@ class Call:
                 )
             if found:
                 return next(iter(found))
-        came = ", ".join(map(_summary, self.args)) or "no arguments"
+        if not any(map(find_spec, _FRAMEWORKS)):
+            raise TypeError(
+                "expected a JAX array or a PyTorch tensor, but neither framework is installed: "
+                "install edgewise[jax] or edgewise[torch]"
+            )
         raise TypeError(
-            f"expected a JAX array or a PyTorch tensor among the arguments, got {came}; "
+            f"expected a JAX array or a PyTorch tensor among the arguments, got {self._came}; "
             "convert them, or pass framework='jax' or framework='torch'"
         )
 

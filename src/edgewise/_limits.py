@@ -39,15 +39,26 @@ def limits(
     return found
 
 
+def devices_of(item: object) -> set[str]:
+    """Where an array of either framework lives; nothing for any other object."""
+    jax, torch = sys.modules.get("jax"), sys.modules.get("torch")
+    if torch and isinstance(item, torch.Tensor):
+        return {item.device.type.replace("cuda", "gpu")}
+    if jax and isinstance(item, jax.Array) and not isinstance(item, jax.core.Tracer):
+        return {place.platform for place in item.sharding.device_set}
+    return set()
+
+
+def default_devices() -> set[str]:
+    """Where the frameworks that have been imported put a new array."""
+    makers = filter(None, map(sys.modules.get, ["jax.numpy", "torch"]))
+    return {place for maker in makers for place in devices_of(maker.zeros(()))}
+
+
 def _device_limit(device: str) -> Limit:
     if device not in DEVICES:
         raise ValueError(f"device must be one of {DEVICES}, got {device!r}")
-    in_use = set()
-    if jax := sys.modules.get("jax"):
-        in_use |= {place.platform for place in jax.numpy.zeros(()).devices()}
-    if torch := sys.modules.get("torch"):
-        in_use.add(torch.zeros(()).device.type.replace("cuda", "gpu"))
-    here = " and ".join(sorted(in_use)) or "cpu"
+    here = " and ".join(sorted(default_devices())) or "cpu"
     return Limit(f"a {device.upper()}", f"this ran on the {here.upper()}", here == device)
 
 

@@ -107,7 +107,7 @@ def _raising(expected: type[Exception], match: str, site: CallSite) -> Iterator[
     except Exception as error:
         if not _matches(error, expected, match):
             raise _false(text, site, site.source, [repr(error)]) from error
-        _Claim(text, site.lineno, site.source, quote=_opening(str(error))).show()
+        _show_quoting(text, site, error)
     else:
         raise _false(text, site, site.source, ["nothing was raised"])
 
@@ -124,17 +124,18 @@ def _warning(expected: type[Warning], match: str, site: CallSite) -> Iterator[No
     for other in caught:
         if other not in matching:
             warnings.warn_explicit(other.message, other.category, other.filename, other.lineno)
-    _Claim(text, site.lineno, site.source, quote=_opening(str(matching[0].message))).show()
+    _show_quoting(text, site, matching[0].message)
 
 
 def _matches(event: object, expected: type[Exception], match: str) -> bool:
     return isinstance(event, expected) and re.search(match, str(event)) is not None
 
 
-def _opening(message: str) -> str:
-    whole = message.strip()
+def _show_quoting(text: str, site: CallSite, event: object) -> None:
+    whole = str(event).strip()
     start = "\n".join(whole.splitlines()[:_QUOTED_LINES])[:_QUOTED_WIDTH]
-    return start if start == whole else f"{start} …"
+    quote = start if start == whole else f"{start} …"
+    _Claim(text, site.lineno, site.source, check=site.source, quote=quote).show()
 
 
 def _as_boolean(value: Any) -> bool:
@@ -176,10 +177,11 @@ class _Claim:
     def as_html(self) -> str:
         label = f"checked with {self.limits}" if self.limits else "checked"
         label = f"not run: {self.reason}" if self.reason else label
-        parts = [f"<p>{inline_html(self.text)}</p>"]
+        summary = f"<summary>{html.escape(label)}</summary>"
+        parts = [
+            f"<p>{inline_html(self.text)}</p>",
+            f"<details>{summary}<pre>{html.escape(self.check)}</pre></details>",
+        ]
         if self.quote:
             parts.append(f"<samp>{html.escape(self.quote)}</samp>")
-        else:
-            summary = f"<summary>{html.escape(label)}</summary>"
-            parts.append(f"<details>{summary}<pre>{html.escape(self.check)}</pre></details>")
         return f'<div class="claim claim-{self.status.replace(" ", "-")}">{" ".join(parts)}</div>'

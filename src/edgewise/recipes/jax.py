@@ -4,11 +4,14 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-import optax
-from jax import Array
-from jax.typing import ArrayLike
+try:
+    import jax
+    import jax.numpy as jnp
+    import optax
+    from jax import Array
+    from jax.typing import ArrayLike
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(f"{error}: install edgewise[jax]", name=error.name) from None
 
 __all__ = ["batch_norm", "clip", "linear", "map_by_name", "scale_by_distance_over_gradients"]
 

@@ -2,9 +2,12 @@
 
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.nn import functional
+try:
+    import torch
+    from torch import Tensor
+    from torch.nn import functional
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(f"{error}: install edgewise[torch]", name=error.name) from None
 
 __all__ = ["batch_norm", "clip", "linear"]
 
