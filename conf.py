@@ -1,5 +1,6 @@
 """Sphinx configuration. The settings that make the build a test are in edgewise_site."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -24,8 +25,14 @@ extensions = [
 exclude_patterns = ["_build", "_ext", "examples", "gallery/*.ipynb", "reference/results"]
 default_role = "code"
 
-myst_enable_extensions = ["colon_fence", "deflist", "dollarmath"]
+myst_enable_extensions = ["attrs_block", "colon_fence", "deflist", "dollarmath", "substitution"]
 myst_heading_anchors = 3
+# The publishing workflow knows where the repository and the site are.
+REPOSITORY = os.getenv("EDGEWISE_REPOSITORY", "file://localhost/path/to/your/clone")
+myst_substitutions = {
+    f"install_{extra}": f'```console\n$ pip install "edgewise[{extra}] @ git+{REPOSITORY}"\n```'
+    for extra in ("jax", "torch")
+}
 nb_execution_timeout = 300
 nb_merge_streams = True
 
@@ -46,15 +53,24 @@ autodoc_typehints = "none"
 napoleon_use_ivar = True
 
 html_theme = "pydata_sphinx_theme"
+html_baseurl = os.getenv("EDGEWISE_SITE_URL", "")
 html_title = "edgewise"
 html_static_path = ["docs/_static"]
 html_css_files = ["edgewise.css"]
 html_show_sourcelink = False
+html_domain_indices = False
 html_context = {"default_mode": "auto"}
 # Code needs the width more than a second table of contents does.
-html_sidebars: dict[str, list[str]] = {"index": [], "guides/*": [], "gallery/*": []}
-html_theme_options = {"navbar_align": "left", "footer_end": [], "footer_start": ["copyright"]}
+html_sidebars: dict[str, list[str]] = {"index": [], "install": [], "guides/*": [], "gallery/*": []}
+html_theme_options = {
+    "navbar_align": "left",
+    "footer_end": [],
+    "footer_start": ["copyright"],
+    "search_bar_text": "A symptom, or an error message",
+    "secondary_sidebar_items": {"**": ["page-toc"], "index": []},
+}
 
 copybutton_prompt_text = r">>> |\.\.\. |\$ "
 copybutton_prompt_is_regexp = True
+copybutton_line_continuation_character = "\\"
 copybutton_selector = "div.highlight pre:not(.output pre, .sphx-glr-script-out pre)"

@@ -1,10 +1,13 @@
 """Gives tests and doctests the same device and the same strictness as the pages."""
 
+import doctest
 import os
+from functools import partial
 
 import pytest
 
-from edgewise_site import device, strict_warnings
+from edgewise._call import Call
+from edgewise_site import device, placement, strict_warnings
 
 
 def pytest_addoption(parser):
@@ -21,3 +24,22 @@ def pytest_configure(config):
         raise pytest.UsageError(str(error)) from None
     for message, category, module in strict_warnings.TOLERATED:
         config.addinivalue_line("filterwarnings", f"ignore:{message}:{category.__name__}:{module}")
+
+
+@pytest.fixture(autouse=True)
+def arrays_are_on_the_device(request, monkeypatch):
+    """What a diagnostic is given, what a doctest leaves behind, and the defaults afterwards."""
+    require = partial(placement.require, request.config.getoption("--device"))
+    backend = Call.backend
+
+    def checked_backend(call, framework):
+        require({"arguments": [call.fn, call.args, call.kwargs]})
+        return backend(call, framework)
+
+    if not request.node.get_closest_marker("any_device"):
+        monkeypatch.setattr(Call, "backend", checked_backend)
+    if isinstance(request.node, pytest.DoctestItem):
+        request.node.dtest.globs["require_device"] = require
+        request.node.dtest.examples.append(doctest.Example("require_device(globals())", ""))
+    yield
+    require({})

@@ -10,6 +10,7 @@ import nox
 nox.needs_version = ">=2025.2.9"
 nox.options.default_venv_backend = "virtualenv"
 nox.options.reuse_existing_virtualenvs = True
+nox.options.error_on_missing_interpreters = True
 nox.options.sessions = ["lint", "tests", "docs"]
 
 PROJECT = nox.project.load_toml("pyproject.toml")
@@ -19,7 +20,8 @@ PARALLEL = ["--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"]
 
 def install(session: nox.Session, *groups: str) -> None:
     # Compiling all of PyTorch to bytecode takes longer than the rest of the install.
-    session.install("--no-compile", *nox.project.dependency_groups(PROJECT, *groups), "-e", ".")
+    options = ["--no-compile", *["--upgrade"] * ("newest" in groups)]
+    session.install(*options, *nox.project.dependency_groups(PROJECT, *groups), "-e", ".")
 
 
 def run_on_device(session: nox.Session, group: str, *command: str) -> None:
@@ -40,9 +42,15 @@ def require_gpu(session: nox.Session) -> None:
         session.error("--device gpu needs an NVIDIA GPU, and nvidia-smi lists none")
 
 
+def verify_stack(session: nox.Session, frameworks: str) -> None:
+    install(session, frameworks, "dev")
+    session.run("python", "-m", "pytest", *PARALLEL)
+    session.run("python", "tools/build_site.py", *session.posargs)
+
+
 @nox.session
 def docs(session: nox.Session) -> None:
-    """Run every doctest, page and example, and write the site. Takes --only and --device."""
+    """Run every doctest, page and example, and write the site. Takes --help."""
     run_on_device(session, "docs", "tools/build_site.py")
 
 
@@ -56,6 +64,32 @@ def tests(session: nox.Session) -> None:
 def doctests(session: nox.Session) -> None:
     """Run only the doctests. Takes --device and pytest's arguments."""
     run_on_device(session, "docs", "-m", "pytest", "src", "README.md")
+
+
+@nox.session
+def pinned(session: nox.Session) -> None:
+    """Run the tests, doctests and site on the pinned releases. Takes --record."""
+    verify_stack(session, "cpu")
+
+
+@nox.session(python="3.12")
+def newest(session: nox.Session) -> None:
+    """The same on the newest releases of JAX, optax and PyTorch."""
+    verify_stack(session, "newest")
+
+
+@nox.session(python="3.12", name="gpu-host")
+def gpu_host(session: nox.Session) -> None:
+    """The same on a CPU, with the releases that the offline GPU host has."""
+    verify_stack(session, "gpu-host")
+
+
+@nox.session
+def reader(session: nox.Session) -> None:
+    """Browse the built site in Chromium, install the package, and run every download."""
+    install(session, "cpu", "reader")
+    files = sorted(Path("tests/reader").glob("test_*.py"))
+    session.run("python", "-m", "pytest", *PARALLEL, *files, *session.posargs)
 
 
 @nox.session
@@ -97,6 +131,13 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
+
+
+@nox.session(venv_backend="micromamba|mamba|conda")
+def workflows(session: nox.Session) -> None:
+    """Run actionlint on the GitHub workflows. Needs micromamba, mamba or conda."""
+    session.conda_install("actionlint", "shellcheck", channel="conda-forge")
+    session.run("actionlint")
 
 
 @nox.session

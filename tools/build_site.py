@@ -11,13 +11,22 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "docs" / "_ext"))
 
-from edgewise_site import pages  # noqa: E402
+from edgewise_site import pages, records  # noqa: E402
 
 
 def parse_arguments(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
-    parser.add_argument(
+    extent = parser.add_mutually_exclusive_group()
+    extent.add_argument(
+        "--record",
+        metavar="FOLDER",
+        nargs="?",
+        type=Path,
+        const=ROOT / records.FOLDER,
+        help=f"save what held as a record, by default in {records.FOLDER}/",
+    )
+    extent.add_argument(
         "--only",
         metavar="NAME",
         choices=sorted(path.stem for path in pages.that_run(ROOT / "docs")),
@@ -31,6 +40,12 @@ def run_python(*arguments: str) -> None:
         sys.exit(status)
 
 
+def source_of(name: str) -> str:
+    """The file that Sphinx reads for the page or example `name`."""
+    path = next(path for path in pages.that_run(ROOT / "docs") if path.stem == name)
+    return str(path) if path.suffix == ".md" else f"docs/gallery/{name}.rst"
+
+
 def main() -> None:
     options = parse_arguments(sys.argv[1:])
     # A partial site never replaces the whole one.
@@ -42,14 +57,18 @@ def main() -> None:
         *("-m", "sphinx", "-W", "--fresh-env", "-c", ".", "-d", "docs/_build/doctrees"),
         *("-D", f"edgewise_device={options.device}", "-D", f"edgewise_only={options.only or ''}"),
         *("docs", str(site)),
+        # Every page is read, so that links are checked, but only this one is written.
+        *([source_of(options.only)] if options.only else []),
     )
-    record = site / "verification.json"
-    if not record.exists():
+    results = site / "verification.json"
+    if not results.exists():
         sys.exit("Sphinx stopped before it was done: the last example named above ended it.")
-    claims = json.loads(record.read_text(encoding="utf-8"))["runs"][0]["claims"]
-    statuses = Counter(claim["status"] for claim in claims)
+    run = json.loads(results.read_bytes())["runs"][0]
+    statuses = Counter(claim["status"] for claim in run["claims"])
     print(f"Claims that held: {statuses['held']}. Not run: {statuses['not run']}.")
-    print(f"Open {site / 'index.html'}")
+    if options.record:
+        print(f"Saved {records.save(run, options.record)}")
+    print(f"Open {site / (run['claims'][0]['page'] if options.only else 'index')}.html")
 
 
 if __name__ == "__main__":

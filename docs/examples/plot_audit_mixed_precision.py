@@ -63,6 +63,7 @@ def saved_mebibytes(model):
 mended = build(torch.bfloat16)
 narrow, wide = zip(saved_mebibytes(model), saved_mebibytes(mended), strict=True)
 
+# sphinx_gallery_alt_text = "Without the float32 tables, far less memory is saved."
 figure, axes = plt.subplots(figsize=(6, 4), layout="constrained")
 labels = ["float32 tables", "bfloat16 tables"]
 axes.bar(labels, narrow, label="in bfloat16")

@@ -53,6 +53,7 @@ ew.claim("The other 23 change nothing.", ew.find_perturbation(bins, *args, fewer
 
 compiled = jax.jit(bins, static_argnames="watched")
 runs = {"without it": frozenset(), "with it": frozenset({"amplitude"})}
+# sphinx_gallery_alt_text = "Counts of values in each bin, which differ with and without one print."
 figure, axes = plt.subplots(figsize=(6, 4), layout="constrained")
 for shift, (label, watched) in zip([-0.2, 0.2], runs.items(), strict=True):
     counts = np.bincount(np.asarray(compiled(*args, watched), int), minlength=7)

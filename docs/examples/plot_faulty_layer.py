@@ -50,6 +50,7 @@ report = ew.check_grad(loss, weights, activations, raise_exception=False)
 wrong = {m.path: abs(m.claimed / m.measured - 1) for m in report.mismatches}
 right = {array.path: array.resolution for array in report.checked}
 
+# sphinx_gallery_alt_text = "The first four layers have large errors, and the last two are right."
 figure, axes = plt.subplots(figsize=(6, 4), layout="constrained")
 axes.bar(wrong.keys(), wrong.values(), color="tab:red", label="wrong, by this much at one element")
 axes.bar(right.keys(), right.values(), color="tab:green", label="right, to within this")

@@ -65,6 +65,7 @@ def descend(points, _):
 
 end, path = jax.lax.scan(descend, start, length=300)
 
+# sphinx_gallery_alt_text = "Sixteen points move from a small cloud out to a circle."
 figure, axes = plt.subplots(figsize=(5, 4), layout="constrained")
 axes.plot(path[..., 0], path[..., 1], color="lightgray")
 axes.plot(*start.T, ".", label="start")

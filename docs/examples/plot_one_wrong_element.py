@@ -47,6 +47,7 @@ print(report)
 (builtin,) = torch.autograd.grad(x.tanh().sum(), x)
 
 nearby = range(place - 24, place + 1)
+# sphinx_gallery_alt_text = "The gradients match at every element but the last."
 figure, axes = plt.subplots(figsize=(6, 4), layout="constrained")
 axes.bar(nearby, builtin[nearby].tolist(), color="lightgray", label="built-in tanh")
 axes.plot(nearby, custom[nearby].tolist(), "o", label="blocked kernel")

@@ -31,6 +31,7 @@ jax.effects_barrier()
 
 winners = {"without the print": silent.argmax(axis=1), "with the print": printing.argmax(axis=1)}
 
+# sphinx_gallery_alt_text = "For many queries, the winner differs with and without the print."
 figure, axes = plt.subplots(figsize=(6, 4), layout="constrained")
 axes.vlines(range(len(lengths)), *winners.values(), color="lightgray")
 for marker, (label, winner) in zip("o.", winners.items(), strict=True):

@@ -49,6 +49,7 @@ compiled = jax.jit(train, static_argnames="log")
 silent, logged = compiled(start, log=False), compiled(start, log=True)
 jax.effects_barrier()
 
+# sphinx_gallery_alt_text = "Two loss curves start as one, and then part."
 figure, (top, bottom) = plt.subplots(2, figsize=(6, 4.5), sharex=True, layout="constrained")
 top.semilogy(silent, label="without the print", linewidth=1)
 top.semilogy(logged, label="with the print", linewidth=1, alpha=0.8)

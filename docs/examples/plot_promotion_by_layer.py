@@ -44,6 +44,7 @@ def trace(normalize):
 
 traces = {"promoting": trace(promoting), "batch_norm": trace(batch_norm)}
 
+# sphinx_gallery_alt_text = "A promotion doubles the size of all later activations."
 figure, axes = plt.subplots(figsize=(6, 4), layout="constrained")
 for shift, (label, layers) in zip([-0.2, 0.2], traces.items(), strict=True):
     mebibytes = [array.size * array.dtype.itemsize / 2**20 for array in layers.values()]

@@ -66,6 +66,7 @@ ew.claim(
 
 mended, no_report = train(torch.nn.functional.binary_cross_entropy_with_logits)
 
+# sphinx_gallery_alt_text = "One loss curve ends at step 100, and the mended one goes on."
 figure, axes = plt.subplots(figsize=(6, 4), layout="constrained")
 axes.plot(mended, label="loss from the logits", linewidth=3, color="lightgray")
 axes.plot(losses, label="loss from the probabilities")

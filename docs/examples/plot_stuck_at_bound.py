@@ -38,6 +38,7 @@ def train(at_bounds):
 
 histories = {at_bounds: train(at_bounds) for at_bounds in (0.0, 1.0)}
 
+# sphinx_gallery_alt_text = "With a gradient of zero, four weights stay on their bound."
 figure, panels = plt.subplots(1, 2, figsize=(7, 4), sharey=True, layout="constrained")
 for axes, (at_bounds, history) in zip(panels, histories.items(), strict=True):
     axes.axvline(40, color="gray", linestyle=":")

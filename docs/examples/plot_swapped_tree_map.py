@@ -59,6 +59,7 @@ pictures = {
     "NaN weight, step 1": jnp.isnan(weights[0]),
     "NaN weight, step 2": jnp.isnan(weights[1]),
 }
+# sphinx_gallery_alt_text = "The first NaN weights lie where the gradient is negative."
 figure, panels = plt.subplots(1, 3, figsize=(7.5, 2.6), layout="constrained")
 for axes, (title, marked) in zip(panels, pictures.items(), strict=True):
     axes.pcolormesh(marked, cmap="Oranges", vmin=-0.1, vmax=1.5, edgecolor="white")

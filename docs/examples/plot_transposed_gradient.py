@@ -54,6 +54,7 @@ def train(layer):
 
 losses = {name: train(layer) for name, layer in layers.items()}
 
+# sphinx_gallery_alt_text = "Both losses fall at first, and then the faulty one climbs."
 figure, axes = plt.subplots(figsize=(6, 4), layout="constrained")
 for name, curve in losses.items():
     axes.semilogy(curve, label=name, linewidth=2)

@@ -7,7 +7,7 @@ from importlib import import_module, metadata
 from pathlib import Path
 
 RESULTS = Path(__file__).parents[2] / "docs" / "reference" / "results"
-QUICK = ["gradients", "origins"]
+QUICK = ["gradients", "origins", "gradient_peers", "nan_peers", "promotion_peers", "imports"]
 SLOW = ["opinfo"]
 
 

@@ -1,9 +1,5 @@
 """Times find_nonfinite and find_promotions beside plain runs and the frameworks' own switches."""
 
-import contextlib
-import re
-import traceback
-import warnings
 from functools import partial
 
 import jax
@@ -13,8 +9,8 @@ import torch
 
 import edgewise as ew
 from tests.benchmarks import memory, models
+from tests.benchmarks.nan_peers import report_of
 from tests.benchmarks.timing import medians, verdict
-from tests.cases.casebook import cases_about, marked_lines
 
 
 def torch_step(offset):
@@ -57,22 +53,7 @@ def jax_step(offset):
 
 
 STEPS = {"PyTorch": torch_step, "JAX": jax_step}
-
-
-def switch(framework):
-    return torch.autograd.detect_anomaly() if framework == "PyTorch" else jax.debug_nans(True)
-
-
-def with_switch(framework, function):
-    """The text of what the framework's own switch reports, or nothing."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
-            with switch(framework):
-                function()
-        except (RuntimeError, FloatingPointError) as error:
-            return "".join([*traceback.format_exception(error), *(str(w.message) for w in caught)])
-    return ""
+SWITCHES = {"PyTorch": torch.autograd.detect_anomaly, "JAX": partial(jax.debug_nans, True)}
 
 
 def row(framework, task, own, base_name, base, limit=None):
@@ -86,7 +67,7 @@ def time_rows(framework):
         15,
         plain=plain,
         own=lambda: ew.find_nonfinite(step, *args),
-        peer=lambda: with_switch(framework, plain),
+        peer=lambda: report_of(SWITCHES[framework], plain),
     )
     unjitted = getattr(step, "__wrapped__", None)
 
@@ -102,7 +83,7 @@ def time_rows(framework):
     step, args, plain, eager = STEPS[framework](0.0)
     assert ew.find_nonfinite(step, *args).origin.phase == "backward"
     located = medians(5, eager=eager or plain, own=lambda: ew.find_nonfinite(step, *args))
-    stopped = medians(3, peer=lambda: with_switch(framework, lambda: step(*args)))
+    stopped = medians(3, peer=lambda: report_of(SWITCHES[framework], lambda: step(*args)))
     peer = "`detect_anomaly`" if framework == "PyTorch" else "`jax_debug_nans`"
     base = "a trace" if unjitted else "a plain run"
     return [
@@ -136,41 +117,6 @@ def scan_rows():
     return [[f"{int(n):,}", f"{t:.2f} s", f"{1e6 * t / int(n):.0f} µs"] for n, t in times.items()]
 
 
-def switch_is_right(case):
-    """Silent on a clean program, or with the right line anywhere in what it reports."""
-    fn, args = case.build()
-
-    def run():
-        if case.framework == "torch":
-            result = fn(*args)
-            return result.sum().backward() if case.grad else None
-        jax.block_until_ready(fn(*args))
-        with contextlib.suppress(ValueError):  # a while loop has no gradient
-            return case.grad and jax.block_until_ready(
-                jax.grad(lambda x: fn(x, *args[1:]).sum())(args[0])
-            )
-
-    text = with_switch("PyTorch" if case.framework == "torch" else "JAX", run)
-    if case.truth == "clean":
-        return not text
-    ((name, line),) = marked_lines(case.build)
-    return re.search(rf'{re.escape(name)}(", line |:){line}\b', text) is not None
-
-
-def own_is_right(case):
-    fn, args = case.build()
-    origin = ew.find_nonfinite(fn, *args, grad=case.grad).origin
-    return ([(origin.filename, origin.lineno)] if origin else []) == marked_lines(case.build)
-
-
-def answer_row(framework, peer):
-    cases = [c for c in cases_about("nan") if c.framework == framework and c.truth != "input"]
-    scores = [
-        f"{sum(map(judge, cases))} of {len(cases)}" for judge in (own_is_right, switch_is_right)
-    ]
-    return [peer, scores[1], scores[0]]
-
-
 def run():
     return [
         (
@@ -182,8 +128,4 @@ def run():
             [memory_row(framework) for framework in STEPS],
         ),
         (["Steps of a `scan`", "Time to locate a NaN", "For each step"], scan_rows()),
-        (
-            ["Switch", "Its right answers", "Those of `find_nonfinite`"],
-            [answer_row("torch", "`detect_anomaly`"), answer_row("jax", "`jax_debug_nans`")],
-        ),
     ]

@@ -25,6 +25,7 @@ class Case:
     # For promotions.
     before: str = ""
     after: str = ""
+    needs_cpu: bool = False
     # For NaNs.
     grad: bool = True
     # For prints.

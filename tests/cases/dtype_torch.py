@@ -52,7 +52,7 @@ def weights_from_numpy_are_double():
     """Class weights that came from NumPy make the loss float64."""
 
     def fn(errors):
-        weights = torch.from_numpy(np.array([0.2, 0.3, 0.5]))
+        weights = torch.from_numpy(np.array([0.2, 0.3, 0.5])).to(errors.device)
         squared = errors.square()
         weighted = squared * weights  # <- here
         return weighted.sum()
@@ -60,7 +60,14 @@ def weights_from_numpy_are_double():
     return fn, (torch.ones(3),)
 
 
-@case("torch", "promotes", source="pytorch/pytorch#36058", before="float16", after="float64")
+@case(
+    "torch",
+    "promotes",
+    source="pytorch/pytorch#36058",
+    before="float16",
+    after="float64",
+    needs_cpu=True,
+)
 def tensor_plus_numpy_array():
     """Adding a NumPy array hands the sum to NumPy and its rules."""
     offsets = np.array([1, 2, 3], dtype=np.int32)

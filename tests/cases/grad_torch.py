@@ -22,7 +22,7 @@ def linear_weight_transposed():
             x, w = ctx.saved_tensors
             return g @ w, x.T @ g
 
-    rng = torch.Generator().manual_seed(1)
+    rng = torch.Generator(torch.get_default_device()).manual_seed(1)
     x = torch.randn(3, 4, generator=rng, requires_grad=True)
     w = torch.randn(4, 4, generator=rng, requires_grad=True)
     return Linear.apply, (x, w)
@@ -45,7 +45,7 @@ def cross_entropy_ignores_upstream():
         def backward(ctx, g):
             return ctx.saved_tensors[0].clone(), None
 
-    rng = torch.Generator().manual_seed(2)
+    rng = torch.Generator(torch.get_default_device()).manual_seed(2)
     logits = torch.randn(4, 5, generator=rng, dtype=torch.float64, requires_grad=True)
     return Loss.apply, (logits, torch.tensor([0, 3, 3, 1]))
 
@@ -66,7 +66,7 @@ def lookup_overwrites_repeated_rows():
             total[ctx.ids] += g
             return None, total
 
-    rng = torch.Generator().manual_seed(4)
+    rng = torch.Generator(torch.get_default_device()).manual_seed(4)
     table = torch.randn(6, 3, generator=rng, requires_grad=True)
     return Lookup.apply, (torch.tensor([4, 1, 5, 1, 0]), table)
 
@@ -111,7 +111,7 @@ def row_energy_skips_last_element():
             out[: len(full) - 1] = full[: len(full) - 1]
             return out.reshape(x.shape)
 
-    rng = torch.Generator().manual_seed(7)
+    rng = torch.Generator(torch.get_default_device()).manual_seed(7)
     x = torch.rand(100, 100, generator=rng) + 0.5
     return RowEnergy.apply, (x.requires_grad_(),)
 
@@ -140,7 +140,7 @@ def matrix_square_jvp_commutes():
             (a,) = ctx.saved_tensors
             return 2 * a @ t
 
-    rng = torch.Generator().manual_seed(9)
+    rng = torch.Generator(torch.get_default_device()).manual_seed(9)
     return Square.apply, (
         torch.randn(3, 3, generator=rng, dtype=torch.float64, requires_grad=True),
     )
@@ -165,7 +165,7 @@ def backward_overwrites_shared_gradient():
         side = skip.tanh()
         return 0.5 * (Sine.apply(x) + side)
 
-    rng = torch.Generator().manual_seed(10)
+    rng = torch.Generator(torch.get_default_device()).manual_seed(10)
     return fn, tuple(torch.randn(5, generator=rng, requires_grad=True) for _ in range(2))
 
 
@@ -186,7 +186,7 @@ def backward_assumes_row_major_gradient():
             as_stored = g.clone().as_strided(g.shape, (g.shape[1], 1))
             return as_stored * ctx.saved_tensors[0]
 
-    rng = torch.Generator().manual_seed(11)
+    rng = torch.Generator(torch.get_default_device()).manual_seed(11)
     return Exp.apply, (torch.randn(3, 4, generator=rng, dtype=torch.float64, requires_grad=True),)
 
 
@@ -207,7 +207,7 @@ def variance_divisor_off_by_one():
             (centred,) = ctx.saved_tensors
             return g * (2 * centred / len(centred)).to(g.dtype)
 
-    rng = torch.Generator().manual_seed(13)
+    rng = torch.Generator(torch.get_default_device()).manual_seed(13)
     return Variance.apply, (torch.randn(100, generator=rng, requires_grad=True),)
 
 
@@ -225,7 +225,7 @@ def weak_penalty_missing_factor_two():
         def backward(ctx, g):
             return g * 1e-7 * ctx.saved_tensors[0]
 
-    rng = torch.Generator().manual_seed(14)
+    rng = torch.Generator(torch.get_default_device()).manual_seed(14)
     return Penalty.apply, (torch.randn(8, generator=rng, dtype=torch.float64, requires_grad=True),)
 
 
@@ -263,7 +263,7 @@ def blend_gradients_swapped():
             start, end, t = ctx.saved_tensors
             return g * t, g * (1 - t), g * (end - start)
 
-    rng = torch.Generator().manual_seed(18)
+    rng = torch.Generator(torch.get_default_device()).manual_seed(18)
     return Blend.apply, tuple(torch.rand(5, generator=rng, requires_grad=True) for _ in range(3))
 
 
@@ -284,7 +284,7 @@ def standardize_rows_float32():
             y, inv = ctx.saved_tensors
             return inv * (g - g.mean(-1, keepdim=True) - y * (g * y).mean(-1, keepdim=True))
 
-    rng = torch.Generator().manual_seed(19)
+    rng = torch.Generator(torch.get_default_device()).manual_seed(19)
     return Standardize.apply, (torch.randn(3, 8, generator=rng, requires_grad=True),)
 
 
@@ -297,7 +297,7 @@ def rms_norm_computes_in_float32():
         h = h * (h.square().mean(-1, keepdim=True) + 1e-6).rsqrt()
         return gain * h.to(x.dtype)
 
-    rng = torch.Generator().manual_seed(21)
+    rng = torch.Generator(torch.get_default_device()).manual_seed(21)
     return fn, tuple(
         torch.randn(shape, generator=rng, requires_grad=True) for shape in [(3, 8), (8,)]
     )
@@ -306,7 +306,7 @@ def rms_norm_computes_in_float32():
 @case("torch", "ok", kind="float16")
 def log_softmax_float16():
     """The native derivative of log-softmax is right to float16 rounding."""
-    rng = torch.Generator().manual_seed(23)
+    rng = torch.Generator(torch.get_default_device()).manual_seed(23)
     return (lambda x: x.log_softmax(-1)), (
         torch.randn(3, 5, generator=rng).half().requires_grad_(),
     )
@@ -315,7 +315,7 @@ def log_softmax_float16():
 @case("torch", "ok", kind="large-scale")
 def orbit_radius_in_metres():
     """The gradient of a length is right at coordinates of order 1e11."""
-    rng = torch.Generator().manual_seed(24)
+    rng = torch.Generator(torch.get_default_device()).manual_seed(24)
     position = 1.5e11 * torch.randn(4, 3, generator=rng, dtype=torch.float64)
     return (lambda p: torch.linalg.vector_norm(p, dim=-1)), (position.requires_grad_(),)
 
@@ -331,7 +331,7 @@ def entropy_with_rare_outcome():
 @case("torch", "ok", kind="high-frequency")
 def ultrasound_tone():
     """The gradient of a 40 kHz tone with respect to time in seconds is right."""
-    rng = torch.Generator().manual_seed(28)
+    rng = torch.Generator(torch.get_default_device()).manual_seed(28)
     t = torch.rand(8, generator=rng, dtype=torch.float64, requires_grad=True)
     return (lambda t: (2 * math.pi * 40_000 * t).sin()), (t,)
 
@@ -345,7 +345,7 @@ def dict_in_dict_out():
         hidden = (x @ params["w"] + params["b"]).tanh()
         return {"hidden": hidden, "loss": hidden.square().mean()}
 
-    rng = torch.Generator().manual_seed(29)
+    rng = torch.Generator(torch.get_default_device()).manual_seed(29)
     w, b, x = (
         torch.randn(shape, generator=rng, requires_grad=True) for shape in [(3, 4), (4,), (2, 3)]
     )
@@ -367,7 +367,7 @@ def complex_product_with_conjugates():
             a, b = ctx.saved_tensors
             return g * b.conj(), g * a.conj()
 
-    rng = torch.Generator().manual_seed(31)
+    rng = torch.Generator(torch.get_default_device()).manual_seed(31)
     args = tuple(
         torch.randn(4, generator=rng, dtype=torch.complex128, requires_grad=True) for _ in range(2)
     )
@@ -398,7 +398,7 @@ def matrix_inverse_both_rules():
             (y,) = ctx.saved_tensors
             return -y @ t @ y
 
-    rng = torch.Generator().manual_seed(33)
+    rng = torch.Generator(torch.get_default_device()).manual_seed(33)
     a = torch.randn(3, 3, generator=rng, dtype=torch.float64) + 4 * torch.eye(3)
     return Inverse.apply, (a.requires_grad_(),)
 

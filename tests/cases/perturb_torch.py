@@ -38,7 +38,7 @@ def bias_leaves_the_matmul():
         return x @ weight + bias
 
     fn.plain = plain
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator(torch.get_default_device()).manual_seed(0)
     return fn, tuple(
         torch.rand(shape, generator=generator).bfloat16() for shape in [(8, 16), (16, 8), (8,)]
     )

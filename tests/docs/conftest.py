@@ -22,8 +22,12 @@ class Build:
     site: Path
 
     @property
+    def runs(self):
+        return json.loads((self.site / "verification.json").read_text())["runs"]
+
+    @property
     def run(self):
-        return json.loads((self.site / "verification.json").read_text())["runs"][0]
+        return self.runs[0]
 
     def error_at(self, name, line):
         """The message that the build gave for that line of that file."""
@@ -56,6 +60,7 @@ class MiniatureSite:
 
     def example(self, name, code):
         imports = "import matplotlib.pyplot as plt\nfrom edgewise import claim"
+        imports += "\n# sphinx_gallery_alt_text = 'A line.'"
         text = f'"""\nTitle\n=====\n\nIntro.\n"""\n{imports}\n{textwrap.dedent(code)}\n'
         self.write(f"docs/examples/{name}.py", text)
 

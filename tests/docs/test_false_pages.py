@@ -58,6 +58,16 @@ GUIDES = {
         "never ran",
     ),
     "constant_claim": (cell("claim('Anything.', 1 == 1)  # HERE"), "cannot fail"),
+    "dead_kernel": (cell("import os  # HERE\nos._exit(0)"), "Kernel died"),
+    "hidden_name": (tagged("remove-input", "y = 3") + cell("x + y  # HERE"), "`y` comes from a"),
+    "no_alt_text": (
+        cell("from IPython.display import SVG  # HERE\nSVG('<svg></svg>')"),
+        "needs alt text",
+    ),
+    "other_device": (
+        cell("import torch  # HERE\nresults = {'w': [torch.ones(1, device='meta')]}"),
+        "this run is on the cpu, but `results` is on meta",
+    ),
     "bad_tex": (r"HERE is $\nosuchcommand{x}$.", "bad TeX"),
 }
 FRONT_MATTER = {
@@ -72,13 +82,17 @@ EXAMPLES = {
     "__init__": (FINE + "1 / 0  # HERE", "ZeroDivisionError"),
     "plot_warning": (FINE + "import warnings\nwarnings.warn('old')  # HERE", "UserWarning: old"),
     "plot_dead_claim": (FINE + "def unused():\n    claim('Big.', x > 9)  # HERE", "never ran"),
+    "plot_other_device": (
+        FINE + "# %%\nimport torch  # HERE\ntorch.set_default_device('meta')",
+        "this run is on the cpu, but a new array is on meta",
+    ),
     "plot_prose_code": (FINE + "# %%\n# >>> 1 / 0  # HERE", "would not run"),
 }
 
 
 @pytest.fixture(scope="module")
 def build(shared_site):
-    shared_site.configure("nb_execution_timeout = 10")
+    shared_site.configure("nb_execution_timeout = 30")
     for name, (body, _) in GUIDES.items():
         shared_site.guide(name, START + body)
     for name, front_matter in FRONT_MATTER.items():
@@ -88,6 +102,7 @@ def build(shared_site):
     shared_site.guide("no_claim", cell("1 + 1"))
     shared_site.example("plot_no_claim", "plt.plot([1, 2])")
     shared_site.example("plot_no_figure", "x = 2\nclaim('Two.', x == 2)")
+    shared_site.example("plot_no_alt_text", FINE + "# sphinx_gallery_alt_text = ''")
     shared_site.write("docs/examples/folder/plot_unlisted.py", '"""\nTitle\n=====\n"""\n1 / 0')
     return shared_site.sphinx()
 
@@ -113,6 +128,7 @@ def test_a_false_example_fails_at_its_line(shared_site, build, name):
         ("guides/no_claim.md", "makes no claim"),
         ("examples/plot_no_claim.py", "makes no claim"),
         ("examples/plot_no_figure.py", "draws no figure"),
+        ("examples/plot_no_alt_text.py", "needs alt text"),
         ("examples/folder/plot_unlisted.py", "did not run"),
     ],
 )
@@ -132,3 +148,11 @@ def test_an_example_cannot_end_the_build_as_a_success(site, call):
     assert build.status != 0
     assert "plot_exit.py" in build.log
     assert "before it was done" in build.log
+
+
+def test_an_example_cannot_hang_the_build(site):
+    site.configure("nb_execution_timeout = 5")
+    site.example("plot_hang", "import time\ntime.sleep(600)  # HERE")
+    build = site.only("plot_hang")
+    assert build.status != 0
+    assert f'plot_hang.py", line {site.marked_line("docs/examples/plot_hang.py")}' in build.log

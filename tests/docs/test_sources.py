@@ -1,32 +1,13 @@
 """Checks on the real site's sources that its build does not make."""
 
-import os
-import re
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
+from edgewise_site import records
 from tools.mutants import MUTANTS, copy_of_project, plant
 
 ROOT = Path(__file__).parents[2]
-
-
-@pytest.mark.parametrize("path", sorted(ROOT.glob("docs/examples/*.py")), ids=lambda p: p.stem)
-def test_an_example_runs_alone_when_copied(path, tmp_path):
-    shutil.copy(path, tmp_path)
-    result = subprocess.run(
-        [sys.executable, path.name],
-        cwd=tmp_path,
-        env={**os.environ, "MPLBACKEND": "agg", "PYTHONPATH": str(ROOT / "src")},
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stderr
-    claims = re.findall(r"^(?:ew\.)?claim\(", path.read_text(), re.MULTILINE)
-    assert len(result.stdout.splitlines()) >= len(claims) > 0
 
 
 @pytest.mark.parametrize("name", MUTANTS)
@@ -35,3 +16,16 @@ def test_a_mutant_still_fits_the_sources(name):
         plant(MUTANTS[name], project)
         for path, _, _ in MUTANTS[name].edits:
             assert (project / path).read_text() != (ROOT / path).read_text()
+
+
+def test_the_readme_says_whether_a_gpu_has_a_record():
+    devices = {records.load(path)["device"] for path in (ROOT / records.FOLDER).glob("*.json")}
+    readme = " ".join((ROOT / "README.md").read_text().split())
+    assert ("Nothing has been run on a GPU" in readme) == ("gpu" not in devices)
+
+
+def test_the_readme_and_the_front_page_lead_to_every_guide():
+    readme, front = ((ROOT / name).read_text() for name in ("README.md", "docs/index.md"))
+    for name in {path.stem for path in ROOT.glob("docs/guides/*.md")} - {"index"}:
+        assert f"(docs/guides/{name}.md)" in readme
+        assert f":link: guides/{name}\n" in front

@@ -28,7 +28,6 @@ LEAKING = """
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_numpy_rank_promotion", "raise")
     torch.set_default_dtype(torch.float64)
-    torch.set_default_device("meta")
     torch.set_grad_enabled(False)
     warnings.simplefilter("ignore")
     plt.plot([1, 2])

@@ -205,6 +205,7 @@ def test_a_whole_training_step(is_faulty):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("memory", ["numpy", "shared", "own"])
 def test_a_weight_is_restored_in_the_memory_that_it_has(memory):
     data = torch.from_numpy(np.ones(3, "float32")) if memory == "numpy" else torch.ones(3)

@@ -24,7 +24,9 @@ def lines(report):
 
 @pytest.mark.filterwarnings("ignore:__array_wrap__ must accept:DeprecationWarning")
 @pytest.mark.parametrize("case", cases_about("dtype"), ids=lambda case: case.name)
-def test_a_known_case_is_found_at_its_line(case):
+def test_a_known_case_is_found_at_its_line(case, pytestconfig):
+    if case.needs_cpu and pytestconfig.getoption("--device") != "cpu":
+        pytest.skip("NumPy cannot read a tensor on a GPU")
     with jax.enable_x64(case.x64):
         fn, args = case.build()
         report = find_promotions(fn, *args)

@@ -1,11 +1,14 @@
-"""What a guide may not contain, because it would let a false page pass."""
+"""What a guide's cells may not contain or show, because it would mislead a reader."""
 
 import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from nbformat import NotebookNode
 
+from edgewise._output import CLAIM_KEY
+from edgewise_site.claim_rules import check_claims
 from edgewise_site.failure import PageError
 
 FRONT_MATTER = {"file_format", "kernelspec", "source_map"}
@@ -18,6 +21,9 @@ class Cell:
     node: NotebookNode
     # The page's line number of the first line of code.
     first_line: int
+
+    def has_tag(self, *tags: str) -> bool:
+        return not set(tags).isdisjoint(self.node.metadata.get("tags", ()))
 
     def page_line(self, cell_line: int) -> int:
         return self.first_line + cell_line - 1
@@ -33,14 +39,43 @@ def code_cells(notebook: NotebookNode, page: str) -> Iterator[Cell]:
             yield Cell(node, next((i for i in later if lines[i] == opening), fence_line) + 1)
 
 
-def check_front_matter(notebook: NotebookNode) -> None:
+def check_notebook(notebook: NotebookNode, page: str) -> None:
+    _check_front_matter(notebook)
+    cells = list(code_cells(notebook, page))
+    for cell in cells:
+        _check_cell(cell)
+    _check_copyable(cells)
+
+
+def claims_shown(cell: Cell) -> list[dict[str, Any]]:
+    """The claims of a cell that has run, at their lines in the page."""
+    claims = []
+    for output in cell.node.outputs:
+        # myst-nb's own setting for this does not look at hidden cells.
+        if output.get("name") == "stderr":
+            raise PageError(cell.first_line, f"the cell wrote to stderr: {output.text}")
+        if output.output_type == "error":
+            raise PageError(cell.first_line, f"the cell showed {output.ename}: {output.evalue}")
+        is_figure = any(kind.startswith("image/") for kind in output.get("data", ()))
+        if is_figure and not cell.node.metadata.get("mystnb", {}).get("image", {}).get("alt"):
+            advice = 'give the cell the option mystnb: {image: {alt: "..."}}'
+            raise PageError(cell.first_line, f"the figure needs alt text: {advice}")
+        if CLAIM_KEY in output.get("metadata", {}):
+            claims.append(dict(output.metadata[CLAIM_KEY]))
+    if claims and cell.has_tag("remove-cell", "remove-output"):
+        raise PageError(cell.first_line, "a claim must be visible: use the tag remove-input")
+    check_claims(cell.node.source, [claim["line"] for claim in claims], cell.first_line)
+    return [{**claim, "line": cell.page_line(claim["line"])} for claim in claims]
+
+
+def _check_front_matter(notebook: NotebookNode) -> None:
     if unknown := sorted(set(notebook.metadata) - FRONT_MATTER):
         raise PageError(1, f"front matter {unknown} is refused: it could switch off a check")
     if notebook.metadata.get("kernelspec", {}).get("name") != "python3":
         raise PageError(1, "the kernelspec must be named python3")
 
 
-def check_cell(cell: Cell) -> None:
+def _check_cell(cell: Cell) -> None:
     options = cell.node.metadata
     refused = [
         *(set(options) - {"tags", "mystnb"}),
@@ -57,3 +92,28 @@ def check_cell(cell: Cell) -> None:
     except SyntaxError as error:
         message = f"a cell must be plain Python, since `!` and `%` hide failures: {error.msg}"
         raise PageError(cell.page_line(error.lineno or 1), message) from None
+
+
+def _check_copyable(cells: list[Cell]) -> None:
+    """A reader copies only the code that is shown, so it may not need a name from the rest."""
+    shown: set[str] = set()
+    hidden: set[str] = set()
+    for cell in cells:
+        syntax = list(ast.walk(ast.parse(cell.node.source)))
+        is_hidden = cell.has_tag("remove-cell", "remove-input")
+        (hidden if is_hidden else shown).update(filter(None, map(_name_bound, syntax)))
+        for node in syntax:
+            if not is_hidden and isinstance(node, ast.Name) and node.id in hidden - shown:
+                message = f"`{node.id}` comes from a hidden cell, so this code fails when copied"
+                raise PageError(cell.page_line(node.lineno), message)
+
+
+def _name_bound(node: ast.AST) -> str | None:
+    match node:
+        case ast.Name(id=name, ctx=ast.Store()) | ast.arg(arg=name):
+            return name
+        case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
+            return name
+        case ast.alias(name=name, asname=alias):
+            return alias or name.partition(".")[0]
+    return None

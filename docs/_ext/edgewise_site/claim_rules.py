@@ -8,14 +8,18 @@ from edgewise_site.failure import PageError
 CLAIM_FUNCTIONS = {"claim", "raises", "warns"}
 
 
+def claim_function(node: ast.expr) -> str | None:
+    """The name of the function that `node` calls, if that makes a claim."""
+    name = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+    name = name.removeprefix("edgewise.").removeprefix("ew.")
+    return name if name in CLAIM_FUNCTIONS else None
+
+
 def check_claims(source: str, lines_claimed: Iterable[int], first_line: int = 1) -> None:
     """Refuse a claim in `source` that never ran, or that could not have failed."""
     claimed = set(lines_claimed)
     for call in ast.walk(ast.parse(source)):
-        if not isinstance(call, ast.Call):
-            continue
-        name = ast.unparse(call.func).removeprefix("edgewise.").removeprefix("ew.")
-        if name not in CLAIM_FUNCTIONS:
+        if not (isinstance(call, ast.Call) and (name := claim_function(call))):
             continue
         line = first_line + call.lineno - 1
         checks = call.args[1:2] + [k.value for k in call.keywords if k.arg == "holds"]

@@ -1,8 +1,9 @@
 """Puts both frameworks on one device, and refuses a GPU run that would land on the CPU."""
 
 import os
+import platform
 
-DEVICES = ("cpu", "gpu")
+from edgewise._limits import DEVICES
 
 
 class DeviceError(RuntimeError):
@@ -18,16 +19,16 @@ def select(device: str) -> None:
         return
     # Debug callbacks need the CPU backend too. With it JAX may fall back, hence the check.
     os.environ["JAX_PLATFORMS"] = "cuda,cpu"
-    # Sphinx and a kernel hold the card at once.
+    # Otherwise each JAX process takes most of the card from PyTorch and from the other processes.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    # XLA logs the progress of its autotuning to stderr, which would fail a page.
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     problems = [problem for problem in (_move_jax(), _move_torch()) if problem]
     if problems:
         raise DeviceError(f"--device gpu never falls back to the CPU: {'; '.join(problems)}")
 
 
 def name(device: str) -> str:
-    import platform
-
     if device == "cpu":
         return platform.machine()
     import torch

@@ -1,6 +1,7 @@
 """Runs every gallery example in a clean state, and collects and styles its claims."""
 
 import atexit
+import faulthandler
 import os
 import re
 import shutil
@@ -16,20 +17,25 @@ from sphinx.application import Sphinx
 from sphinx.config import Config
 
 from edgewise._output import Output, redirected
-from edgewise_site import framework_state, strict_warnings, verification
+from edgewise_site import figures, framework_state, placement, strict_warnings, verification
 from edgewise_site.claim_rules import check_claims
+from edgewise_site.device import DeviceError
 from edgewise_site.failure import PageError, fail
+from edgewise_site.fingerprints import with_fingerprints
+from edgewise_site.records import Claim
 
 
 @dataclass
 class _Run:
     cleanup: ExitStack = field(default_factory=ExitStack)
     unplaced: list[Output] = field(default_factory=list)
-    claims: list[verification.ClaimRecord] = field(default_factory=list)
+    claims: list[Claim] = field(default_factory=list)
+    faults: list[PageError] = field(default_factory=list)
 
 
-# sphinx-gallery takes its hooks by name, so they find their state here, by file name.
+# sphinx-gallery takes its hooks by name, so they find their state here.
 _runs: dict[str, _Run] = {}
+_settings: dict[str, Any] = {}
 
 
 def setup(app: Sphinx) -> None:
@@ -40,6 +46,7 @@ def setup(app: Sphinx) -> None:
 
 def _configure(app: Sphinx, config: Config) -> None:
     only = config.edgewise_only
+    _settings.update(device=config.edgewise_device, timeout=config.nb_execution_timeout)
     config.sphinx_gallery_conf |= {
         "filename_pattern": rf"[\\/]{re.escape(only)}\.py$" if only else r"\.py$",
         "ignore_pattern": r"(?!)",
@@ -64,6 +71,9 @@ def isolate(gallery_conf: dict[str, Any], fname: str, when: str) -> None:
     run.cleanup.enter_context(warnings.catch_warnings())
     strict_warnings.enable()
     run.cleanup.enter_context(redirected(run.unplaced.append))
+    # Unlike a signal, this also ends an example that hangs in native code. It shows where.
+    faulthandler.dump_traceback_later(_settings["timeout"], exit=True, file=2)
+    run.cleanup.callback(faulthandler.cancel_dump_traceback_later)
     atexit.register(_exit_with_failure, fname)
     run.cleanup.callback(atexit.unregister, _exit_with_failure)
 
@@ -77,6 +87,10 @@ def _exit_with_failure(fname: str) -> None:
 def place_output(block: Any, block_vars: dict[str, Any], gallery_conf: dict[str, Any]) -> str:
     """The claims and tables of one code block, as reStructuredText."""
     run = _runs[Path(block_vars["src_file"]).name]
+    try:
+        placement.require(_settings["device"], block_vars["example_globals"])
+    except DeviceError as error:
+        run.faults.append(PageError(block.lineno, str(error)))
     parts = []
     for data, claim in run.unplaced:
         if claim:
@@ -98,12 +112,16 @@ def _check_examples(app: Sphinx) -> None:
                 raise _located(traceback, path)
             if str(path) not in conf["passing_examples"]:
                 raise PageError(1, "the example did not run")
-            claims = _runs[path.name].claims
-            check_claims(path.read_text(encoding="utf-8"), [claim["line"] for claim in claims])
+            run, code = _runs[path.name], path.read_text(encoding="utf-8")
+            if run.faults:
+                raise run.faults[0]
+            check_claims(code, [claim["line"] for claim in run.claims])
             figure = f"sphx_glr_{path.stem}_001.png"
             if not any((app.srcdir / conf["gallery_dirs"]).rglob(figure)):
                 raise PageError(1, "the example draws no figure")
-            verification.record(app, path, claims)
+            if not figures.alt_text(path):
+                raise PageError(1, 'the figure needs alt text: # sphinx_gallery_alt_text = "..."')
+            verification.record(app, path, with_fingerprints(run.claims, [(1, code)]))
         except PageError as error:
             fail(app, path, error.line, str(error))
 

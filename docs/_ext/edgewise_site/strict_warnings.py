@@ -10,6 +10,9 @@ TOLERATED: list[tuple[str, type[Warning], str]] = [
     (r"`torch\.jit\.script(_method)?` is deprecated", Warning, r"torch\..*"),
     # torch.compile hides this one after a graph break, in a way that fails if warnings raise.
     (r"The \.grad attribute of a Tensor that is not a leaf", UserWarning, r"torch\._.*"),
+    # On a GPU: the first matrix product of a backward pass, and advice from torch.compile.
+    (r"Attempting to run cuBLAS, but there was no current CUDA context", UserWarning, ""),
+    (r"TensorFloat32 tensor cores for float32 matrix multiplication", UserWarning, r"torch\..*"),
     # The kernel warns about its own code as it shuts down.
     ("", PendingDeprecationWarning, r"ipykernel\..*"),
     # Examples end in plt.show(), for readers who have a screen.

@@ -2,45 +2,50 @@
 
 import hashlib
 import json
-import platform
-import shutil
-import subprocess
 from collections import Counter
-from importlib import metadata
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from docutils import nodes
 from sphinx.application import Sphinx
 from sphinx.config import Config
 from sphinx.environment import BuildEnvironment
 from sphinx.errors import ConfigError
 
-from edgewise_site import device, pages
+from edgewise_site import device, pages, provenance, records
 from edgewise_site.failure import PageError, fail
+from edgewise_site.records import Claim, Run
 
 FORMAT = 1
 FILE_NAME = "verification.json"
-PACKAGES = ("jax", "jaxlib", "torch", "numpy", "optax")
 
-ClaimRecord = dict[str, Any]
-
-# By page name, for this build only: nothing about a result survives in Sphinx's environment.
-_claims: dict[str, list[ClaimRecord]] = {}
+# For this build only: nothing about a result survives in Sphinx's environment.
+_claims: dict[str, list[Claim]] = {}
+_this_build: Run = {}
+_records: list[Run] = []
 
 
 def setup(app: Sphinx) -> None:
     app.connect("config-inited", _start, priority=1)
     app.connect("env-get-outdated", _everything)
-    app.connect("doctree-read", _label_claims)
     app.connect("build-finished", _finish, priority=900)
+
+
+def runs() -> list[Run]:
+    """This build, and then what still counts of each record."""
+    claims = {claim["id"]: claim for page in sorted(_claims) for claim in _claims[page]}
+    merged = [records.as_of(saved, claims, _this_build["library"]) for saved in _records]
+    return [{**_this_build, "claims": list(claims.values())}, *merged]
+
+
+def has_run(page: str) -> bool:
+    return page in _claims
 
 
 def is_selected(config: Config, path: Path) -> bool:
     return config.edgewise_only in ("", path.stem)
 
 
-def record(app: Sphinx, path: Path, claims: list[ClaimRecord]) -> None:
+def record(app: Sphinx, path: Path, claims: list[Claim]) -> None:
     if not claims:
         raise PageError(1, "the page runs code but makes no claim")
     page = _page_name(app, path)
@@ -58,7 +63,8 @@ def record(app: Sphinx, path: Path, claims: list[ClaimRecord]) -> None:
                 "source": path.relative_to(app.confdir).as_posix(),
                 "line": claim["line"],
                 "text": f"{claim['text']} {claim['quote']}".strip(),
-                **{key: claim[key] for key in ("status", "limits", "reason")},
+                **{key: claim[key] for key in ("quote", "status", "limits", "reason")},
+                "fingerprint": claim["fingerprint"],
             }
         )
 
@@ -80,29 +86,24 @@ def _start(app: Sphinx, config: Config) -> None:
         device.select(config.edgewise_device)
     except device.DeviceError as error:
         raise ConfigError(str(error)) from None
+    root = Path(app.confdir)
+    _this_build.update(provenance.describe(root, config.edgewise_device))
+    _this_build["only"] = config.edgewise_only or None
+    _records[:] = _saved_records(app, root / records.FOLDER)
+
+
+def _saved_records(app: Sphinx, folder: Path) -> Iterator[Run]:
+    for path in sorted(folder.glob("*.json")):
+        try:
+            yield {"record": path.name, **records.load(path)}
+        except records.RecordError as error:
+            advice = "Restore it from git, or delete it and record that build again"
+            fail(app, path, 1, f"the record {path.name} is damaged: {error}. {advice}")
 
 
 def _everything(app: Sphinx, env: BuildEnvironment, *changes: set[str]) -> set[str]:
     """A page depends on the library, the versions and the device, so it is always out of date."""
     return env.found_docs
-
-
-def _label_claims(app: Sphinx, doctree: nodes.document) -> None:
-    """Give each claim its anchor, and say under the page where it was checked."""
-    claims = _claims.get(app.env.docname)
-    if not claims:
-        return
-    shown = [n for n in doctree.findall(nodes.raw) if n.astext().startswith('<div class="claim ')]
-    for node, claim in zip(shown, claims, strict=True):
-        anchor = claim["id"].partition("#")[2]
-        node[:] = [nodes.Text(node.astext().replace("<div ", f'<div id="{anchor}" ', 1))]
-    statuses = Counter(claim["status"] for claim in claims)
-    text = (
-        f"This page ran on a {app.config.edgewise_device.upper()} with "
-        f"JAX {metadata.version('jax')} and PyTorch {metadata.version('torch')}. "
-        f"Claims that held: {statuses['held']}. Not run: {statuses['not run']}."
-    )
-    doctree.append(nodes.paragraph(text=text, classes=["page-verification"]))
 
 
 def _finish(app: Sphinx, exception: Exception | None) -> None:
@@ -117,25 +118,5 @@ def _finish(app: Sphinx, exception: Exception | None) -> None:
             )
     if app.statuscode:
         return
-    run = {
-        "device": app.config.edgewise_device,
-        "device_name": device.name(app.config.edgewise_device),
-        "commit": _git(app, "rev-parse", "HEAD"),
-        "uncommitted_changes": bool(_git(app, "status", "--porcelain")),
-        "only": app.config.edgewise_only or None,
-        "versions": {
-            "python": platform.python_version(),
-            **{name: metadata.version(name) for name in PACKAGES},
-        },
-        "claims": [claim for page in sorted(_claims) for claim in _claims[page]],
-    }
-    text = json.dumps({"format": FORMAT, "runs": [run]}, indent=1, ensure_ascii=False)
+    text = json.dumps({"format": FORMAT, "runs": runs()}, indent=1, ensure_ascii=False)
     Path(app.outdir, FILE_NAME).write_text(text + "\n", encoding="utf-8")
-
-
-def _git(app: Sphinx, *arguments: str) -> str:
-    """Empty where the sources are not a git checkout."""
-    if not shutil.which("git"):
-        return ""
-    result = subprocess.run(["git", *arguments], cwd=app.confdir, capture_output=True, text=True)
-    return result.stdout.strip() if result.returncode == 0 else ""

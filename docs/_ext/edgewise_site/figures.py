@@ -1,0 +1,25 @@
+"""Gives the gallery's figures the alt text that their examples declare."""
+
+import re
+from pathlib import Path
+
+from docutils import nodes
+from sphinx.application import Sphinx
+from sphinx_gallery.py_source_parser import extract_file_config
+
+GALLERY_IMAGE = re.compile(r"sphx_glr_(?P<example>\w+)_(?:\d{3}|thumb)\.png$")
+
+
+def setup(app: Sphinx) -> None:
+    app.connect("doctree-read", _describe, priority=400)
+
+
+def alt_text(example: Path) -> str:
+    return str(extract_file_config(example.read_text(encoding="utf-8")).get("alt_text", ""))
+
+
+def _describe(app: Sphinx, doctree: nodes.document) -> None:
+    folder = app.srcdir / app.config.sphinx_gallery_conf["examples_dirs"]
+    for image in doctree.findall(nodes.image):
+        if match := GALLERY_IMAGE.search(image["uri"]):
+            image["alt"] = alt_text(next(folder.rglob(f"{match['example']}.py")))

@@ -1,0 +1,175 @@
+"""Records are saved by one build, and read by later ones."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from bs4 import BeautifulSoup
+
+from edgewise_site import records
+from edgewise_site.fingerprints import with_fingerprints
+
+FORMAT_1 = Path(__file__).with_name("record-format-1.json")
+GUIDE = """
+```{code-cell}
+import os
+from edgewise import claim
+size = len(os.environ["PLACE"])
+claim(f"The size is <b>{size}</b>.", size > 0)
+claim("Reworded later.", size > 1)
+claim("Rechecked later.", size > 2)
+claim("Only there.", size == 5, environment="THERE")
+claim("Nowhere.", size == 0, versions="numpy<1")
+```
+"""
+VIEWS = ["gpu", "builds", "pages", "nowhere"]
+
+
+def page(build, name):
+    return BeautifulSoup((build.site / f"{name}.html").read_text(), "html.parser")
+
+
+@pytest.fixture(scope="module")
+def first(shared_site):
+    shared_site.guide("guide", GUIDE)
+    views = "".join(f"```{{verified}} {view}\n```\n\n" for view in VIEWS)
+    shared_site.write("docs/reference/verified.md", f"# Verified\n\n{views}")
+    shared_site.configure("suppress_warnings = ['toc.not_included']")
+    build = shared_site.sphinx(PLACE="there", THERE="1")
+    assert build.status == 0, build.log
+    return build.run, page(build, "reference/verified").get_text()
+
+
+@pytest.fixture(scope="module")
+def later(shared_site, first):
+    """A build of an edited page and library, with one record from before and one from after."""
+    run, folder = first[0], shared_site.root / records.FOLDER
+    records.save({**run, "device": "gpu", "device_name": "<i>Card</i>"}, folder)
+    shared_site.guide("guide", GUIDE.replace("Reworded", "Changed").replace("> 2", "> 3"))
+    shared_site.write("src/edgewise/new.py", "")
+    records.save(shared_site.sphinx(PLACE="here").run, folder)
+    build = shared_site.sphinx(PLACE="here")
+    assert build.status == 0, build.log
+    return build
+
+
+def test_without_a_gpu_record_the_site_says_so(first):
+    assert "Nothing on this site has been run on a GPU" in first[1]
+
+
+def test_a_record_counts_only_for_claims_that_are_unchanged(later):
+    _, recent, old = later.runs
+    assert [(c["text"], c["status"]) for c in old["claims"]] == [
+        ("The size is <b>5</b>.", "held"),
+        ("Only there.", "held"),
+        ("Nowhere.", "not run"),
+    ]
+    assert {claim["page"] for claim in old["claims"]} == {"guides/guide"}
+    assert (old["left_out"], old["library_changed"]) == (2, True)
+    assert (recent["left_out"], recent["library_changed"]) == (0, False)
+
+
+def test_each_claim_says_where_it_held(later):
+    size, changed, _, only_there, nowhere = page(later, "guides/guide").select(".claim")
+    here, there = (item.get_text() for item in size.select(".where-held li"))
+    assert here.startswith("Held on CPU")
+    assert there.startswith("Held on GPU (<i>Card</i>)")
+    assert there.endswith("(the library has changed since). There it read: The size is <b>5</b>.")
+    assert len(changed.select(".where-held li")) == 1
+    assert "held in another build" in only_there.summary.get_text()
+    assert "held in another build" not in nowhere.summary.get_text()
+
+
+def test_the_summary_page_counts_what_still_holds(later):
+    summary = page(later, "reference/verified").article
+    assert "Of the 5 claims on this site, 2 have held on a GPU (<i>Card</i>)" in summary.get_text()
+    builds, pages = (
+        [[cell.get_text() for cell in row.select("td")[1:]] for row in table.select("tbody tr")]
+        for table in summary.select("table")
+    )
+    assert builds == [["3", "2", "0"], ["3", "2", "0"], ["2", "1", "2"]]
+    assert pages == [["5", "3", "3", "2"]]
+    assert [item.contents[0] for item in summary.select("li")] == ["Nowhere. "]
+
+
+def test_a_damaged_record_fails_the_build_with_its_name(site):
+    site.write("records/cut.json", FORMAT_1.read_text()[:200])
+    assert "the record cut.json is damaged" in site.sphinx().error_at("records/cut.json", 1)
+
+
+def test_a_partial_build_is_not_recorded(site):
+    site.guide("guide", GUIDE)
+    build = site.only("guide", "--record")
+    assert "not allowed with" in build.log
+    assert not (site.root / records.FOLDER).exists()
+
+
+def test_a_record_of_format_1_opens_whole():
+    stored = json.loads(FORMAT_1.read_text())
+    del stored["format"], stored["checksum"]
+    assert stored.items() <= records.load(FORMAT_1).items()
+
+
+def test_a_new_record_replaces_only_that_of_the_same_stack(tmp_path):
+    run = records.load(FORMAT_1)
+    newer = {**run, "date": "2030-01-01"}
+    for each in (run, newer, {**run, "versions": {**run["versions"], "jax": "9.0"}}):
+        records.save(each, tmp_path)
+    assert len(list(tmp_path.iterdir())) == 2
+    assert records.load(tmp_path / records.file_name(run)) == newer
+
+
+DAMAGE = {
+    "empty": (lambda text: "", "not JSON"),
+    "conflict": (lambda text: f"<<<<<<< HEAD\n{text}", "not JSON"),
+    "list": (lambda text: f"[{text}]", "no 'format'"),
+    "future": (lambda text: text.replace('"format": 1', '"format": 2'), "has format 2"),
+    "field": (lambda text: text.replace('"library"', '"lib"'), "no 'library'"),
+    "claim": (lambda text: text.replace('"status"', '"state"'), "claim 1 has no 'status'"),
+    "device": (lambda text: text.replace('"cpu"', '"gpu"'), "checksum"),
+    "status": (lambda text: text.replace('"not run"', '"held"'), "checksum"),
+}
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_damage_is_named(kind, tmp_path):
+    damage, message = DAMAGE[kind]
+    path = Path(shutil.copy(FORMAT_1, tmp_path))
+    path.write_text(damage(path.read_text()))
+    with pytest.raises(records.RecordError, match=message):
+        records.load(path)
+
+
+CODE = """\
+x = 1
+claim("Another.", x)
+with raises(KeyError, "a"):
+    table[x]
+y = 2
+"""
+
+
+def fingerprint(code, first_line=1):
+    line = first_line + code[: code.index("raises(")].count("\n")
+    return with_fingerprints([{"line": line}], [(first_line, code)])[0]["fingerprint"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "counts"),
+    [
+        ("x = 1", "x = 3", False),
+        ("table[x]", "table[0]", False),
+        ('"a"', '"b"', False),
+        ("Another", "Reworded", True),
+        ("y = 2", "y = 3", True),
+        ("x = 1", '"""Prose."""\n# A comment.\n\nx = 1', True),
+    ],
+)
+def test_a_fingerprint_covers_the_claim_and_the_code_that_feeds_it(old, new, counts):
+    assert (fingerprint(CODE.replace(old, new), first_line=40) == fingerprint(CODE)) == counts
+
+
+def test_a_claim_in_a_function_depends_on_its_callers():
+    code = 'def f(x):\n    with raises(KeyError, "a"):\n        table[x]\nf(1)\n'
+    assert fingerprint(code) != fingerprint(code.replace("f(1)", "f(2)"))

@@ -1,0 +1,70 @@
+"""Results live on the device that --device names."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+
+import edgewise as ew
+from edgewise._limits import devices_of
+from edgewise_site import placement
+from edgewise_site.device import DeviceError
+
+
+@pytest.fixture
+def device(pytestconfig):
+    return pytestconfig.getoption("--device")
+
+
+def test_a_product_and_its_gradient_are_on_the_device(device):
+    x = torch.ones(4, 4, requires_grad=True)
+    results = [x @ x, *torch.autograd.grad((x @ x).sum(), x)]
+    results += jax.jit(jax.value_and_grad(lambda x: (x @ x).sum()))(jnp.ones((4, 4)))
+    assert [devices_of(result) for result in results] == [{device}] * 4
+
+
+@pytest.mark.parametrize("diagnostic", [ew.check_grad, ew.find_nonfinite, ew.find_promotions])
+def test_a_diagnostic_runs_fn_on_the_device(diagnostic, device):
+    seen = set()
+
+    def fn(x):
+        seen.update(devices_of(x.sin()))
+        return x.sin()
+
+    diagnostic(fn, torch.ones(3, requires_grad=True))
+    assert seen == {device}
+
+
+def test_the_frameworks_share_the_card(device):
+    if device != "gpu":
+        pytest.skip("needs --device gpu")
+    held = jnp.ones(2**24).block_until_ready(), torch.ones(2**24)
+    free, total = torch.cuda.mem_get_info()
+    # Left to itself, JAX takes three quarters.
+    assert free > total / 4
+    assert [devices_of(array) for array in held] == [{"gpu"}] * 2
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.ones(1, device="meta"),
+        lambda: {"deep": [(torch.ones(1, device="meta"),)]},
+        lambda: torch.nn.Sequential(torch.nn.Linear(1, 1, device="meta")),
+    ],
+    ids=["tensor", "nested", "model"],
+)
+def test_a_tensor_elsewhere_is_named(make, device):
+    with pytest.raises(DeviceError, match=f"on the {device}, but `stray` is on meta$"):
+        placement.require(device, {"fine": [torch.ones(1), jnp.ones(1)], "stray": make()})
+
+
+def test_a_run_that_landed_on_another_device_is_refused(device):
+    other = {"cpu": "gpu", "gpu": "cpu"}[device]
+    with pytest.raises(DeviceError, match=f"a new array is on {device}, `x` is on {device}"):
+        placement.require(other, {"x": jnp.ones(1)})
+
+
+def test_a_test_cannot_hand_a_diagnostic_a_tensor_from_elsewhere():
+    with pytest.raises(DeviceError, match="`arguments` is on meta"):
+        ew.find_promotions(torch.sin, torch.ones(1, device="meta"))
