@@ -16,6 +16,8 @@ nox.options.sessions = ["lint", "tests", "docs"]
 PROJECT = nox.project.load_toml("pyproject.toml")
 # By file, since the tests of one file may share a build of a miniature site.
 PARALLEL = ["--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"]
+# nox queues a session only once, however many others notify it.
+GPU_COMMANDS: list[list[str]] = []
 
 
 def install(session: nox.Session, *groups: str) -> None:
@@ -29,7 +31,8 @@ def run_on_device(session: nox.Session, group: str, *command: str) -> None:
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
     if parser.parse_known_args(session.posargs)[0].device == "gpu":
         require_gpu(session)
-        session.notify("gpu", [*command, *session.posargs])
+        GPU_COMMANDS.append([*command, *session.posargs])
+        session.notify("gpu", [])
     else:
         install(session, "cpu", group)
         session.run("python", *command, *session.posargs)
@@ -145,4 +148,5 @@ def gpu(session: nox.Session) -> None:
     """The environment with CUDA builds, which --device gpu hands its command to."""
     require_gpu(session)
     install(session, "gpu", "dev")
-    session.run("python", *(session.posargs or ["tools/build_site.py", "--device", "gpu"]))
+    for command in GPU_COMMANDS or [session.posargs or ["tools/build_site.py", "--device", "gpu"]]:
+        session.run("python", *command)

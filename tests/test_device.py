@@ -16,6 +16,10 @@ def device(pytestconfig):
     return pytestconfig.getoption("--device")
 
 
+def test_jax_obeys_even_if_it_was_imported_first(device):
+    assert jax.config.jax_platforms == {"cpu": "cpu", "gpu": "cuda,cpu"}[device]
+
+
 def test_a_product_and_its_gradient_are_on_the_device(device):
     x = torch.ones(4, 4, requires_grad=True)
     results = [x @ x, *torch.autograd.grad((x @ x).sum(), x)]

@@ -35,9 +35,8 @@ def parse_arguments(arguments: list[str]) -> argparse.Namespace:
     return parser.parse_args(arguments)
 
 
-def run_python(*arguments: str) -> None:
-    if status := subprocess.run([sys.executable, *arguments], cwd=ROOT).returncode:
-        sys.exit(status)
+def succeeds(*arguments: str) -> bool:
+    return subprocess.run([sys.executable, *arguments], cwd=ROOT).returncode == 0
 
 
 def source_of(name: str) -> str:
@@ -51,9 +50,10 @@ def main() -> None:
     # A partial site never replaces the whole one.
     site = ROOT / "docs" / "_build" / ("only" if options.only else "html")
     shutil.rmtree(site, ignore_errors=True)
-    if not options.only:
-        run_python("-m", "pytest", "-q", "src", "README.md", "--device", options.device)
-    run_python(
+    doctests = ["-m", "pytest", "-q", "src", "README.md", "--device", options.device]
+    doctests_pass = bool(options.only) or succeeds(*doctests)
+    # The pages run even so, so that one build shows every fault.
+    pages_pass = succeeds(
         *("-m", "sphinx", "-W", "--fresh-env", "-c", ".", "-d", "docs/_build/doctrees"),
         *("-D", f"edgewise_device={options.device}", "-D", f"edgewise_only={options.only or ''}"),
         *("docs", str(site)),
@@ -61,6 +61,11 @@ def main() -> None:
         *([source_of(options.only)] if options.only else []),
     )
     results = site / "verification.json"
+    if not doctests_pass:
+        results.unlink(missing_ok=True)
+        sys.exit("The doctests failed; see the top of this log.")
+    if not pages_pass:
+        sys.exit(1)
     if not results.exists():
         sys.exit("Sphinx stopped before it was done: the last example named above ended it.")
     run = json.loads(results.read_bytes())["runs"][0]

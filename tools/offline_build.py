@@ -44,6 +44,8 @@ def passes(arguments: list[str], log: Path, packages: str) -> bool:
         "PYTHONPATH": os.pathsep.join([str(ROOT / "src"), packages]),
         # So that the log is whole even if the host's time runs out.
         "PYTHONUNBUFFERED": "1",
+        # A plugin of the host's may warn as it loads, and warnings are errors.
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     }
     start = time.monotonic()
     with log.open("w") as file:
@@ -59,7 +61,8 @@ def main() -> None:
     options = parse_arguments()
     out, device = options.out.resolve(), ["--device", options.device]
     out.mkdir(parents=True, exist_ok=True)
-    workers = ["--numprocesses=auto", "--maxprocesses=12", "--dist=worksteal"]
+    (out / "site.zip").unlink(missing_ok=True)
+    workers = ["-pxdist.plugin", "--numprocesses=auto", "--maxprocesses=12", "--dist=worksteal"]
     # tests/docs tries the build's own rules, and does so on the CPU.
     tests = ["-m", "pytest", "tests", "--ignore=tests/docs", "-q", "--tb=short", *workers, *device]
     site = ["tools/build_site.py", "--record", str(out), *device]
@@ -70,6 +73,8 @@ def main() -> None:
         built = passes(site, out / "site.log", packages)
         if built:
             shutil.make_archive(str(out / "site"), "zip", ROOT / "docs" / "_build" / "html")
+        else:
+            print(f"No record was saved. Any in {out} is from an earlier run.")
         sys.exit(0 if tested.result() and built else 1)
 
 

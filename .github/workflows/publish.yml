@@ -30,11 +30,11 @@ jobs:
           persist-credentials: false
       - uses: ./.github/actions/setup
       - run: nox -s docs -- --device gpu --record "$RUNNER_TEMP/record"
-      - run: nox -s tests -- --device gpu
       - uses: actions/upload-artifact@v7
         with:
           name: record
           path: ${{ runner.temp }}/record
+      - run: nox -s tests -- --device gpu
       - uses: actions/upload-pages-artifact@v5
         with:
           path: docs/_build/html

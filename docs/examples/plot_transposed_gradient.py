@@ -9,6 +9,7 @@ The guide to :doc:`custom Functions </guides/torch-custom-function>` explains th
 """
 
 import matplotlib.pyplot as plt
+import numpy as np
 import torch
 
 from edgewise import claim
@@ -33,10 +34,9 @@ layers = {"mended": linear, "transposed gradient": ForgotTranspose.apply}
 # Fit a linear map with each layer. The target is nearly symmetric, so the transposed gradient
 # starts out pointing the right way.
 
-torch.manual_seed(0)
-x = torch.randn(256, 8)
-noise = torch.randn(8, 8)
-target = x @ (noise + noise.T + 0.02 * torch.randn(8, 8)).T
+rng = np.random.default_rng(0)
+x, base, skew = (torch.tensor(rng.normal(size=(rows, 8))).float() for rows in (256, 8, 8))
+target = x @ (base + base.T + 0.02 * skew).T
 
 
 def train(layer):
@@ -72,6 +72,6 @@ claim(
 # %%
 # ``gradcheck`` tells them apart with no training, on a few float64 numbers.
 
-inputs = [torch.randn(s, dtype=torch.float64, requires_grad=True) for s in [(2, 3), (3, 3)]]
+inputs = [torch.tensor(rng.normal(size=s), requires_grad=True) for s in [(2, 3), (3, 3)]]
 passes = [torch.autograd.gradcheck(f, inputs, raise_exception=False) for f in layers.values()]
 claim("`gradcheck` passes the mended layer and fails the faulty one.", passes == [True, False])

@@ -1,4 +1,4 @@
-"""check_grad beside gradcheck and check_grads, as they come and as an expert calls them."""
+"""check_grad beside gradcheck and check_grads, as they come and tuned."""
 
 from functools import partial
 
@@ -40,7 +40,7 @@ def plain_gradcheck(case, fn, args, **options):
     check(fn, args, **modes, **options)
 
 
-def expert_gradcheck(case, fn, args, **options):
+def tuned_gradcheck(case, fn, args, **options):
     """Flat float64 inputs, a fixed seed, and no test of undefined gradients."""
     leaves, tree = tree_flatten(args)
 
@@ -62,7 +62,7 @@ def plain_check_grads(case, fn, args):
     check_grads(fn, args, case.order, modes=["fwd" if case.mode == "forward" else "rev"])
 
 
-def expert_check_grads(case, fn, args):
+def tuned_check_grads(case, fn, args):
     """Float64 inputs, a step to suit them, and the other arguments closed over."""
     leaves, tree = jax.tree.flatten(args)
     varied = [
@@ -84,13 +84,13 @@ def expert_check_grads(case, fn, args):
 RIVALS = {
     "torch": {
         "`gradcheck`": judged(plain_gradcheck),
-        "`gradcheck`, expert": judged(expert_gradcheck),
-        "`gradcheck`, expert, `fast_mode`": judged(partial(expert_gradcheck, fast_mode=True)),
+        "`gradcheck`, tuned": judged(tuned_gradcheck),
+        "`gradcheck`, tuned, `fast_mode`": judged(partial(tuned_gradcheck, fast_mode=True)),
         "`check_grad`, PyTorch": own,
     },
     "jax": {
         "`check_grads`": judged(plain_check_grads),
-        "`check_grads`, expert": judged(expert_check_grads),
+        "`check_grads`, tuned": judged(tuned_check_grads),
         "`check_grad`, JAX": own,
     },
 }

@@ -11,11 +11,11 @@ from tests.benchmarks.scoring import header, names_the_line, score_rows
 from tests.cases.casebook import cases_about, marked_lines
 
 
-def strict(case, fn, args, is_expert=False):
-    """An expert only traces, and makes an error of the warning about a narrowing store."""
+def strict(case, fn, args, is_tuned=False):
+    """Tuned, it only traces, and makes an error of the warning about a narrowing store."""
     try:
         with jax.numpy_dtype_promotion("strict"):
-            if is_expert:
+            if is_tuned:
                 warnings.simplefilter("error", FutureWarning)
                 jax.eval_shape(fn, *args)
             else:
@@ -32,7 +32,7 @@ def own(case, fn, args):
 
 RIVALS = {
     "strict promotion": strict,
-    "strict promotion, expert": partial(strict, is_expert=True),
+    "strict promotion, tuned": partial(strict, is_tuned=True),
     "`find_promotions`, JAX": own,
 }
 

@@ -47,12 +47,12 @@ def bias_leaves_the_matmul():
 @case("torch", "unchanged", mechanism="none")
 def float32_multiply_add():
     """The print breaks the graph, but CPU kernels do not contract a float32 multiply and add
-    anyway."""
+    anyway. The mark is for a device whose kernels do."""
     import torch
 
     def fn(a, b, c):
         product = a * b
-        print("product", product)
+        print("product", product)  # <- here
         return product + c
 
     def plain(a, b, c):

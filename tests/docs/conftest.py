@@ -80,6 +80,12 @@ class MiniatureSite:
     def only(self, name, *arguments, **environment):
         return self._run(["tools/build_site.py", "--only", name, *arguments], "only", environment)
 
+    def whole(self, *arguments):
+        """With the doctests."""
+        for name in ("conftest.py", "pyproject.toml"):
+            shutil.copy(ROOT / name, self.root)
+        return self._run(["tools/build_site.py", *arguments], "html", {})
+
     def _run(self, command, folder, environment):
         # Under pytest, ipykernel would stop capturing what native code writes to stderr.
         inherited = {k: v for k, v in os.environ.items() if k != "PYTEST_CURRENT_TEST"}

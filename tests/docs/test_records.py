@@ -98,6 +98,22 @@ def test_a_damaged_record_fails_the_build_with_its_name(site):
     assert "the record cut.json is damaged" in site.sphinx().error_at("records/cut.json", 1)
 
 
+def test_only_a_build_in_which_everything_held_is_recorded(site):
+    site.guide("guide", GUIDE.replace('os.environ["PLACE"]', '"here"'))
+    site.write("README.md", ">>> 1 + 1\n3\n")
+    failed = site.whole("--record")
+    assert failed.status != 0
+    assert "The doctests failed" in failed.log
+    assert (failed.site / "guides/guide.html").exists()
+    assert not (failed.site / "verification.json").exists()
+    assert not (site.root / records.FOLDER).exists()
+
+    site.write("README.md", ">>> 1 + 1\n2\n")
+    run = site.whole("--record").run
+    saved = records.load(site.root / records.FOLDER / records.file_name(run))
+    assert [claim["id"] for claim in saved["claims"]] == [claim["id"] for claim in run["claims"]]
+
+
 def test_a_partial_build_is_not_recorded(site):
     site.guide("guide", GUIDE)
     build = site.only("guide", "--record")

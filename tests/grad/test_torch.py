@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from edgewise.recipes.torch import linear
@@ -46,7 +47,9 @@ def test_a_model_in_training_mode_passes_and_is_left_as_it_was(name, dtype):
     build, shape = MODELS[name]
     model = build().to(dtype)
     before = copy.deepcopy(model.state_dict())
-    report = check(model, torch.randn(shape, dtype=dtype))
+    # A GPU's fused kernels draw their dropout inside, where a shadow cannot repeat it.
+    with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
+        report = check(model, torch.randn(shape, dtype=dtype))
     assert (report.ok, report.measured_in) == (True, "float64"), str(report)
     assert [array.path for array in report.checked] == [n for n, _ in model.named_parameters()]
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)

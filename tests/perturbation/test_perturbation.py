@@ -126,9 +126,11 @@ def test_one_among_dozens_with_linear_work_and_progress(monkeypatch, capsys):
 
 
 def test_statements_that_matter_only_together():
+    op_by_op = X / jnp.sqrt(X * X)
+
     def fn(x, squared):
         def is_exact(x, squared, watch):
-            return (ratio(x, squared, watch) == 1).all()
+            return (ratio(x, squared, watch) == op_by_op).all()
 
         jax.debug.print("{}", x)
         one = is_exact(x, squared, lambda norm: jax.debug.print("{}", norm))  # <- here

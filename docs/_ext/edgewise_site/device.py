@@ -2,6 +2,7 @@
 
 import os
 import platform
+import sys
 
 from edgewise._limits import DEVICES
 
@@ -15,10 +16,10 @@ def select(device: str) -> None:
     if device not in DEVICES:
         raise DeviceError(f"the device must be one of {DEVICES}, got {device!r}")
     if device == "cpu":
-        os.environ["JAX_PLATFORMS"] = "cpu"
+        _allow_platforms("cpu")
         return
     # Debug callbacks need the CPU backend too. With it JAX may fall back, hence the check.
-    os.environ["JAX_PLATFORMS"] = "cuda,cpu"
+    _allow_platforms("cuda,cpu")
     # Otherwise each JAX process takes most of the card from PyTorch and from the other processes.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     # XLA logs the progress of its autotuning to stderr, which would fail a page.
@@ -34,6 +35,13 @@ def name(device: str) -> str:
     import torch
 
     return torch.cuda.get_device_name()
+
+
+def _allow_platforms(names: str) -> None:
+    os.environ["JAX_PLATFORMS"] = names
+    # JAX reads that variable as it is imported, and pytest has imported it by now.
+    if jax := sys.modules.get("jax"):
+        jax.config.update("jax_platforms", names)
 
 
 def _move_jax() -> str | None:

@@ -46,7 +46,7 @@ def setup(app: Sphinx) -> None:
 
 def _configure(app: Sphinx, config: Config) -> None:
     only = config.edgewise_only
-    _settings.update(device=config.edgewise_device, timeout=config.nb_execution_timeout)
+    _settings.update(device=config.edgewise_device, timeout=config.nb_execution_timeout, only=only)
     config.sphinx_gallery_conf |= {
         "filename_pattern": rf"[\\/]{re.escape(only)}\.py$" if only else r"\.py$",
         "ignore_pattern": r"(?!)",
@@ -67,7 +67,9 @@ def isolate(gallery_conf: dict[str, Any], fname: str, when: str) -> None:
         _runs[fname].cleanup.close()
         return
     run = _runs[fname] = _Run()
-    run.cleanup.enter_context(framework_state.restored())
+    # It imports both frameworks, which an example that runs alone need not wait for.
+    if not _settings["only"]:
+        run.cleanup.enter_context(framework_state.restored())
     run.cleanup.enter_context(warnings.catch_warnings())
     strict_warnings.enable()
     run.cleanup.enter_context(redirected(run.unplaced.append))

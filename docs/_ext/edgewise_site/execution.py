@@ -75,6 +75,8 @@ def _execute(device: str, timeout: str) -> None:
     client = NotebookClient(
         notebook,
         timeout=int(timeout),
+        # A kernel starts CUDA in both frameworks before it answers.
+        startup_timeout=300,
         record_timing=False,
         shutdown_kernel="immediate",
         on_cell_start=lambda cell, cell_index: started.append(cell_index),

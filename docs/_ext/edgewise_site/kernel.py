@@ -5,10 +5,11 @@ from typing import Any
 
 from ipykernel.kernelapp import IPKernelApp
 
-from edgewise_site import device, placement, strict_warnings
+from edgewise_site import device, placement, speed, strict_warnings
 
 
 def main(device_name: str, *kernel_arguments: str) -> None:
+    speed.collect_garbage_rarely()
     # Not in an IPython startup file, where an exception would be ignored.
     device.select(device_name)
     app = IPKernelApp.instance()

@@ -15,6 +15,7 @@ from edgewise._torch.arrays import dtype_of, host, is_finite, is_floating
 from edgewise._torch.follower import Follower
 from edgewise._torch.modes import uncompiled
 from edgewise._torch.sources import graph_leaves
+from edgewise._torch.walk import in_this_thread
 from edgewise._torch.world import World, protected, short_path, state_after
 
 _SKIPPED = (
@@ -30,7 +31,7 @@ def run_plainly(call: Call, grad: Grad) -> tuple[list[Result], list[str], Grad]:
 
 def follow_nonfinite(call: Call, grad: Grad) -> tuple[Tracker, list[Result]]:
     follower = Follower(call)
-    with uncompiled():
+    with uncompiled(), in_this_thread():
         return follower.tracker, _run(call, grad, follower, follower.labels_of_result)[0]
 
 

@@ -19,7 +19,7 @@ from edgewise._torch.arguments import invoke, stand_ins
 from edgewise._torch.arrays import dtype_name, tensors_in
 from edgewise._torch.modes import uncompiled
 from edgewise._torch.sources import graph_nodes
-from edgewise._torch.walk import Sites
+from edgewise._torch.walk import Sites, in_this_thread
 from edgewise._torch.world import protected
 
 _CASTS = {"to", "type_as", "copy", "set", "view_as", "expand_as", "reshape_as", "backward", "grad"}
@@ -35,7 +35,7 @@ _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 def conversions(call: Call) -> tuple[list[Conversion], list[Unchecked]]:
     watch, leaves = _Conversions(Sites(call)), stand_ins(call)
-    with protected(call), uncompiled(), watch:
+    with protected(call), uncompiled(), in_this_thread(), watch:
         invoke(call, leaves)
     scripted = [
         Unchecked(

@@ -1,6 +1,7 @@
 """Knows where a PyTorch operation was called from, also while its derivative runs."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from itertools import takewhile
 from typing import Any
 
@@ -15,6 +16,11 @@ _ENGINE = torch.autograd.graph._engine_run_backward.__code__
 
 # The raw frames, innermost first, and the innermost module among them.
 Stack = tuple[Sequence[Frame], Any]
+
+
+def in_this_thread() -> AbstractContextManager[object]:
+    """A GPU's backward pass has a thread of its own, with another stack and other node numbers."""
+    return torch.autograd.set_multithreading_enabled(False)
 
 
 class Sites:
