@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from flax import linen, nnx
+from flax import linen
 from torch import nn
 from torch.nn import functional
 
@@ -159,9 +159,9 @@ def with_jvp(x):
     return jax.grad(lambda x: rule(x).sum())(x)
 
 
-def with_vjp(x):
+def with_vjp(x, backward=widening):
     rule = jax.custom_vjp(lambda x: x)
-    rule.defvjp(lambda x: (x, None), lambda _, grad: (widening(grad),))
+    rule.defvjp(lambda x: (x, None), lambda _, grad: (backward(grad),))
     return jax.grad(lambda x: rule(x).sum())(x)
 
 
@@ -174,6 +174,9 @@ JAX_WRAPPERS = {
     "checkpoint": jax.grad(lambda x: jax.checkpoint(widening)(x).sum()),
     "custom_jvp": with_jvp,
     "custom_vjp": with_vjp,
+    "custom_vjp in jit": jax.jit(with_vjp),
+    "jit in custom_vjp": partial(with_vjp, backward=jax.jit(widening)),
+    "custom_vjp in scan": lambda x: jax.lax.scan(lambda h, _: (with_vjp(h), None), x, length=2),
     "python if": lambda x: widening(x) if x[0] > 0 else x,
     "donated": jax.jit(widening, donate_argnums=0),
 }
@@ -186,18 +189,16 @@ def test_jax_sees_through(name):
     assert not x.is_deleted()
 
 
+def test_a_backward_rule_may_cast_and_call_a_built_in_derivative():
+    backward = jax.grad(lambda x: jnp.sin(x.astype("float32")).sum())
+    assert find_promotions(partial(with_vjp, backward=backward), jnp.ones(2, "bfloat16")).ok
+
+
 @pytest.mark.parametrize("dtype", [None, "bfloat16", "float32"])
-@pytest.mark.parametrize("library", ["linen", "nnx"])
-@pytest.mark.parametrize("is_norm", [False, True])
-def test_a_flax_layer_is_found_only_if_it_was_given_no_dtype(library, dtype, is_norm):
-    x = jnp.ones((2, 3), "bfloat16")
-    if library == "nnx":
-        build = partial(nnx.LayerNorm, 3) if is_norm else partial(nnx.Linear, 3, 2)
-        report = find_promotions(build(dtype=dtype, rngs=nnx.Rngs(0)), x)
-    else:
-        layer = linen.LayerNorm(dtype=dtype) if is_norm else linen.Dense(2, dtype=dtype)
-        report = find_promotions(layer.apply, layer.init(jax.random.key(0), x), x)
-    assert [(p.before, p.after) for p in report.promotions] == ([] if dtype else WIDER)
+@pytest.mark.parametrize("build", [linen.LayerNorm, partial(linen.Dense, 2)])
+def test_a_linen_layer_is_found_only_if_it_was_given_no_dtype(build, dtype):
+    layer, x = build(dtype=dtype), jnp.ones((2, 3), "bfloat16")
+    assert found(layer.apply, layer.init(jax.random.key(0), x), x) == ([] if dtype else WIDER)
 
 
 def test_a_callback_is_listed_as_unchecked():

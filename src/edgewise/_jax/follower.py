@@ -92,7 +92,7 @@ class Follower(Evaluator):
                 None if op.name in _NOT_RERUN or op.name in FOREIGN else rerun,
             )
         )
-        if len(self.tracker.births) > births and (op.inner_frames or op.is_in_backward_rule):
+        if len(self.tracker.births) > births and (op.inner_frames or op.hides_backward_rule):
             self.in_backward_rules += range(births, len(self.tracker.births))
         return list(map(Value, results, labels))
 

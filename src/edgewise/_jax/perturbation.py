@@ -61,7 +61,7 @@ class _Variants:
 
     def _located(self, ops: list[Op]) -> list[Op]:
         """A trace has only the forward line for a statement in a backward rule. A run has more."""
-        if not any(op.is_in_backward_rule for op in ops):
+        if not any(op.hides_backward_rule for op in ops):
             return ops
         live: dict[Location, list[Op]] = defaultdict(list)
 
@@ -77,7 +77,7 @@ class _Variants:
         eagerly(lambda: self._results(copies), apply)
         in_order = defaultdict(lambda: iter(()), {line: iter(seen) for line, seen in live.items()})
         return [
-            next(in_order[op.site().lines[0]], op) if op.is_in_backward_rule else op for op in ops
+            next(in_order[op.site().lines[0]], op) if op.hides_backward_rule else op for op in ops
         ]
 
     def _results(self, arrays: dict[int, Any]) -> dict[str, Any]:

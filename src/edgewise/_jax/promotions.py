@@ -116,7 +116,7 @@ class _Conversions(Walk[_Value]):
 
     def _record(self, op: Op, operands: list[_Value], avals: list[Any]) -> list[_Value]:
         # The casts of a built-in derivative only mirror those of the forward pass.
-        if op.is_backward and not (op.inner_frames or op.is_in_backward_rule):
+        if op.is_backward and not op.is_in_backward_rule:
             return [_Value(aval) for aval in avals]
         norm = _outside_flax_norm(op)
         if not self.calls or self.calls[-1].key != (norm or op.users_frames):

@@ -59,7 +59,16 @@ class Op:
 
     @property
     def is_in_backward_rule(self) -> bool:
-        """Of a ``custom_vjp``, for which JAX records only the line of the forward call."""
+        """Of a ``custom_vjp``, whether or not its frames show the rule."""
+        return (
+            self.hides_backward_rule
+            or any(frame.code.co_name == "_flatten_bwd" for frame in self.frames)
+            or (self.parent is not None and self.parent.is_in_backward_rule)
+        )
+
+    @property
+    def hides_backward_rule(self) -> bool:
+        """Before 0.12.2, JAX records only the forward call's line for a rule's operations."""
         library = takewhile(lambda frame: not is_users(frame.code.co_filename), self.frames)
         return self.is_backward and any(
             f.code.co_qualname == "custom_vjp.__call__" for f in library
@@ -151,7 +160,7 @@ def eagerly(function: Callable[[], Any], apply: Callable[[Op, Sequence[Any]], li
 
     def process_primitive(_: Any, primitive: Any, arrays: Any, params: Any) -> Any:
         op = Op(primitive, params, source_info_util.current())
-        if op.is_in_backward_rule:
+        if op.hides_backward_rule:
             live = (Frame(frame.f_code, frame.f_lasti) for frame in live_frames())
             rule = takewhile(lambda frame: "backward_pass" not in frame.code.co_name, live)
             op = replace(op, inner_frames=tuple(rule))
