@@ -21,7 +21,9 @@ GPU_COMMANDS: list[list[str]] = []
 
 
 def install(session: nox.Session, *groups: str) -> None:
-    # Compiling all of PyTorch to bytecode takes longer than the rest of the install.
+    # Compiling all of PyTorch to bytecode takes longer than the rest of the install. So Python
+    # must keep what it compiles on import, which many container images tell it not to.
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
     options = ["--no-compile", *["--upgrade"] * ("newest" in groups)]
     session.install(*options, *nox.project.dependency_groups(PROJECT, *groups), "-e", ".")
 
