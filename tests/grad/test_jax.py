@@ -1,4 +1,4 @@
-"""What is particular to JAX: tracing, keys, donation, Equinox and Flax."""
+"""What is particular to JAX: tracing, keys, donation, Equinox and Flax Linen."""
 
 import dataclasses
 import os
@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
+from flax import linen
 
 from tests.frameworks import Jax, both_modes, check, normal
 
@@ -29,35 +29,6 @@ def test_an_equinox_model():
 
     report = check(eqx.filter_jit(loss), model, x)
     assert [(m.argnum, m.path) for m in report.mismatches] == [(0, "layers.1.weight")]
-
-
-class Block(nnx.Module):
-    def __init__(self, fault=lambda x: x):
-        rngs = nnx.Rngs(0)
-        self.linear, self.norm = nnx.Linear(3, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs)
-        self.dropout, self.gain = nnx.Dropout(0.3, rngs=rngs), nnx.Param(jnp.ones(4))
-        self.fault = fault
-
-    def __call__(self, x):
-        return self.dropout(self.norm(self.linear(x))) * self.fault(self.gain[...])
-
-    def loss(self, x):
-        return jnp.sin(self(x)).mean()
-
-
-@pytest.mark.parametrize("given", ["as fn", "as a method", "as an argument"])
-def test_a_flax_nnx_model_with_state(given):
-    model, x = Block(doubled), array(normal(6, 3))
-    before = str(nnx.state(model))
-    fn, args = {
-        "as fn": (model, [x]),
-        "as a method": (model.loss, [x]),
-        "as an argument": (nnx.jit(Block.loss), [model, x]),
-    }[given]
-    report = check(fn, *args)
-    assert [m.path for m in report.mismatches] == ["gain"]
-    assert (report.measured_in, report.unchecked) == ("float64", ())
-    assert str(nnx.state(model)) == before
 
 
 def test_a_flax_linen_model_that_computes_in_bfloat16():

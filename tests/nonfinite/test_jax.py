@@ -3,9 +3,8 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import nnx
 
-from edgewise import find_nonfinite, find_promotions
+from edgewise import find_nonfinite
 from tests.cases.casebook import marked_lines
 
 
@@ -95,23 +94,6 @@ def test_a_line_of_optax_counts_and_the_callers_are_kept():
     assert report.origin.callers[-1].filename == __file__
 
 
-def test_an_nnx_step_that_writes_nan_into_its_model_is_found_and_undone():
-    model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
-    optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
-
-    @nnx.jit
-    def step(model, optimizer, x):
-        loss, gradients = nnx.value_and_grad(lambda m: root(m(x) ** 2).sum())(model)
-        optimizer.update(model, gradients)
-        return loss
-
-    origin = find_nonfinite(step, model, optimizer, jnp.zeros((1, 2))).origin
-    assert (origin.phase, line_of(origin)) == ("backward", marked_lines(root))
-    assert origin.reaches.startswith("argument 0 ")
-    assert jnp.isfinite(model.kernel[...]).all()
-    assert optimizer.step[...] == 0
-
-
 def test_a_bad_weight_of_a_model_given_as_fn():
     model = eqx.nn.MLP(2, 2, 4, 1, key=jax.random.key(0))
     model = eqx.tree_at(lambda m: m.layers[1].bias, model, jnp.array([0, jnp.nan]))
@@ -152,12 +134,3 @@ def test_prints_are_not_repeated(capsys):
     find_nonfinite(fn, -jnp.ones(2))
     jax.effects_barrier()
     assert capsys.readouterr().out == "seen\n"
-
-
-def test_a_captured_nnx_model_that_changes_is_unchecked_and_put_back():
-    norm = nnx.BatchNorm(1, rngs=nnx.Rngs(0))
-    for diagnostic in (find_nonfinite, find_promotions):
-        report = diagnostic(lambda x: norm(root(x)), -jnp.ones((2, 1)))
-        assert not report.ok
-        assert "Pass the model as an argument" in report.unchecked[0].reason
-    assert norm.mean[...] == 0

@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from flax import nnx
 
 from edgewise import find_perturbation
 from edgewise._jax import perturbation
@@ -170,19 +169,6 @@ def test_a_function_that_varies_is_not_blamed_on_its_print(when):
     report = find_perturbation(fn, jnp.asarray(X))
     assert (report.changed, report.ok, report.culprits, report.cause) == (None, False, (), None)
     assert "differs from run to run" in " ".join(str(report).split())
-
-
-def test_state_that_a_step_changes_is_a_result_and_is_put_back():
-    state = nnx.Variable(jnp.asarray(X))
-
-    def step(state, squared):
-        state[...] = ratio(state[...], squared)
-
-    report = find_perturbation(step, state, X * X)
-    assert [difference.output.split()[:2] for difference in report.differences] == [
-        ["argument", "0"]
-    ]
-    assert (state[...] == X).all()
 
 
 def test_a_function_with_nothing_to_compare_is_refused():

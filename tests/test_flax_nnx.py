@@ -1,0 +1,104 @@
+"""Every diagnostic on Flax NNX, whose models change in place."""
+
+from functools import partial
+from importlib import metadata
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from packaging.version import Version
+
+from edgewise import find_nonfinite, find_perturbation, find_promotions
+from tests.cases.casebook import marked_lines
+from tests.frameworks import Jax, check, normal
+
+if jax.__version_info__ >= (0, 12, 2) and Version(metadata.version("flax")) <= Version("0.12.12"):
+    pytest.skip("this flax.nnx imports a name that JAX 0.12.2 removed", allow_module_level=True)
+
+from flax import nnx
+
+array = Jax().array
+doubled = Jax().with_slope(lambda x: x, lambda x: 2.0)
+
+
+def root(x):
+    return jnp.sqrt(x)  # <- here
+
+
+class Block(nnx.Module):
+    def __init__(self, fault=lambda x: x):
+        rngs = nnx.Rngs(0)
+        self.linear, self.norm = nnx.Linear(3, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs)
+        self.dropout, self.gain = nnx.Dropout(0.3, rngs=rngs), nnx.Param(jnp.ones(4))
+        self.fault = fault
+
+    def __call__(self, x):
+        return self.dropout(self.norm(self.linear(x))) * self.fault(self.gain[...])
+
+    def loss(self, x):
+        return jnp.sin(self(x)).mean()
+
+
+@pytest.mark.parametrize("given", ["as fn", "as a method", "as an argument"])
+def test_a_flax_nnx_model_with_state(given):
+    model, x = Block(doubled), array(normal(6, 3))
+    before = str(nnx.state(model))
+    fn, args = {
+        "as fn": (model, [x]),
+        "as a method": (model.loss, [x]),
+        "as an argument": (nnx.jit(Block.loss), [model, x]),
+    }[given]
+    report = check(fn, *args)
+    assert [m.path for m in report.mismatches] == ["gain"]
+    assert (report.measured_in, report.unchecked) == ("float64", ())
+    assert str(nnx.state(model)) == before
+
+
+def test_an_nnx_step_that_writes_nan_into_its_model_is_found_and_undone():
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer, x):
+        loss, gradients = nnx.value_and_grad(lambda m: root(m(x) ** 2).sum())(model)
+        optimizer.update(model, gradients)
+        return loss
+
+    origin = find_nonfinite(step, model, optimizer, jnp.zeros((1, 2))).origin
+    assert origin.phase == "backward"
+    assert [(origin.filename, origin.lineno)] == marked_lines(root)
+    assert origin.reaches.startswith("argument 0 ")
+    assert jnp.isfinite(model.kernel[...]).all()
+    assert optimizer.step[...] == 0
+
+
+def test_a_captured_nnx_model_that_changes_is_unchecked_and_put_back():
+    norm = nnx.BatchNorm(1, rngs=nnx.Rngs(0))
+    for diagnostic in (find_nonfinite, find_promotions):
+        report = diagnostic(lambda x: norm(root(x)), -jnp.ones((2, 1)))
+        assert not report.ok
+        assert "Pass the model as an argument" in report.unchecked[0].reason
+    assert norm.mean[...] == 0
+
+
+def test_state_that_a_step_changes_is_a_result_and_is_put_back():
+    x = jnp.arange(1.0, 257)
+    state = nnx.Variable(x)
+
+    def step(state, squared):
+        norm = jnp.sqrt(squared)
+        jax.debug.print("{}", norm)
+        state[...] = state[...] / norm
+
+    (difference,) = find_perturbation(step, state, x * x).differences
+    assert difference.output.startswith("argument 0")
+    assert (state[...] == x).all()
+
+
+@pytest.mark.parametrize("dtype", [None, "bfloat16", "float32"])
+@pytest.mark.parametrize("build", [partial(nnx.LayerNorm, 3), partial(nnx.Linear, 3, 2)])
+def test_a_layer_is_found_only_if_it_was_given_no_dtype(build, dtype):
+    report = find_promotions(build(dtype=dtype, rngs=nnx.Rngs(0)), jnp.ones((2, 3), "bfloat16"))
+    widened = [] if dtype else [("bfloat16", "float32")]
+    assert [(p.before, p.after) for p in report.promotions] == widened
