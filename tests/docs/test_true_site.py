@@ -6,6 +6,7 @@ import sys
 from importlib import metadata
 
 import pytest
+from bs4 import BeautifulSoup
 
 GUIDE = r"""
 A formula, $\sqrt{x}$.
@@ -42,6 +43,7 @@ CLEAN = """
     claim("PyTorch is as new.", y.dtype == torch.float32 and y.is_cpu and y.requires_grad)
     with raises(UserWarning, "strict"):
         warnings.warn("strict")
+    # sphinx_gallery_alt_text = 'A "line" & <b>no more</b>.'
 """
 
 
@@ -108,6 +110,12 @@ def test_an_example_does_not_inherit_the_settings_of_another(build):
 
 def test_the_gallery_page_is_built_from_the_run_and_not_from_the_notebook(build):
     assert "sphx_glr_plot_2_clean_001.png" in (build.site / "gallery/plot_2_clean.html").read_text()
+
+
+@pytest.mark.parametrize("name", ["plot_2_clean", "index"])
+def test_a_figure_and_its_thumbnail_have_the_alt_text_of_their_example(build, name):
+    page = BeautifulSoup((build.site / f"gallery/{name}.html").read_bytes(), "html.parser")
+    assert page.select_one("img[src*=plot_2_clean]")["alt"] == 'A "line" & <b>no more</b>.'
 
 
 def test_pages_load_nothing_from_another_host(build):

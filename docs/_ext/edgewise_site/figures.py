@@ -1,10 +1,12 @@
 """Gives the gallery's figures the alt text that their examples declare."""
 
+import html
 import re
 from pathlib import Path
 
 from docutils import nodes
 from sphinx.application import Sphinx
+from sphinx_gallery.directives import imgsgnode
 from sphinx_gallery.py_source_parser import extract_file_config
 
 GALLERY_IMAGE = re.compile(r"sphx_glr_(?P<example>\w+)_(?:\d{3}|thumb)\.png$")
@@ -20,6 +22,8 @@ def alt_text(example: Path) -> str:
 
 def _describe(app: Sphinx, doctree: nodes.document) -> None:
     folder = app.srcdir / app.config.sphinx_gallery_conf["examples_dirs"]
-    for image in doctree.findall(nodes.image):
+    for image in [*doctree.findall(nodes.image), *doctree.findall(imgsgnode)]:
         if match := GALLERY_IMAGE.search(image["uri"]):
-            image["alt"] = alt_text(next(folder.rglob(f"{match['example']}.py")))
+            text = alt_text(next(folder.rglob(f"{match['example']}.py")))
+            # sphinx-gallery has its own node for a figure, and writes it out with no escaping.
+            image["alt"] = html.escape(text) if isinstance(image, imgsgnode) else text
