@@ -23,6 +23,12 @@ claim("Long ago.", lambda: 1 / n > 5, versions="numpy<1")
 with raises(ValueError, "invalid literal"):
     int("x")
 ```
+
+```{code-cell}
+from ipykernel import get_connection_info
+
+print("Reached by", get_connection_info(unpack=True)["transport"])
+```
 """
 LEAKING = """
     import warnings, jax, torch
@@ -102,6 +108,10 @@ def test_claim_text_stays_text(build):
 
 def test_a_stray_kernelspec_does_not_swap_the_interpreter(build):
     assert texts(build, "guides/guide")[0] == f"Run by {sys.executable}."
+
+
+def test_kernels_cannot_race_for_a_port(build):
+    assert "Reached by ipc" in (build.site / "guides/guide.html").read_text()
 
 
 def test_an_example_does_not_inherit_the_settings_of_another(build):

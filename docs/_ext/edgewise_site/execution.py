@@ -67,13 +67,18 @@ def _install_kernel(device: str) -> None:
 
 
 def _execute(device: str, timeout: str) -> None:
+    from jupyter_client.manager import AsyncKernelManager
     from nbclient import NotebookClient
     from nbclient.exceptions import CellExecutionError, CellTimeoutError, DeadKernelError
 
     _install_kernel(device)
     notebook, started, stop = nbformat.read(NOTEBOOK, as_version=4), [0], ""
+    # Sockets in this folder. A TCP port is picked seconds before the kernel binds it, and in
+    # between the page beside this one may pick it too.
+    sockets = {"transport": "ipc", "ip": "socket"} if os.name == "posix" else {}
     client = NotebookClient(
         notebook,
+        km=AsyncKernelManager(kernel_name="python3", **sockets),
         timeout=int(timeout),
         # A kernel starts CUDA in both frameworks before it answers.
         startup_timeout=300,
@@ -82,7 +87,7 @@ def _execute(device: str, timeout: str) -> None:
         on_cell_start=lambda cell, cell_index: started.append(cell_index),
     )
     try:
-        client.execute()
+        client.execute(cleanup_kc=True)
     except (CellExecutionError, CellTimeoutError, DeadKernelError) as error:
         stop = str(error)
     nbformat.write(notebook, NOTEBOOK)

@@ -13,7 +13,7 @@ def main(device_name: str, *kernel_arguments: str) -> None:
     # Not in an IPython startup file, where an exception would be ignored.
     device.select(device_name)
     app = IPKernelApp.instance()
-    # At the default log level, each page would warn that its loopback connection is not encrypted.
+    # At the default log level, a kernel on TCP warns that its connection is not encrypted.
     app.initialize([*kernel_arguments, "--log-level=ERROR", "--HistoryManager.enabled=False"])
     assert app.shell is not None
     # Not sooner: the kernel adds filters of its own, and on some Pythons it warns as it starts.
