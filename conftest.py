@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from edgewise._call import Call
+from edgewise._core.call import Call
 from edgewise_site import device, placement, strict_warnings
 
 

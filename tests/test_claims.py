@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from edgewise import ClaimError, claim, raises, warns
-from edgewise._output import redirected
+from edgewise._core.notebook import redirected
 
 
 @pytest.mark.parametrize("array", [np.ones, jnp.ones, torch.ones], ids=["numpy", "jax", "torch"])

@@ -1,7 +1,7 @@
 import pytest
 
 from edgewise import show_source, show_table
-from edgewise._output import redirected
+from edgewise._core.notebook import redirected
 
 
 def fenced():

@@ -11,16 +11,22 @@ from edgewise.claims import ClaimError, claim, raises, warns
 from edgewise.display import show_source, show_table
 
 if TYPE_CHECKING:
-    from edgewise._backend import Unchecked
-    from edgewise._grad.check import check_grad
-    from edgewise._grad.report import CheckedArray, GradientError, GradientReport, Kink, Mismatch
-    from edgewise._location import Location
-    from edgewise._nonfinite.find import find_nonfinite
-    from edgewise._nonfinite.report import NonfiniteReport, Origin
-    from edgewise._perturbation.find import find_perturbation
-    from edgewise._perturbation.report import Difference, PerturbationReport, Statement
-    from edgewise._promotions.find import find_promotions
-    from edgewise._promotions.report import Promotion, PromotionReport
+    from edgewise._checks.grad.check import check_grad
+    from edgewise._checks.grad.report import (
+        CheckedArray,
+        GradientError,
+        GradientReport,
+        Kink,
+        Mismatch,
+    )
+    from edgewise._checks.nonfinite.find import find_nonfinite
+    from edgewise._checks.nonfinite.report import NonfiniteReport, Origin
+    from edgewise._checks.perturbation.find import find_perturbation
+    from edgewise._checks.perturbation.report import Difference, PerturbationReport, Statement
+    from edgewise._checks.promotions.find import find_promotions
+    from edgewise._checks.promotions.report import Promotion, PromotionReport
+    from edgewise._core.backend import Unchecked
+    from edgewise._core.location import Location
 
 __all__ = [
     "CheckedArray",
@@ -51,16 +57,16 @@ __all__ = [
 __version__ = "0.1.0"
 
 _LOADED_ON_USE = {
-    "_backend": ["Unchecked"],
-    "_grad.check": ["check_grad"],
-    "_grad.report": ["CheckedArray", "GradientError", "GradientReport", "Kink", "Mismatch"],
-    "_location": ["Location"],
-    "_nonfinite.find": ["find_nonfinite"],
-    "_nonfinite.report": ["NonfiniteReport", "Origin"],
-    "_perturbation.find": ["find_perturbation"],
-    "_perturbation.report": ["Difference", "PerturbationReport", "Statement"],
-    "_promotions.find": ["find_promotions"],
-    "_promotions.report": ["Promotion", "PromotionReport"],
+    "_core.backend": ["Unchecked"],
+    "_checks.grad.check": ["check_grad"],
+    "_checks.grad.report": ["CheckedArray", "GradientError", "GradientReport", "Kink", "Mismatch"],
+    "_core.location": ["Location"],
+    "_checks.nonfinite.find": ["find_nonfinite"],
+    "_checks.nonfinite.report": ["NonfiniteReport", "Origin"],
+    "_checks.perturbation.find": ["find_perturbation"],
+    "_checks.perturbation.report": ["Difference", "PerturbationReport", "Statement"],
+    "_checks.promotions.find": ["find_promotions"],
+    "_checks.promotions.report": ["Promotion", "PromotionReport"],
 }
 
 # Hidden from type checkers, for which it would make every misspelt name exist.

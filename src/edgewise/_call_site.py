@@ -7,7 +7,7 @@ import textwrap
 from dataclasses import dataclass
 from types import FrameType
 
-from edgewise._location import source_of
+from edgewise._core.location import source_of
 
 
 @dataclass(frozen=True)

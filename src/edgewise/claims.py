@@ -12,8 +12,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from edgewise._call_site import CallSite, call_site
+from edgewise._core.notebook import inline_html, show
 from edgewise._limits import limits
-from edgewise._output import inline_html, show
 
 __all__ = ["ClaimError", "claim", "raises", "warns"]
 

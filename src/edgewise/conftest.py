@@ -4,13 +4,13 @@ from importlib.util import find_spec
 
 _NEEDED_BY = {
     "jax": [
-        "_jax",
+        "_backends/jax",
         "recipes/jax.py",
-        "_nonfinite/find.py",
-        "_perturbation/find.py",
-        "_promotions/find.py",
+        "_checks/nonfinite/find.py",
+        "_checks/perturbation/find.py",
+        "_checks/promotions/find.py",
     ],
-    "torch": ["_torch", "recipes/torch.py", "_grad/check.py"],
+    "torch": ["_backends/torch", "recipes/torch.py", "_checks/grad/check.py"],
 }
 collect_ignore = [
     path for name, paths in _NEEDED_BY.items() if not find_spec(name) for path in paths

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from edgewise._output import inline_html, show
+from edgewise._core.notebook import inline_html, show
 
 __all__ = ["show_source", "show_table"]
 

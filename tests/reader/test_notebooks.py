@@ -7,7 +7,7 @@ import sys
 import nbformat
 import pytest
 
-from edgewise._output import CLAIM_KEY
+from edgewise._core.notebook import CLAIM_KEY
 from tests.reader.built_site import PAGES_THAT_RAN, claims_of
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from nbformat import NotebookNode
 
-from edgewise._output import CLAIM_KEY
+from edgewise._core.notebook import CLAIM_KEY
 from edgewise_site.claim_rules import check_claims
 from edgewise_site.failure import PageError
 

@@ -16,7 +16,7 @@ from typing import Any
 from sphinx.application import Sphinx
 from sphinx.config import Config
 
-from edgewise._output import Output, redirected
+from edgewise._core.notebook import Output, redirected
 from edgewise_site import figures, framework_state, placement, strict_warnings, verification
 from edgewise_site.claim_rules import check_claims
 from edgewise_site.device import DeviceError

@@ -8,7 +8,7 @@ from docutils import nodes
 from sphinx.application import Sphinx
 from sphinx.util.docutils import SphinxDirective
 
-from edgewise._output import inline_html
+from edgewise._core.notebook import inline_html
 from edgewise_site import records, verification
 from edgewise_site.records import Claim, Run
 

@@ -1,0 +1,109 @@
+"""Finds the prints that a call reaches, and takes them out of the functions that hold them.
+
+torch.compile reads bytecode, so a print is gone only if it is gone from there. Its own switch for
+ignoring prints still evaluates their arguments, and cannot tell one print from another.
+"""
+
+import ast
+import builtins
+import gc
+import linecache
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import dropwhile
+from types import CodeType, FunctionType
+from typing import Any, Literal
+
+from edgewise._core.location import Location, is_users
+from edgewise._core.stack import Frame, live_frames, users_frames
+
+# What becomes of a print: it goes, or it stays without its arguments.
+Edit = Literal["remove", "empty"]
+
+
+def find_prints(run: Callable[[], Any]) -> tuple[list[Location], set[str]]:
+    """The lines that print during `run`, and the files of all the user's code that led to them."""
+    lines: dict[Location, None] = {}
+    files: set[str] = set()
+
+    def record(*args: Any, **kwargs: Any) -> None:
+        frames = dropwhile(lambda frame: frame.f_code is not record.__code__, live_frames())
+        _, caller, *outer = (Frame(frame.f_code, frame.f_lasti) for frame in frames)
+        if is_users(caller.code.co_filename):
+            lines[caller.location] = None
+            files.update(frame.code.co_filename for frame in users_frames([caller, *outer]))
+
+    original, builtins.print = builtins.print, record
+    try:
+        run()
+    finally:
+        builtins.print = original
+    return list(lines), files
+
+
+def can_edit(line: Location) -> bool:
+    tree = _parsed(line.filename)
+    return any(_is_print(node) and node.lineno == line.lineno for node in ast.walk(tree))  # type: ignore[attr-defined]
+
+
+@contextmanager
+def edited(files: set[str], edits: Mapping[Location, Edit]) -> Iterator[None]:
+    """Gives every function in `files` new code, on which torch.compile has cached nothing."""
+    codes: dict[tuple[str, str, int], list[CodeType]] = {}
+    for filename in files:
+        own = {line.lineno: edit for line, edit in edits.items() if line.filename == filename}
+        tree = ast.fix_missing_locations(_Editor(own).visit(_parsed(filename)))
+        flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        for code in _nested(compile(tree, filename, "exec", flags, dont_inherit=True)):
+            codes.setdefault(_key(code), []).append(code)
+    originals = [
+        (item, item.__code__)
+        for item in gc.get_objects()
+        if type(item) is FunctionType and item.__code__.co_filename in files
+    ]
+    try:
+        for function, old in originals:
+            # Lambdas on one line share a key, and differ in what they read.
+            alike = [new for new in codes.get(_key(old), ()) if new.co_freevars == old.co_freevars]
+            alike.sort(key=lambda new: _columns(new) - _columns(old) != set())
+            function.__code__ = alike[0] if alike else old
+        yield
+    finally:
+        for function, old in originals:
+            function.__code__ = old
+
+
+class _Editor(ast.NodeTransformer):
+    def __init__(self, edits: dict[int, Edit]) -> None:
+        self.edits = edits
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        if not _is_print(node) or node.lineno not in self.edits:
+            return self.generic_visit(node)
+        is_emptied = self.edits[node.lineno] == "empty"
+        instead = ast.Call(node.func, [], []) if is_emptied else ast.Constant(None)
+        # Python drops the dead branch, but keeps the variables that it closes over.
+        return ast.copy_location(ast.IfExp(ast.Constant(False), node, instead), node)
+
+
+def _is_print(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and ast.unparse(node.func) in ("print", "builtins.print")
+
+
+def _parsed(filename: str) -> ast.Module:
+    return ast.parse("".join(linecache.getlines(filename)))
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _key(code: CodeType) -> tuple[str, str, int]:
+    return code.co_filename, code.co_qualname, code.co_firstlineno
+
+
+def _columns(code: CodeType) -> set[Any]:
+    return set(code.co_positions())

@@ -1,0 +1,1 @@
+"""The diagnostics, one question each."""

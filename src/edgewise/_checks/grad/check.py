@@ -1,0 +1,168 @@
+"""The steps of a gradient check, from the call to the verdict."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from edgewise._checks.grad import kinks
+from edgewise._checks.grad.native import compare_with_native
+from edgewise._checks.grad.precision import same_results, start_survey
+from edgewise._checks.grad.probes import Inputs, random_factors, random_weights
+from edgewise._checks.grad.report import GradientError, GradientReport
+from edgewise._checks.grad.summary import Names, summarize
+from edgewise._checks.grad.survey import Survey
+from edgewise._core.backend import FLOAT64, Leaf, Mode, Subject, Unchecked
+from edgewise._core.call import describe_call, place_name
+
+
+def check_grad(
+    fn: Callable[..., Any],
+    *args: Any,
+    argnums: int | Sequence[int] | None = None,
+    order: int = 1,
+    mode: Mode = "reverse",
+    raise_exception: bool = True,
+    kwargs: Mapping[str, Any] | None = None,
+    framework: str | None = None,
+) -> GradientReport:
+    """Check the derivative that JAX or PyTorch gives for ``fn(*args)`` against the function.
+
+    It differentiates with respect to the floating-point JAX arrays in the arguments or in a
+    model given as `fn`, and to the tensors that require a gradient, captured ones too. `fn` runs
+    many times, each with the same random draws, and what it changes is put back.
+
+    Args:
+        fn: A function or a model. It may be compiled, and may return nested containers.
+        *args: Its arguments, in the dtypes and sizes that you use. They may be nested.
+        argnums: Differentiate only with respect to these positional arguments.
+        order: 1, or 2 to check the second derivative as well.
+        mode: ``"reverse"`` or ``"forward"``. The second order applies the same mode twice.
+        raise_exception: Whether the verdicts ``"wrong"`` and ``"undecided"`` raise.
+        kwargs: Keyword arguments for `fn`.
+        framework: ``"jax"`` or ``"torch"``, for when the arguments do not show it.
+
+    Raises:
+        GradientError: The derivative is wrong, or could not be checked in full.
+
+    >>> import torch
+    >>> x = torch.tensor([0.5, 2.0], requires_grad=True)
+    >>> check_grad(torch.sin, x).verdict
+    'ok'
+    >>> report = check_grad(lambda x: x * x.detach(), x, raise_exception=False)
+    >>> [(m.index, round(m.claimed, 3), round(m.measured, 3)) for m in report.mismatches]
+    [((1,), 2.0, 4.0)]
+    """
+    if mode not in ("reverse", "forward"):
+        raise ValueError(f"mode must be 'reverse' or 'forward', got {mode!r}")
+    if order not in (1, 2):
+        raise ValueError(f"order must be 1 or 2, got {order!r}")
+    call = describe_call(fn, args, kwargs, argnums)
+    # Steps that leave a function's domain are expected, and are dealt with.
+    with call.backend(framework).subject(call, mode) as subject, np.errstate(all="ignore"):
+        if not subject.outputs:
+            raise TypeError(
+                "fn must return at least one floating-point array of its framework, and "
+                "its result has no such array: a Python or NumPy number has no derivative"
+            )
+        report = _check(subject, mode, Names(subject))
+        if order == 2 and report.ok:
+            report = _with_second_order(report, subject, mode)
+    if raise_exception and not report.ok:
+        raise GradientError(report)
+    return report
+
+
+def _with_second_order(first: GradientReport, subject: Subject, mode: Mode) -> GradientReport:
+    seed = random_factors(len(subject.results[0] if mode == "reverse" else subject.x), 6)
+    if len(seed) == 1:
+        seed[0] = 1
+    elif mode == "reverse":
+        seed[~np.isfinite(subject.results[0])] = 0
+    derivative = subject.derivative(seed)
+    second = _check(derivative, mode, Names(derivative, of=subject))
+    if second.mismatches and len(seed) > 1:
+        seeded = "of a randomly weighted sum" if mode == "reverse" else "along a random direction"
+        second = replace(second, notes=(*second.notes, f"The first derivative was taken {seeded}."))
+    is_kink = second.ok and bool(first.kinks)
+    return replace(
+        second,
+        verdict="kink" if is_kink else second.verdict,
+        kinks=first.kinks or second.kinks,
+        checked=second.checked if second.resolution or not second.ok else first.checked,
+        notes=tuple(dict.fromkeys(first.notes + second.notes)),
+    )
+
+
+def _check(subject: Subject, mode: Mode, names: Names) -> GradientReport:
+    y = subject.results[0]
+    left_out = {item.what for item in subject.unchecked}
+    leaves = [i for i in subject.inputs if i.size and place_name(i.argnum, i.path) not in left_out]
+    if not len(y) or not leaves:
+        return summarize(subject, mode, names, None, [], [])
+    if obstacle := _obstacle(subject):
+        return summarize(subject, mode, names, None, [Unchecked("fn", obstacle)], [])
+
+    ignored = np.flatnonzero(np.isinf(y)) if not np.isfinite(y.sum()) else np.array([], int)
+    weights = random_weights(
+        subject.outputs, np.nan_to_num(y, posinf=0, neginf=0) if len(ignored) else y, ignored
+    )
+    inputs = Inputs(leaves, subject.x, subject.iterates)
+    survey, no_shadow = start_survey(subject, inputs, mode, ignored, weights)
+    survey.run(leaves)
+    if survey.kinks or survey.unexplained:
+        kinks.settle(survey)
+    is_shadow = survey.point.program is not subject.native
+    notes = compare_with_native(subject, survey) if is_shadow else []
+
+    unchecked = [
+        Unchecked(place_name(*names.of_input(leaf)), _why_unchecked(survey, leaf))
+        for leaf in survey.not_wrong
+        if leaf in survey.unexplained or not survey.tolerances[leaf]
+    ]
+    if not same_results(subject, y, subject.differentiated_value()):
+        reason = (
+            "it returns other values while it is differentiated. The forward half of a custom "
+            "rule must compute what the function does"
+        )
+        unchecked.append(Unchecked("fn", reason))
+    if no_shadow and survey.point.program.precision is not FLOAT64:
+        notes.append(f"The function could not be run more exactly: {no_shadow}.")
+    if len(ignored):
+        notes.append(f"Infinite results were taken to be constant: {len(ignored):,} of them.")
+    return summarize(subject, mode, names, survey, unchecked, notes)
+
+
+def _obstacle(subject: Subject) -> str | None:
+    first, second = subject.results
+    if not np.isfinite(first.sum()) and (np.isnan(first).any() or np.isinf(first).all()):
+        return "its result is not finite, so it has no slope. Check it where it is finite"
+    if not same_results(subject, first, second):
+        return (
+            "two calls gave different results. The usual random generators are replayed, but "
+            "other state that it keeps is not: pass that as an argument, or fix its seed"
+        )
+    return None
+
+
+def _why_unchecked(survey: Survey, leaf: Leaf) -> str:
+    if leaf in survey.unexplained:
+        return (
+            "the rule and the differences disagree here, but at no element that could be "
+            "measured alone. Try other inputs, or a smaller part of the function"
+        )
+    if leaf in survey.findings:
+        return "it sits on a kink, and no point nearby could be measured. Move it off the kink"
+    reading = survey.unresolved.get(leaf)
+    if reading is None or np.isnan(reading.measured.slope):
+        return (
+            "fn raises or is not finite after any small change of it. Check a function of "
+            "unconstrained values instead, or leave it out with `argnums`"
+        )
+    precision = survey.point.program.precision
+    cure = "Let it run in float64, or return" if precision is not FLOAT64 else "Return"
+    return (
+        f"its effect is lost in the noise of the result in {precision.name}. {cure} the terms "
+        "before they are summed, tighten a solver's tolerance, or leave it out with `argnums`"
+    )

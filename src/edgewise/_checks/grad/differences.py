@@ -1,0 +1,191 @@
+"""Measures slopes by finite differences, and how far each measurement can be trusted.
+
+Steps are fractions of a direction that has the size of the inputs.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from edgewise._checks.grad.point import Direction, Point, norm
+from edgewise._core.backend import FLOAT64, Precision, Vector
+
+# Large enough that float32 code inside the function always sees it.
+QUICK_STEP = 2.0**-22
+# Detail that is finer than this counts as rounding, not as the shape of the function.
+GRAIN = 2.0**-20
+# A measurement is trusted to this many times its estimated error.
+MARGIN = 4
+
+
+def ladder(precision: Precision, smallest: float = 0.0, largest: float = 1.0) -> list[float]:
+    """Step sizes in a ratio that is no power of two, so that rounding errors do not repeat."""
+    step, top, ratio = (
+        (2.0**-44, 2.0**-5, 5.9) if precision is FLOAT64 else (2 * precision.eps, 2.0**-1.5, 2.3)
+    )
+    steps = step * ratio ** np.arange(math.log(top / step, ratio))
+    return [float(s) for s in steps if smallest <= s <= largest]
+
+
+class Rung(NamedTuple):
+    """The function one step to each side."""
+
+    step: float
+    ahead: float
+    behind: float
+    # The size of the slopes, and of the gaps between one-sided slopes, over all results.
+    response: float
+    gap: float
+
+    @property
+    def slope(self) -> float:
+        return (self.ahead - self.behind) / (2 * self.step)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    slope: float = math.nan
+    error: float = math.inf
+    step: float = math.nan
+    response: float = 0.0
+    gap: float = 0.0
+    # The one-sided slopes stay apart as the step shrinks.
+    gap_persists: bool = False
+    # The function changes as much over tiny steps as over this one.
+    is_noise: bool = False
+
+    @property
+    def margin(self) -> float:
+        return MARGIN * self.error
+
+    @property
+    def is_sharp(self) -> bool:
+        return self.margin <= 0.01 * max(abs(self.slope), self.response)
+
+    def is_rough(self, tolerance: float) -> bool:
+        return self.gap_persists and self.gap > 2 * self.margin + tolerance
+
+
+@dataclass
+class Line:
+    """A function along one direction through a point."""
+
+    point: Point
+    direction: Direction
+    # Worth the memory only where several sums of the results will be looked at.
+    remembers: bool = False
+    _changes: dict[float, Vector] = field(default_factory=dict)
+
+    def change(self, step: float) -> Vector:
+        if not self.remembers:
+            return self.point.change(self.direction, step)
+        if step not in self._changes:
+            self._changes[step] = self.point.change(self.direction, step)
+        return self._changes[step].copy()
+
+
+@dataclass
+class Gauge:
+    """Slopes of one weighted sum of the results along a line."""
+
+    line: Line
+    weights: Vector
+    magnitude: float
+
+    @cached_property
+    def rounding(self) -> float:
+        return self.line.point.program.precision.eps * self.magnitude / 2
+
+    def rung(self, step: float) -> Rung:
+        ahead, behind = self._weighted(step), self._weighted(-step)
+        totals = float(ahead.sum()), float(behind.sum())
+        ahead += behind
+        gap = norm(ahead) / step
+        behind *= -2
+        behind += ahead
+        return Rung(step, *totals, norm(behind) / (2 * step), gap)
+
+    def _weighted(self, step: float) -> Vector:
+        change = self.line.change(step)
+        change *= self.weights
+        if not math.isfinite(change.sum()):
+            change[self.weights == 0] = 0
+        return change
+
+    def central(self, steps: Sequence[float], claimed: float, enough: float) -> Estimate:
+        """Climbs the ladder, and stops early once `claimed` is confirmed to within `enough`."""
+        rungs: list[Rung] = []
+        best = Estimate()
+        for step in steps:
+            rungs.append(self.rung(step))
+            if step > 4 * GRAIN:
+                best = _best(self._rated(rungs), claimed)
+                if abs(best.slope - claimed) + best.margin <= enough and best.step > GRAIN / 8:
+                    break
+        return _best(self._rated(rungs), claimed)
+
+    def one_sided(self, steps: Sequence[float], sign: int, claimed: float) -> Estimate:
+        """The slope on one side, from points that leave out the centre and any jump there.
+
+        It is NaN outside the function's domain, and infinite if it grows without bound.
+        """
+        values = [float(self._weighted(sign * step).sum()) for step in steps]
+        rungs = []
+        for (near, low), (far, high) in pairwise(zip(steps, values, strict=True)):
+            half = sign * (high - low) / (far - near) * near
+            rungs.append(Rung(near, half, -half, 0.0, 0.0))
+        slopes = np.array([rung.slope for rung in rungs[:6]])
+        rises = -np.diff(slopes) * np.sign(slopes[0])
+        is_real = rises * steps[: len(rises)] > 4 * self.rounding
+        if is_real.all() and (rises[:-1] > 0.9 * rises[1:]).all():
+            return Estimate(math.copysign(math.inf, slopes[0]), 0.0)
+        return _best(self._rated(rungs), claimed)
+
+    def _rated(self, rungs: list[Rung]) -> Iterator[Estimate]:
+        # How far each slope is from the next, as an error in the function's value.
+        wobbles = [abs(a.slope - b.slope) * a.step for a, b in pairwise(rungs)]
+        precision = self.line.point.program.precision
+        for k in range(1, len(wobbles)):
+            rung, seen = rungs[k], wobbles[max(0, k - 4) : k + 1]
+            if not all(map(math.isfinite, seen)):
+                return
+            # Noise that showed at smaller steps is still there at this one.
+            # No change at all may also be the rounding of terms that are larger than the result.
+            is_still = rung.ahead == rung.behind == rung.response == 0
+            error = max(self.rounding, is_still * precision.eps, *seen) / rung.step
+            noise = max(seen[:-1][:2])
+            is_noise = noise > max(
+                1e-3 * self.magnitude, rung.response * rung.step / 10, seen[-1] / 20
+            )
+            is_noise |= is_still and precision is not FLOAT64 and rung.step < 2.0**-10
+            persists = rungs[k + 1].gap < 1.5 * rung.gap < 3 * rungs[k + 1].gap
+            yield Estimate(
+                rung.slope, error, rung.step, rung.response, rung.gap, persists, is_noise
+            )
+
+
+def _best(estimates: Iterator[Estimate], claimed: float) -> Estimate:
+    """The most exact estimate at the smallest scale that is not just rounding.
+
+    Taking any step that agrees with `claimed` would let a coarse one hide a small fault.
+    """
+    best = next(estimates, Estimate())
+    has_risen = False
+    for estimate in estimates:
+        has_risen |= estimate.error > 16 * best.error
+        apart = abs(estimate.slope - best.slope)
+        if has_risen and not estimate.is_sharp:
+            continue
+        if not has_risen or apart <= estimate.margin + best.margin:
+            best = min(best, estimate, key=lambda e: e.error)
+        elif estimate.gap < apart / 4 and (
+            best.step < GRAIN or abs(claimed - estimate.slope) <= estimate.margin
+        ):
+            # A staircase, such as a solver's last digit: flat up close, and sloped from afar.
+            best = estimate
+    return best

@@ -1,0 +1,247 @@
+"""Judges the derivative with respect to one element. Only here is a rule found wrong."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from edgewise._checks.grad.differences import GRAIN, QUICK_STEP, Estimate, Gauge, Line, ladder
+from edgewise._checks.grad.point import Direction, Rule, leaf_at, norm, unit
+from edgewise._checks.grad.probes import Inputs
+from edgewise._core.backend import FLOAT64, Leaf, Vector
+
+# What float64 rounding leaves of a derivative that is zero, relative to an ordinary one.
+NEGLIGIBLE = 1e-12
+
+
+@dataclass(frozen=True)
+class Finding:
+    leaf: Leaf
+    # None if the array is wrong as a whole, and no one element could be measured.
+    place: int | None
+    # The rule under random weights, with which this was found.
+    rule: Rule
+    claimed: float
+    measured: float
+    # The place of the result that the slopes belong to. None for the weighted sum of all.
+    output: int | None = None
+    # Where the function is not differentiable: a word for how, and the two one-sided slopes.
+    kink: str | None = None
+    sides: tuple[float, float] | None = None
+    is_wrong: bool = True
+    # Set where the way of finding it already tells the pattern.
+    pattern: str | None = None
+
+
+class Element:
+    def __init__(self, inputs: Inputs, rule: Rule, place: int) -> None:
+        self.inputs, self.rule, self.place = inputs, rule, place
+        self.point, self.leaf = rule.point, leaf_at(inputs.leaves, place)
+        self.precision, self.allowance = self.point.program.precision, inputs.allowance(self.leaf)
+        self.line = self._line(abs(self.point.x[place]) or inputs.typical[self.leaf])
+
+    def _line(self, length: float) -> Line:
+        return Line(self.point, unit(self.place, length), remembers=True)
+
+    @property
+    def length(self) -> float:
+        return float(self.line.direction.values[0])
+
+    def judge(self) -> Finding | None:
+        """None if the rule is right here, or if that cannot be measured."""
+        if not math.isfinite(self.length) or self._agrees_at(QUICK_STEP):
+            return None
+        self._lengthen_if_too_short()
+        claimed, central = self._measure(self.rule)
+        is_suspect = self._excludes(central, claimed)
+        is_rough = central.is_rough(self.allowance * central.response)
+        if not is_suspect and not is_rough and central.is_sharp:
+            return None
+        if self._agrees_up_close():
+            return None
+        kinks = [f for output in self._rough_outputs() if (f := self._judge_kink(output))]
+        if kinks:
+            return max(kinks, key=lambda finding: finding.is_wrong)
+        return self._judge_mismatch(claimed, central) if is_suspect else None
+
+    def _agrees_at(self, step: float) -> bool:
+        if self.precision is not FLOAT64:
+            return False
+        gauge, claimed = self._gauge(self.rule), self.rule.along(self.line.direction)
+        rung = gauge.rung(step)
+        error = abs(rung.slope - claimed) + rung.gap + gauge.rounding / step
+        return error < self.allowance * abs(claimed) < math.inf
+
+    def _agrees_up_close(self) -> bool:
+        """Zero has no size, so the function may be smooth on the scale of a tiny epsilon."""
+        steps = QUICK_STEP / 64.0 ** np.arange(1, 20)
+        return self.point.x[self.place] == 0 and any(map(self._agrees_at, steps))
+
+    def is_confirmed(self) -> bool:
+        """Whether differences show the rule to be right, and not just fail to refute it."""
+        claimed, central = self._measure(self.rule)
+        return central.is_sharp and central.slope != 0 and not self._excludes(central, claimed)
+
+    def _lengthen_if_too_short(self) -> None:
+        """An element that is nearly zero may change nothing when it moves by its own size."""
+        short = self.line
+        for length in (self.inputs.typical[self.leaf], 1.0):
+            if length > 16 * self.length and not self._measure(self.rule)[1].is_sharp:
+                self.line = self._line(length)
+                central = self._measure(self.rule)[1]
+                if not central.is_sharp or central.is_rough(0.01 * central.response):
+                    self.line = short
+
+    def _gauge(self, rule: Rule) -> Gauge:
+        return Gauge(self.line, rule.weights.values, rule.magnitude)
+
+    def _measure(self, rule: Rule) -> tuple[float, Estimate]:
+        """The claimed slope and the measured one, both times `length`."""
+        claimed = rule.along(self.line.direction)
+        enough = self.allowance * abs(claimed) if math.isfinite(claimed) else 0.0
+        return claimed, self._gauge(rule).central(ladder(self.precision), claimed, enough)
+
+    def _excludes(self, central: Estimate, claimed: float) -> bool:
+        if central.is_noise or math.isnan(central.slope):
+            return False
+        if abs(central.slope) <= central.margin and abs(claimed) <= NEGLIGIBLE * self.length:
+            return False
+        slack = 2 * central.margin + self.allowance * abs(central.slope)
+        return not abs(claimed - central.slope) <= slack + NEGLIGIBLE * self.rule.magnitude
+
+    def _rough_outputs(self) -> list[int]:
+        """The few results that bend most at this element."""
+        step = ladder(self.precision, max(GRAIN, 256 * self.precision.eps))[:1] or [0.1]
+        bends = (self.line.change(step[0]) + self.line.change(-step[0])) * self.rule.weights.values
+        bends = np.nan_to_num(np.abs(bends), nan=np.inf)
+        if not math.isfinite(self.rule.along(self.line.direction)):
+            return [int(bends.argmax())]
+        # An odd function, such as sign at zero, jumps with no bend.
+        largest = int(np.nan_to_num(np.abs(self.line.change(step[0]))).argmax())
+        most = np.argpartition(bends, -min(3, len(bends)))[-3:]
+        return list(dict.fromkeys([*(int(j) for j in most[::-1] if bends[j] > 0), largest]))
+
+    def _judge_kink(self, output: int) -> Finding | None:
+        """None if this result is differentiable with respect to the element."""
+        rule = self.rule.weighted(self.rule.weights.only(output))
+        gauge, claimed = self._gauge(rule), rule.along(self.line.direction)
+        # A corner within rounding distance of the point counts as on it.
+        steps = ladder(self.precision, max(2.0**-38, 2 * self.inputs.constants.eps))
+        if len(steps) < 5:
+            return None
+        left, right = (gauge.one_sided(steps, sign, claimed) for sign in (-1, 1))
+        kind = self._kind(gauge, steps, left, right)
+        if kind is None:
+            return None
+        known = [side for side in (left, right) if not math.isnan(side.slope)]
+        finite = [side for side in known if math.isfinite(side.slope)]
+        slack = sum(2 * s.margin + 20 * self.allowance * abs(s.slope) for s in finite)
+        low, high = min(s.slope for s in known) - slack, max(s.slope for s in known) + slack
+        is_defensible = (
+            low <= claimed <= high
+            or (len(finite) < len(known) and not math.isnan(claimed))
+            or (kind != "corner" and claimed == 0)
+            or (math.isfinite(claimed) and self._has_more_slopes(rule, claimed, low, high))
+        )
+        nearest = min((s.slope for s in known), key=lambda slope: abs(slope - claimed))
+        return Finding(
+            *(self.leaf, self.place, self.rule, claimed / self.length, nearest / self.length),
+            *(output, kind, (left.slope / self.length, right.slope / self.length)),
+            is_wrong=not is_defensible,
+        )
+
+    def _kind(
+        self, gauge: Gauge, steps: list[float], left: Estimate, right: Estimate
+    ) -> str | None:
+        slopes = [side.slope for side in (left, right) if not math.isnan(side.slope)]
+        if not slopes:
+            return None
+        if len(slopes) == 1:
+            return "edge"
+        if not all(map(math.isfinite, slopes)):
+            return "cusp"
+        size = max(map(abs, slopes))
+        for sign, side in ((-1, left), (1, right)):
+            step = min(side.step, steps[2])
+            rung = gauge.rung(step)
+            change = rung.ahead if sign > 0 else rung.behind
+            blur = 100 * (side.margin * side.step + gauge.rounding) + 1e-6 * gauge.magnitude
+            if not side.is_noise and abs(change) > blur + 8 * size * step:
+                return "jump"
+        slack = 2 * (left.margin + right.margin) + self.allowance * size
+        return "corner" if abs(left.slope - right.slope) > slack else None
+
+    def _has_more_slopes(self, rule: Rule, claimed: float, low: float, high: float) -> bool:
+        """Where several creases meet, the slopes along one axis are not all that there are."""
+        radius = max(GRAIN, 16 * self.precision.eps)
+        nearby = [
+            rule.at(p).along(self.line.direction) for p in self.inputs.around(self.point, radius)
+        ]
+        lowest, highest = min(low, *nearby), max(high, *nearby)
+        width = highest - lowest
+        if width > 1.01 * (high - low) and lowest - width <= claimed <= highest + width:
+            return True
+        return claimed == 0 and self._is_tied(rule, width)
+
+    def _is_tied(self, rule: Rule, size: float) -> bool:
+        """Whether the slope depends on how the other elements lie, however close they are."""
+        others = self.inputs.nudge(7, np.full(len(self.point.x), self.length))
+        others *= np.random.default_rng(8).uniform(0, 1, len(others))
+        others[self.place] = 0
+        step = max(2.0**-24, 2.0**10 * self.precision.eps)
+
+        def effect(step: float) -> float:
+            moved = self.point.at(self.point.x + step * others)
+            there = Gauge(Line(moved, self.line.direction), rule.weights.values, 0.0).rung(step)
+            return abs(there.slope - self._gauge(rule).rung(step).slope)
+
+        small, large = effect(step), effect(8 * step)
+        noise = 100 * self._gauge(rule).rounding / step
+        return small > 1e-4 * size + noise and 0.7 * small < large < 1.4 * small
+
+    def _judge_mismatch(self, claimed: float, central: Estimate) -> Finding | None:
+        discrepancy = abs(claimed - central.slope)
+        if discrepancy <= self._rounding_in_rule:
+            return None
+        finding = Finding(
+            self.leaf, self.place, self.rule, claimed / self.length, central.slope / self.length
+        )
+        rung = self.line.change(central.step) - self.line.change(-central.step)
+        output = self._faulty_output(rung / (2 * central.step), discrepancy)
+        rule = self.rule.weighted(self.rule.weights.only(output))
+        entry, measured = self._measure(rule)
+        if self._excludes(measured, entry):
+            slope = 0.0 if abs(measured.slope) < measured.error else measured.slope / self.length
+            finding = replace(finding, claimed=entry / self.length, measured=slope, output=output)
+        if math.isfinite(claimed) and self._is_tied(self.rule, discrepancy):
+            return replace(finding, kink="tie", sides=(finding.measured,) * 2, is_wrong=False)
+        return finding
+
+    def _faulty_output(self, slopes: Vector, discrepancy: float) -> int:
+        weights = self.rule.weights
+
+        def error(outputs: Direction) -> float:
+            masked = replace(weights, values=outputs.dense(len(slopes)))
+            measured = float((outputs.values * slopes[outputs.span]).sum())
+            return abs(self.rule.weighted(masked).along(self.line.direction) - measured)
+
+        largest = int(np.abs(slopes * weights.values).argmax())
+        if len(slopes) == 1 or not error(unit(largest, weights.values[largest])) < discrepancy / 8:
+            return largest
+        return Direction(0, weights.values).narrow_down(error)
+
+    @cached_property
+    def _rounding_in_rule(self) -> float:
+        """Terms that cancel inside a rule leave an error that is not relative to its result."""
+        eps = max(self.inputs.constants.eps, self.precision.eps)
+        whole = self.rule.terms(self.inputs.broad.part(self.leaf.span))
+        size = norm(whole) * self.length / self.inputs.scales[self.place]
+        if self.inputs.iterates:
+            return float(self.allowance * size / math.sqrt(len(whole)))
+        limit = 16 * eps * size
+        claimed, central = self._measure(self.rule)
+        if not abs(claimed - central.slope) <= limit:
+            return 0.0
+        nearby = self.inputs.around(self.point, 2 * eps, self.inputs.sizes)
+        return 2 * float(np.ptp([self.rule.at(p).along(self.line.direction) for p in nearby]))

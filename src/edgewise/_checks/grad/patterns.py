@@ -1,0 +1,277 @@
+"""Names the mistake behind a mismatch. Each name is a hypothesis that was tried and held."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import cached_property
+
+import numpy as np
+
+from edgewise._checks.grad.differences import Gauge, Line, ladder
+from edgewise._checks.grad.elements import Finding
+from edgewise._checks.grad.point import Direction, Rule, Weights, leaf_at, norm, unit
+from edgewise._checks.grad.probes import Inputs
+from edgewise._core.backend import Leaf, Subject, Vector
+from edgewise._core.call import place_name
+from edgewise._core.location import Location
+
+
+@dataclass(frozen=True)
+class Pattern:
+    name: str | None
+    advice: str
+    cuts: tuple[Location, ...] = ()
+
+
+class Diagnosis:
+    def __init__(self, subject: Subject, inputs: Inputs, finding: Finding) -> None:
+        self.subject, self.inputs, self.finding = subject, inputs, finding
+        self.rule, self.leaf = finding.rule, finding.leaf
+        self.direction = inputs.relative.part(self.leaf.span)
+        if not self.direction.values.all():
+            self.direction = inputs.broad.part(self.leaf.span)
+        self.is_reverse = self.rule.point.mode == "reverse"
+        self.seed = "cotangent" if self.is_reverse else "tangent"
+
+    def pattern(self) -> Pattern:
+        tests: list[Callable[[], Pattern | None]] = [
+            *(self._told, self._nonfinite, self._cut, self._one_dtype, self._not_linear),
+            *(self._layout, self._zeros, self._swapped, self._transposed, self._conjugated),
+            *(self._factor, self._unsummed, self._subgradient, self._special_point),
+        ]
+        if found := next(filter(None, (test() for test in tests)), None):
+            return found
+        is_close = math.isclose(self.finding.claimed, self.finding.measured, rel_tol=0.01)
+        advice = (
+            "The two are within 1%. If the function is a solver or an approximation, and the rule "
+            "is that of the exact result, solve more exactly and check again."
+        )
+        return Pattern(None, advice * is_close)
+
+    @cached_property
+    def _measured(self) -> tuple[float, float]:
+        """The slope along the array's random direction, and how close a claim must come to it."""
+        point, rule = self.rule.point, self.rule
+        gauge = Gauge(Line(point, self.direction), rule.weights.values, rule.magnitude)
+        precision = point.program.precision
+        largest = max(self.inputs.largest_step(self.direction), 2.0**8 * precision.eps)
+        estimate = gauge.central(ladder(precision, largest=largest), math.nan, 0.0)
+        slack = estimate.margin + 5e-4 * estimate.response
+        return (estimate.slope, slack) if estimate.is_sharp else (math.nan, 0.0)
+
+    def _fits(self, slope: float) -> bool:
+        """Whether a corrected claim is right, where the uncorrected one is not."""
+        measured, slack = self._measured
+        return abs(slope - measured) <= slack < abs(self.rule.along(self.direction) - measured) / 4
+
+    def _mends_element(self, rule: Rule) -> bool:
+        finding = self.finding
+        if finding.place is None:
+            return self._fits(rule.along(self.direction))
+        error = abs(self._entry(rule) - finding.measured)
+        return error <= 0.05 * abs(finding.claimed - finding.measured)
+
+    def _entry(self, rule: Rule) -> float:
+        """What `rule` claims in the finding's place."""
+        finding = self.finding
+        if finding.output is not None:
+            rule = rule.weighted(rule.weights.only(finding.output))
+        return rule.along(self.direction if finding.place is None else unit(finding.place))
+
+    def _told(self) -> Pattern | None:
+        if self.finding.pattern == "tie":
+            return Pattern(
+                "tie",
+                "These are the slopes when the tied elements move together, which is smooth. "
+                "The rule may share that slope among them as it likes, but the shares must add up.",
+            )
+        return self._dtype_pattern() if self.finding.pattern == "dtype" else None
+
+    def _dtype_pattern(self) -> Pattern:
+        dtype = self.subject.native.precision.name
+        return Pattern(
+            "dtype",
+            f"The rule is right in wider arithmetic and wrong in {dtype}. Look for a branch on "
+            "the dtype, an overflow or a cancellation in it.",
+        )
+
+    def _one_dtype(self) -> Pattern | None:
+        """A shadow that was traced in the user's dtype has that dtype's faults."""
+        widest = [*self.subject.shadows()][-1:]
+        if not widest or widest[0].precision.eps > self.rule.point.program.precision.eps:
+            return None
+        try:
+            rule = self.rule.at(replace(self.rule.point, program=widest[0]))
+            is_mended = self.finding.sides is None and self._mends_element(rule)
+        except Exception:
+            return None
+        return self._dtype_pattern() if is_mended else None
+
+    def _nonfinite(self) -> Pattern | None:
+        if math.isfinite(self.finding.claimed):
+            return None
+        return Pattern(
+            "nonfinite",
+            "The function is finite here, but the rule's derivative is not. `find_nonfinite` with "
+            "`grad=True` names the line where that begins.",
+        )
+
+    def _cut(self) -> Pattern | None:
+        uncut = {
+            line: self.rule.at(replace(self.rule.point, program=program()))
+            for line, program in self.subject.cuts().items()
+        }
+        gap = abs(self.finding.claimed - self.finding.measured)
+        lines = [line for line, rule in uncut.items() if self._mends_element(rule)] or [
+            line
+            for line, rule in uncut.items()
+            if abs(self._entry(rule) - self.finding.claimed) > 0.05 * gap
+        ]
+        advice = (
+            "The derivative is cut on purpose or by mistake at the line below. A straight-through "
+            "estimator does this, and is not the derivative of its function: check the code "
+            "around it, and test the estimator against the values that you intend."
+        )
+        return Pattern("stop gradient", advice, tuple(lines)) if lines else None
+
+    def _not_linear(self) -> Pattern | None:
+        if self.is_reverse:
+            weights = replace(self.rule.weights, values=-2 * self.rule.weights.values)
+            scaled = self.rule.weighted(weights).terms(self.direction)
+        else:
+            scaled = self.rule.terms(Direction(self.leaf.start, -2 * self.direction.values))
+        terms = self.rule.terms(self.direction)
+        slack = 20 * self.inputs.allowance(self.leaf) * norm(terms)
+        if not norm(scaled + 2 * terms) > slack:
+            return None
+        if norm(scaled - terms) <= slack:
+            advice = f"The rule gives the same for any {self.seed}: multiply by the incoming one."
+            return Pattern(f"ignored {self.seed}", advice)
+        advice = f"Scaling the {self.seed} does not scale the rule's result, as if it were clipped."
+        return Pattern("nonlinear", advice)
+
+    def _layout(self) -> Pattern | None:
+        weights = self.rule.weights
+        if not weights.strided or not self._mends_element(
+            self.rule.weighted(Weights(weights.values))
+        ):
+            return None
+        advice = "The rule is right only for a row-major cotangent: call `.contiguous()` on it."
+        return Pattern("layout", advice)
+
+    def _zeros(self) -> Pattern | None:
+        if self.rule.terms(self.direction).any():
+            return None
+        return Pattern(
+            "zeros",
+            "The derivative is zero everywhere in this array. The rule may return none for it, or "
+            "the computation may leave the graph, as through NumPy or under `no_grad`.",
+        )
+
+    def _swapped(self) -> Pattern | None:
+        others = [o for o in self.inputs.leaves if o != self.leaf and o.shape == self.leaf.shape]
+        for other in others[:32]:
+            if other.size == self.leaf.size and self._fits(
+                self.rule.along(Direction(other.start, self.direction.values))
+            ):
+                name = place_name(other.argnum, other.path)
+                return Pattern("swapped", f"The rule gives this array's derivative to {name}.")
+        return None
+
+    def _transposed(self) -> Pattern | None:
+        shape = self.leaf.shape
+        if len(shape) < 2 or shape[-1] != shape[-2] or self.leaf.is_complex:
+            return None
+        values = self.direction.values.reshape(shape)
+        flipped = Direction(self.leaf.start, values.swapaxes(-1, -2).ravel())
+        if self._fits(self.rule.along(flipped)):
+            return Pattern("transposed", "The rule gives the transpose of the derivative.")
+        return None
+
+    def _conjugated(self) -> Pattern | None:
+        inner = _conjugate(self.direction.values, [replace(self.leaf, start=0)])
+        outer = _conjugate(self.rule.weights.values, self.subject.outputs)
+        if not any(leaf.is_complex for leaf in (self.leaf, *self.subject.outputs)):
+            return None
+        flipped = self.rule.weighted(replace(self.rule.weights, values=outer))
+        direction = Direction(self.leaf.start, inner)
+        slopes = (
+            flipped.along(direction),
+            self.rule.along(direction),
+            flipped.along(self.direction),
+        )
+        advice = (
+            "A complex conjugate is missing or extra. PyTorch's `backward` conjugates the "
+            "derivative; JAX's rules, and forward mode in both, do not."
+        )
+        return Pattern("conjugate", advice) if any(map(self._fits, slopes)) else None
+
+    def _factor(self) -> Pattern | None:
+        finding = self.finding
+        if finding.place is None or not finding.measured or not finding.claimed or finding.sides:
+            return None
+        factor = finding.claimed / finding.measured
+        if not self._fits(self.rule.along(self.direction) / factor):
+            return None
+        if math.isclose(factor, -1, rel_tol=1e-3):
+            return Pattern("sign", "The derivative has the wrong sign throughout this array.")
+        advice = f"The derivative is {factor:.5g} times the true one throughout this array."
+        count = Fraction(1 / factor).limit_denominator(1)
+        if count > 1 and math.isclose(factor * count, 1, rel_tol=1e-3) and count in self._repeats():
+            advice += f" It is broadcast {count} times: sum over those, and do not average."
+        return Pattern("factor", advice)
+
+    def _repeats(self) -> set[int]:
+        """How many times this array may have been broadcast."""
+        return {
+            other.size // self.leaf.size for other in (*self.inputs.leaves, *self.subject.outputs)
+        }
+
+    def _unsummed(self) -> Pattern | None:
+        finding = self.finding
+        if finding.place is None or finding.output is None or finding.claimed or finding.sides:
+            return None
+        element, step = unit(finding.place), self.rule.point.program.precision.eps ** (1 / 3)
+        step *= self.inputs.scales[finding.place]
+        point = self.rule.point
+        slopes = (point.change(element, step) - point.change(element, -step)) / (2 * step)
+        result = leaf_at(self.subject.outputs, finding.output)
+        if result.size == self.leaf.size:
+            return None
+        sizes = np.abs(slopes[result.span])
+        fed = result.start + np.flatnonzero(sizes > 1e-3 * sizes.max())
+        for output in map(int, {*fed[:2], *fed[-2:]} - {finding.output}):
+            claimed = self.rule.weighted(self.rule.weights.only(output)).along(element)
+            if math.isclose(claimed, slopes[output], rel_tol=1e-2):
+                advice = (
+                    f"This element feeds {len(fed)} results, and the rule counts only some. Sum "
+                    "over a broadcast, and add where an index repeats."
+                )
+                return Pattern("unsummed", advice)
+        return None
+
+    def _subgradient(self) -> Pattern | None:
+        advice = "The function has no derivative here, but the rule must choose between the slopes."
+        return Pattern("subgradient", advice) if self.finding.sides else None
+
+    def _special_point(self) -> Pattern | None:
+        place, point = self.finding.place, self.rule.point
+        if place is None:
+            return None
+        moved = point.at(point.moved(unit(place, self.inputs.scales[place]), 2.0**-10))
+        advice = (
+            "The function is smooth here, and the rule is right just beside this point. A `where`, "
+            "`abs` or `maximum` that switches exactly here keeps the value but not the derivative."
+        )
+        return (
+            Pattern("special point", advice) if self._mends_element(self.rule.at(moved)) else None
+        )
+
+
+def _conjugate(vector: Vector, leaves: list[Leaf]) -> Vector:
+    result = vector.copy()
+    for leaf in leaves:
+        if leaf.is_complex:
+            result[leaf.span][1::2] *= -1
+    return result

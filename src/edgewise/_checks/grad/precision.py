@@ -1,0 +1,77 @@
+"""Chooses the arithmetic to measure in: the widest that gives the function's own values."""
+
+import math
+
+import numpy as np
+
+from edgewise._checks.grad.point import Direction, Point, Weights, norm, unit
+from edgewise._checks.grad.probes import Inputs
+from edgewise._checks.grad.survey import Survey
+from edgewise._core.backend import FLOAT16, Mode, Places, Subject, Vector, narrowest
+
+# Rounding inside a function can move its result by this much, and a nudge need not show it.
+_DRIFT = 0.005
+
+
+def native_eps(subject: Subject) -> float:
+    eps = subject.native.precision.eps
+    # A GPU may multiply float32 matrices in TF32, which has the digits of float16.
+    return eps if subject.is_on_cpu or eps < 1e-10 else max(eps, FLOAT16.eps)
+
+
+def native_tolerance(subject: Subject) -> float:
+    """The relative difference that rounding may cause in a long computation."""
+    return max(1e-6, min(0.06, 2 * math.sqrt(native_eps(subject))))
+
+
+def same_results(
+    subject: Subject, first: Vector, second: Vector, blur: Vector | None = None
+) -> bool:
+    if len(first) != len(second):
+        return False
+    difference = first - second
+    if not math.isfinite(difference.sum()):
+        if (np.isnan(second) & ~np.isnan(first)).any():
+            return False
+        difference[~np.isfinite(first)] = 0
+        first = np.nan_to_num(first, posinf=0, neginf=0)
+    for leaf in subject.outputs:
+        slack = narrowest([leaf.dtype]).smallest * leaf.size
+        slack += 0 if blur is None else 8 * norm(blur[leaf.span])
+        size = norm(first[leaf.span])
+        if not norm(difference[leaf.span]) <= native_tolerance(subject) * size + slack:
+            return False
+    return True
+
+
+def start_survey(
+    subject: Subject, inputs: Inputs, mode: Mode, ignored: Places, weights: list[Weights]
+) -> tuple[Survey, str]:
+    """A survey in the widest arithmetic that works, and why none wider did."""
+    y, obstacle = subject.results[0], ""
+    for program in subject.shadows():
+        survey = Survey(inputs, Point(program, mode, subject.x, ignored), weights)
+        try:
+            if _reproduces(subject, survey.point, inputs, y):
+                for rule in survey.rules:
+                    rule.along(unit(0))
+                return survey, obstacle
+            problem = "gives other values"
+        except Exception as error:
+            first_line = str(error).strip().partition("\n")[0][:200]
+            problem = f"raises {type(error).__name__}: {first_line}"
+        obstacle = obstacle or f"in {program.precision.name} it {problem}"
+    return Survey(inputs, Point(subject.native, mode, subject.x, ignored), weights), obstacle
+
+
+def _reproduces(subject: Subject, point: Point, inputs: Inputs, y: Vector) -> bool:
+    if same_results(subject, y, point.y):
+        return True
+    # An ill-conditioned function magnifies rounding as much as it magnifies a nudge.
+    nudges = [Direction(0, inputs.nudge(seed, inputs.sizes)) for seed in range(3)]
+    blur = np.fmax.reduce([np.abs(point.change(n, native_eps(subject))) for n in nudges])
+    # A small result, such as a confident loss, keeps the rounding of the terms that cancel in it.
+    cancelled = native_eps(subject) * max(1.0, float(inputs.sizes.max()))
+    return same_results(
+        subject, y, point.y, np.nan_to_num(blur) + cancelled + _DRIFT * np.abs(point.y)
+    )

@@ -1,0 +1,228 @@
+"""What check_grad answers."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from edgewise._core.backend import Mode, Unchecked
+from edgewise._core.call import place_name
+from edgewise._core.location import Location
+from edgewise._core.report import Paragraph, Report, count, number
+
+_SHOWN = 4
+_KINKS = {
+    "corner": "The function has a corner here.",
+    "cusp": "The function is infinitely steep here.",
+    "edge": "This is the edge of the function's domain.",
+    "jump": "The function jumps here.",
+    "tie": "The element is tied with others, and the slope depends on how the tie is broken.",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Entry:
+    argnum: int | None
+    path: str
+    index: tuple[int, ...] | None
+    part: Literal["real", "imag"] | None
+    output: str | None
+    claimed: float
+
+    def _heading(self) -> str:
+        name = place_name(self.argnum, self.path)
+        element = f", element {list(self.index)}" if self.index else ""
+        element += f" ({self.part} part)" if self.part else ""
+        if self.index is None:
+            element = ", along a random direction"
+        of = self.output or "a random weighted sum of the results"
+        return f"The slope of {of} with respect to {name}{element}:"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mismatch(_Entry):
+    """The clearest wrong derivative in one array.
+
+    Attributes:
+        argnum: The positional argument, or None for a keyword, a model or a captured tensor.
+        path: The array within that, such as ``['w']`` or ``layers.0.weight``.
+        index: The element. None if only the array as a whole could be measured.
+        part: ``"real"`` or ``"imag"`` in a complex array, and otherwise None.
+        output: The element of the result that the slopes belong to. None if the fault shows
+            only in a weighted sum of the results, as an ignored cotangent may.
+        claimed: The slope that the rule gives.
+        measured: The slope that the function has. At a kink, the nearer one-sided slope.
+        sides: At a kink, the slopes from the left and from the right.
+        pattern: The name of the mistake, or None if none fits.
+        advice: What that means, and what to try.
+        cuts: The ``detach`` or ``stop_gradient`` lines that change this slope.
+    """
+
+    measured: float
+    sides: tuple[float, float] | None = None
+    pattern: str | None = None
+    advice: str = ""
+    cuts: tuple[Location, ...] = ()
+
+    def _paragraphs(self) -> Iterator[Paragraph]:
+        measured = _sides(*self.sides) if self.sides else [f"measured  {number(self.measured)}"]
+        yield Paragraph(self._heading(), (f"claimed   {number(self.claimed)}", *measured))
+        if self.advice:
+            yield Paragraph(self.advice, tuple(map(str, self.cuts)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kink(_Entry):
+    """An element at which the function has no derivative, and the rule's choice is defensible.
+
+    It has `argnum`, `path`, `index`, `part`, `output` and `claimed`, as a `Mismatch` does.
+
+    Attributes:
+        kind: ``"corner"``, ``"cusp"``, ``"edge"``, ``"jump"`` or ``"tie"``.
+        left: The slope from below. NaN if that side is outside the function's domain.
+        right: The slope from above.
+    """
+
+    kind: str
+    left: float
+    right: float
+
+    def _paragraphs(self) -> Iterator[Paragraph]:
+        lines = (f"claimed   {number(self.claimed)}", *_sides(self.left, self.right))
+        yield Paragraph(f"{_KINKS[self.kind]} {self._heading()}", lines)
+
+
+@dataclass(frozen=True)
+class CheckedArray:
+    """An array whose derivative was found right, and the smallest fault that would have shown.
+
+    Attributes:
+        argnum: As in a `Mismatch`.
+        path: As in a `Mismatch`.
+        shape: The array's shape.
+        resolution: For a fault in all of the array, as a fraction of its derivative. None if
+            the derivative is zero, and was measured to be.
+        element_resolution: For a fault in one element, as a fraction of the root mean square
+            of the array's derivative. None likewise.
+    """
+
+    argnum: int | None
+    path: str
+    shape: tuple[int, ...]
+    resolution: float | None
+    element_resolution: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GradientReport(Report):
+    """The answer of `check_grad`. Print it, or leave it as the last line of a notebook cell.
+
+    Attributes:
+        verdict: ``"ok"``, ``"kink"``, ``"wrong"`` or ``"undecided"``.
+        mode: The mode that was checked.
+        order: The order of the derivative that is wrong or undecided, or else the one asked for.
+        mismatches: One `Mismatch` for each array with a wrong derivative.
+        kinks: One `Kink` for each of the first few arrays that sit on one.
+        unchecked: Each has `what` could not be checked, and the `reason`.
+        checked: One `CheckedArray` for each array that was found right.
+        measured_in: The dtype in which the finite differences were taken.
+        rules: Where the custom rules in the function are, if it is wrong.
+        notes: What else bears on the verdict.
+    """
+
+    verdict: Literal["ok", "kink", "wrong", "undecided"]
+    mode: Mode
+    order: int
+    mismatches: tuple[Mismatch, ...] = ()
+    kinks: tuple[Kink, ...] = ()
+    unchecked: tuple[Unchecked, ...] = ()
+    checked: tuple[CheckedArray, ...] = ()
+    measured_in: str | None = None
+    rules: tuple[Location, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        """True if nothing is wrong and nothing is unchecked. A kink is ok."""
+        return self.verdict in ("ok", "kink")
+
+    @property
+    def resolution(self) -> float | None:
+        """The largest `resolution` among the checked arrays."""
+        return max((c.resolution for c in self.checked if c.resolution), default=None)
+
+    @property
+    def element_resolution(self) -> float | None:
+        """The largest `element_resolution` among the checked arrays."""
+        return max(
+            (c.element_resolution for c in self.checked if c.element_resolution), default=None
+        )
+
+    def paragraphs(self) -> Iterator[Paragraph]:
+        derivative = f"the {self.mode}-mode {'second ' * (self.order == 2)}derivative"
+        yield Paragraph(
+            {
+                "ok": f"ok: {derivative} matches the function.",
+                "kink": f"kink: the function is not smooth here, and {derivative} is defensible.",
+                "wrong": f"wrong: {derivative} does not match the function.",
+                "undecided": f"undecided: {derivative} could not be checked in full.",
+            }[self.verdict]
+        )
+        entries = self.mismatches or self.kinks
+        for entry in entries[:_SHOWN]:
+            yield from entry._paragraphs()
+        if rest := entries[_SHOWN:]:
+            yield Paragraph(f"And in {count(len(rest), 'more array')}:", _names(rest))
+        if self.mismatches and self.checked:
+            yield Paragraph("These were found right:", _names(self.checked))
+        if self.rules:
+            yield Paragraph("The custom rules in this function:", tuple(map(str, self.rules)))
+        for item in self.unchecked[:_SHOWN]:
+            yield Paragraph(f"Not checked: {item}.")
+        if others := self.unchecked[_SHOWN:]:
+            yield Paragraph(f"Nor were {len(others)} more; see `.unchecked`.")
+        if self.ok:
+            yield Paragraph(self._coverage())
+        yield from map(Paragraph, self.notes)
+
+    def _coverage(self) -> str:
+        if not self.checked:
+            return "Its inputs or its results have no elements, so nothing can be wrong."
+        elements = sum(math.prod(array.shape) for array in self.checked)
+        text = (
+            f"Checked {count(elements, 'element')} in {count(len(self.checked), 'array')}, "
+            f"against differences in {self.measured_in}."
+        )
+        if self.resolution is None or self.element_resolution is None:
+            return f"{text} The derivative is zero, and so is the measured slope."
+        return (
+            f"{text} An error of {_percent(self.resolution)} in an array's derivative would have "
+            f"shown, and one of {_percent(self.element_resolution)} of its typical size in a "
+            "single element."
+        )
+
+
+class GradientError(AssertionError):
+    """A derivative is wrong, or could not be checked.
+
+    Attributes:
+        report: The `GradientReport`.
+    """
+
+    def __init__(self, report: GradientReport) -> None:
+        super().__init__(report)
+        self.report = report
+
+
+def _names(arrays: tuple[Any, ...]) -> tuple[str, ...]:
+    names = [place_name(array.argnum, array.path) for array in arrays]
+    return (*names[:10], f"… and {len(names) - 10} more") if len(names) > 11 else tuple(names)
+
+
+def _sides(left: float, right: float) -> list[str]:
+    shown = ["undefined" if math.isnan(slope) else number(slope) for slope in (left, right)]
+    return [f"left      {shown[0]}", f"right     {shown[1]}"]
+
+
+def _percent(fraction: float) -> str:
+    return f"{float(f'{100 * fraction:.2g}'):g}%"

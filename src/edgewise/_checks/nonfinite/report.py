@@ -1,0 +1,116 @@
+"""What find_nonfinite answers."""
+
+import cmath
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from edgewise._core.backend import Unchecked
+from edgewise._core.call import place_name
+from edgewise._core.location import Location
+from edgewise._core.report import Paragraph, Report, number, where
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """Where a NaN or an infinity was born.
+
+    Attributes:
+        phase: ``"input"``, ``"forward"``, or ``"backward"`` if it came by way of a gradient.
+        filename: The file, or None for an input.
+        lineno: The line. For a built-in derivative it is the line of the forward operation.
+        op: The operation, or None for an input.
+        argnum: For an input, its positional argument. Otherwise None.
+        path: For an input, the array within that. Otherwise None.
+        value: What was born: NaN, or an infinity.
+        dtype: Its dtype.
+        index: The first element that it was born in.
+        operands: What went into that element, or else each operand's most extreme value.
+        is_elementwise: Whether `operands` are those of that very element.
+        steps: The step of each JAX loop around the operation, outermost first.
+        module: The path of the PyTorch module, or JAX's named scopes.
+        callers: The `Location` of each call that led there, innermost first.
+        reaches: The result that it ends up in.
+        advice: The usual cure.
+    """
+
+    phase: Literal["input", "forward", "backward"]
+    filename: str | None = None
+    lineno: int | None = None
+    op: str | None = None
+    argnum: int | None = None
+    path: str | None = None
+    value: complex
+    dtype: str
+    index: tuple[int, ...]
+    operands: tuple[complex, ...] = ()
+    is_elementwise: bool = False
+    steps: tuple[int, ...] = ()
+    module: str = ""
+    callers: tuple[Location, ...] = ()
+    reaches: str
+    advice: str
+
+    @property
+    def source(self) -> str:
+        """The text of the line, or nothing for an input."""
+        return Location(self.filename or "", self.lineno or 0).source
+
+
+@dataclass(frozen=True)
+class NonfiniteReport(Report):
+    """The answer of `find_nonfinite`.
+
+    Attributes:
+        origin: The `Origin`, or None if no NaN or infinity reaches a result, masks aside.
+        only_when_compiled: The function is finite when it runs op by op. The origin is then
+            the function as a whole.
+        unchecked: Each has `what` could not be traced back, and the `reason`.
+        notes: What was seen and is no fault, such as a step that ``GradScaler`` skipped.
+    """
+
+    origin: Origin | None = None
+    only_when_compiled: bool = False
+    unchecked: tuple[Unchecked, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        """True if nothing was found and nothing is unchecked."""
+        return self.origin is None and not self.unchecked
+
+    def paragraphs(self) -> Iterator[Paragraph]:
+        if self.origin:
+            yield from self._about(self.origin)
+        elif self.unchecked:
+            yield Paragraph("A result is not finite, and its origin was not found.")
+        else:
+            yield Paragraph("No NaN or unintended infinity reaches a result.")
+        yield from (Paragraph(f"Not checked: {item}.") for item in self.unchecked)
+        yield from map(Paragraph, self.notes)
+
+    def _about(self, origin: Origin) -> Iterator[Paragraph]:
+        thing = "A NaN" if cmath.isnan(origin.value) else "An infinity"
+        element = f"element {list(origin.index)}" if origin.index else "the value"
+        value = f"{element} is {number(origin.value)}, in {origin.dtype}"
+        if origin.filename is None or origin.lineno is None:
+            name = place_name(origin.argnum, origin.path or "")
+            yield Paragraph(
+                f"{thing} comes in with {name}, and reaches {origin.reaches}.", (value,)
+            )
+        elif self.only_when_compiled:
+            text = f"{thing} is in {origin.reaches} only when the function is compiled."
+            yield Paragraph(text, (str(Location(origin.filename, origin.lineno)), value))
+        else:
+            way = ", by way of the backward pass" * (origin.phase == "backward")
+            text = f"{thing} is born in `{origin.op}` and reaches {origin.reaches}{way}."
+            lines = [*where(Location(origin.filename, origin.lineno), origin.callers), value]
+            if origin.operands:
+                start = "from" if origin.is_elementwise else "from operands that go up to"
+                lines.append(f"{start} {' and '.join(map(number, origin.operands))}")
+            if origin.steps:
+                lines.append(f"at loop step {', inner step '.join(map(str, origin.steps))}")
+            yield Paragraph(
+                text, (*lines, f"in {origin.module}") if origin.module else tuple(lines)
+            )
+        yield Paragraph(origin.advice)

@@ -1,0 +1,249 @@
+"""Follows each NaN and infinity through a program, element by element.
+
+An array that has any carries labels, which say where its bad elements were born. An operation
+passes a label on, unless it made the element bad itself.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgewise._core.stack import Site
+
+Array = NDArray[Any]
+Mask = NDArray[np.bool_]
+# One label for all the bad elements of an array, or one for each element.
+Labels = int | NDArray[np.int32]
+
+# A label is twice the number of a birth, plus one once it has been through the backward pass.
+BORN_HERE = 0
+# An infinity that was written on purpose. It is the highest, so that any other label wins.
+DELIBERATE = 2**30
+# How often one operation may run again, to tell which operand made which element bad.
+_RERUNS = 24
+
+
+@dataclass(frozen=True)
+class Birth:
+    value: complex
+    index: tuple[int, ...]
+    dtype: str
+    # One of these two: the operation, or the argnum and path of an input.
+    site: Site | None = None
+    place: tuple[int | None, str] | None = None
+    is_backward: bool = False
+    operands: tuple[complex, ...] = ()
+    is_pointwise: bool = False
+
+
+@dataclass
+class Step:
+    """An operation whose result is not all finite. Its arrays are on the host."""
+
+    site: Callable[[], Site]
+    is_backward: bool
+    # Each element of its results depends on that same element of every operand.
+    is_pointwise: bool
+    # Those in floating point. Each is fetched only if it is needed.
+    operands: Sequence[Callable[[], Array]]
+    labels: Sequence[Labels | None]
+    # None for a result that is finite.
+    results: Sequence[Array | None]
+    dtypes: Sequence[str]
+    # The results with some elements of some operands made finite. None if that would mislead.
+    rerun: Callable[[dict[int, Mask]], Sequence[Array]] | None
+
+
+class _Source(NamedTuple):
+    position: int
+    values: Array
+    bad: Mask
+    labels: Labels
+
+
+class Result(NamedTuple):
+    """Something that a call returned or changed, and that is not all finite."""
+
+    name: str
+    values: Array
+    dtype: str
+    # BORN_HERE where the origin is not known.
+    labels: Labels = BORN_HERE
+    is_gradient: bool = False
+
+
+@dataclass
+class Tracker:
+    # The first is never used, so that no label is BORN_HERE.
+    births: list[Birth] = field(default_factory=lambda: [Birth(0, (), "")])
+    # The births that reached a loss, which makes them faults of the forward pass.
+    in_a_loss: set[int] = field(default_factory=set)
+
+    def given(self, values: Array, dtype: str, place: tuple[int | None, str]) -> Labels:
+        """For an input, in which only minus infinity is taken for a mask."""
+        return self._new(values, ~np.isfinite(values) & (values != -np.inf), dtype, place=place)
+
+    def written(self, values: Array, dtype: str, site: Site, is_backward: bool) -> Labels:
+        """For a constant in the program, in which any infinity is meant."""
+        return self._new(values, np.isnan(values), dtype, site=site, is_backward=is_backward)
+
+    def _new(self, values: Array, born: Mask, dtype: str, **facts: Any) -> Labels:
+        if not born.any():
+            return DELIBERATE
+        index = _first(born)
+        label = self._add(Birth(values[index].item(), index, dtype, **facts))
+        return _compact(np.where(born, label, DELIBERATE), ~np.isfinite(values))
+
+    def _add(self, birth: Birth) -> int:
+        self.births.append(birth)
+        return 2 * (len(self.births) - 1) + birth.is_backward
+
+    def note_loss(self, labels: Labels | None) -> None:
+        if labels is not None:
+            self.in_a_loss |= {int(label) // 2 for label in np.ravel(labels) if not label % 2}
+
+    def follow(self, step: Step) -> list[Labels | None]:
+        sources = list(_sources(step))
+        bad = [None if result is None else ~np.isfinite(result) for result in step.results]
+        inherited = _inherited(step, sources, bad)
+        return [
+            None if y is None or mask is None else self._settle(step, sources, own, dtype, y, mask)
+            for own, dtype, y, mask in zip(inherited, step.dtypes, step.results, bad, strict=True)
+        ]
+
+    def _settle(
+        self, step: Step, sources: list[_Source], labels: Any, dtype: str, result: Array, bad: Mask
+    ) -> Labels:
+        if isinstance(labels, int) and labels not in (BORN_HERE, DELIBERATE):
+            return labels | step.is_backward
+        is_meant = bad & (labels == DELIBERATE)
+        born = bad & (labels == BORN_HERE)
+        if is_meant.any():
+            # A mask stops being one when it turns into NaN, or flips to plus infinity.
+            is_positive = any((source.values == np.inf).any() for source in sources)
+            born |= is_meant & (np.isnan(result) if is_positive else result != -np.inf)
+        labels = np.where(is_meant, labels, labels | step.is_backward)
+        if born.any():
+            index = _first(born)
+            operands = tuple(_value_for(get(), index, bad, step) for get in step.operands[:4])
+            birth = Birth(
+                *(result[index].item(), index, dtype, step.site(), None, step.is_backward),
+                *(operands, step.is_pointwise),
+            )
+            labels = np.where(born, self._add(birth), labels)
+        return _compact(labels, bad)
+
+
+def _sources(step: Step) -> Iterator[_Source]:
+    for position, labels in enumerate(step.labels):
+        if labels is not None:
+            values = step.operands[position]()
+            if (bad := ~np.isfinite(values)).any():
+                yield _Source(position, values, bad, labels)
+
+
+def _inherited(step: Step, sources: list[_Source], bad: list[Mask | None]) -> list[Labels]:
+    """For each result, the labels that its bad elements take from the operands."""
+    if not sources:
+        return [BORN_HERE] * len(bad)
+    if step.is_pointwise and all(_fits(s.bad, mask) for s in sources for mask in bad):
+        return [_pointwise(sources, mask) for mask in bad]
+    present = sorted({int(label) for s in sources for label in _present(s.labels, s.bad)})
+    is_plain = len(present) == 1 and (
+        present == [DELIBERATE] or any(s.bad.all() or _same(s.bad, bad[0]) for s in sources)
+    )
+    if is_plain or step.rerun is None:
+        return [present[0]] * len(bad)
+    try:
+        return _by_rerunning(step.rerun, sources, bad, [BORN_HERE, *present])
+    except Exception:
+        return [present[0]] * len(bad)
+
+
+def _pointwise(sources: list[_Source], bad: Mask | None) -> Labels:
+    if bad is None:
+        return BORN_HERE
+    only = sources[0].labels
+    if (
+        isinstance(only, int)
+        and all(isinstance(s.labels, int) and s.labels == only for s in sources)
+        and any(_same(source.bad, bad) or source.bad.all() for source in sources)
+    ):
+        return only
+    unset = DELIBERATE + 2
+    labels = np.full(bad.shape, unset, np.int32)
+    for source in sources:
+        np.minimum(labels, np.where(source.bad, source.labels, unset), out=labels)
+    return np.where(labels == unset, BORN_HERE, labels)
+
+
+def _by_rerunning(
+    rerun: Callable[[dict[int, Mask]], Sequence[Array]],
+    sources: list[_Source],
+    bad: list[Mask | None],
+    candidates: list[int],
+) -> list[Labels]:
+    """Each bad element gets the lowest label that is enough to make it bad, found by halving."""
+    wanted = [i for i, mask in enumerate(bad) if mask is not None]
+    labels: list[Any] = [BORN_HERE if m is None else np.zeros(m.shape, np.int32) for m in bad]
+    budget = _RERUNS
+    pending: list[tuple[list[int], dict[int, Any]]] = [(candidates, {i: bad[i] for i in wanted})]
+    while pending:
+        options, masks = pending.pop()
+        if not any(mask.any() for mask in masks.values()):
+            continue
+        if len(options) == 1 or not budget:
+            for i, mask in masks.items():
+                labels[i] = np.where(mask, options[0], labels[i])
+            continue
+        budget -= 1
+        low, high = options[: len(options) // 2], options[len(options) // 2 :]
+        again = rerun({s.position: s.bad & (s.labels > low[-1]) for s in sources})
+        stays = {i: mask & ~np.isfinite(again[i]) for i, mask in masks.items()}
+        pending += [(high, {i: masks[i] & ~stays[i] for i in masks}), (low, stays)]
+    return labels
+
+
+def _present(labels: Labels, bad: Mask) -> Sequence[int] | Array:
+    return [labels] if isinstance(labels, int) else np.unique(labels[bad])
+
+
+def _compact(labels: Array, bad: Mask) -> Labels:
+    labels = np.broadcast_to(labels, bad.shape)
+    used = labels[bad]
+    return int(used[0]) if (used == used[0]).all() else labels.astype(np.int32)
+
+
+def _same(first: Mask, second: Mask | None) -> bool:
+    return second is not None and np.array_equal(first, second)
+
+
+def _fits(operand: Array, result: Mask | None) -> bool:
+    if result is None:
+        return True
+    pairs = zip(reversed(operand.shape), reversed(result.shape), strict=False)
+    return operand.ndim <= result.ndim and all(own in (1, other) for own, other in pairs)
+
+
+def _first(mask: Mask) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(np.argmax(mask), np.shape(mask))))
+
+
+def _value_for(operand: Array, index: tuple[int, ...], result: Mask, step: Step) -> complex:
+    """What went into one element, or else the operand's most extreme value."""
+    value: complex
+    if step.is_pointwise and _fits(operand, result):
+        value = np.broadcast_to(operand, result.shape)[index].item()
+    else:
+        value = operand.flat[np.argmax(np.abs(operand))].item() if operand.size else 0.0
+    return value
+
+
+def is_same_array(item: Array, values: Array) -> bool:
+    """How a bad input is recognized, since a framework may copy or convert it on the way in."""
+    return item.shape == values.shape and np.array_equal(
+        item.astype(values.dtype), values, equal_nan=True
+    )

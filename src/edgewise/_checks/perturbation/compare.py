@@ -1,0 +1,71 @@
+"""Compares two runs bit for bit, and measures how far apart they are."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgewise._checks.perturbation.report import Difference
+from edgewise._checks.perturbation.variants import Output, Outputs
+from edgewise._core.backend import PRECISIONS
+
+
+def are_same(first: Outputs, second: Outputs) -> bool:
+    return first.keys() == second.keys() and all(_is_same(first[n], second[n]) for n in first)
+
+
+def _is_same(first: Output, second: Output) -> bool:
+    a, b = first.values, second.values
+    return (first.dtype, a.shape, a.tobytes()) == (second.dtype, b.shape, b.tobytes())
+
+
+def differences(before: Outputs, after: Outputs) -> Iterator[Difference]:
+    for name in before | after:
+        old, new = before.get(name), after.get(name)
+        if old is None or new is None or old.values.shape != new.values.shape:
+            size = max(side.values.size for side in (old, new) if side)
+            yield Difference(output=name, count=size, size=size)
+        elif not _is_same(old, new):
+            with np.errstate(all="ignore"):
+                yield _difference(name, old, new)
+
+
+def _difference(name: str, before: Output, after: Output) -> Difference:
+    common = np.result_type(before.values, after.values)
+    old, new = (np.ascontiguousarray(side.values, common).reshape(-1) for side in (before, after))
+    bytes_of_old, bytes_of_new = (x.view(np.uint8).reshape(len(x), -1) for x in (old, new))
+    changed = (bytes_of_old != bytes_of_new).any(axis=1)
+    finite = np.isfinite(old) & np.isfinite(new)
+    wide = np.result_type(common, np.float64)
+    gaps = np.where(finite, np.abs(new.astype(wide) - old), np.where(changed, np.inf, 0))
+    worst = int(np.argmax(np.where(changed, gaps, -1)))
+    largest = max(np.abs(side[finite].astype(wide)).max(initial=0) for side in (old, new))
+    is_float = before.dtype in PRECISIONS
+    return Difference(
+        output=name,
+        count=int(changed.sum()),
+        size=len(old),
+        ulps=_ulps(old[finite], new[finite], before.dtype) if is_float and finite.any() else None,
+        scaled_error=float(gaps[finite].max() / (largest or 1)) if finite.any() else None,
+        appeared=int((np.isfinite(old) & ~np.isfinite(new)).sum()),
+        vanished=int((~np.isfinite(old) & np.isfinite(new)).sum()),
+        index=tuple(map(int, np.unravel_index(worst, before.values.shape))),
+        before=old[worst].item(),
+        after=new[worst].item(),
+    )
+
+
+def _ulps(old: NDArray[Any], new: NDArray[Any], dtype: str) -> int:
+    """The most floats of `dtype` that lie between two elements."""
+    name = PRECISIONS[dtype].name
+
+    def rank(values: NDArray[Any]) -> NDArray[Any]:
+        parts = np.stack([values.real, values.imag]).astype(name.replace("bfloat16", "float32"))
+        steps = np.abs(parts).view(f"i{parts.itemsize}").astype(np.int64)
+        # A bfloat16 is the upper half of a float32.
+        steps >>= 16 * (name == "bfloat16")
+        return np.asarray(np.where(parts < 0, -steps, steps))
+
+    low, high = np.sort([rank(old), rank(new)], axis=0).astype(np.uint64)
+    return int((high - low).max())

@@ -1,0 +1,105 @@
+"""Compiles a function with and without its debug statements, and finds which of them matter."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from edgewise._checks.perturbation.compare import are_same, differences
+from edgewise._checks.perturbation.report import PerturbationReport
+from edgewise._checks.perturbation.variants import Outputs, Variants
+from edgewise._core.backend import Unchecked
+from edgewise._core.call import describe_call
+from edgewise._core.notebook import show
+
+# Seconds between two lines of progress.
+_PATIENCE = 10
+
+
+def find_perturbation(
+    fn: Callable[..., Any],
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    framework: str | None = None,
+) -> PerturbationReport:
+    """Find whether debug statements change the result of ``fn(*args)`` when it is compiled.
+
+    Those are ``jax.debug.print``, ``callback`` and ``breakpoint``, and ``print`` under
+    ``torch.compile``. None of them prints or stops while this runs.
+
+    Args:
+        fn: A function, a model or a whole training step. It is compiled here if it is not yet.
+        *args: Its arguments, which may be nested.
+        kwargs: Keyword arguments for `fn`.
+        framework: ``"jax"`` or ``"torch"``, for when the arguments do not show it.
+
+    >>> import jax
+    >>> def ratio(x, squared):
+    ...     norm = jax.numpy.sqrt(squared)
+    ...     jax.debug.print("{}", norm)
+    ...     return x / norm
+    >>> x = jax.numpy.arange(1.0, 257.0)
+    >>> report = find_perturbation(ratio, x, x * x)
+    >>> report.changed, report.cause
+    (True, 'algebraic rewrite')
+    """
+    call = describe_call(fn, args, kwargs, None)
+    variants: Variants = call.backend(framework).variants(call)
+    everything = range(len(variants.statements))
+    report = PerturbationReport(
+        changed=None,
+        statements=tuple(dict.fromkeys(variants.statements)),
+        unchecked=tuple(variants.unchecked),
+    )
+    if variants.unchecked:
+        return report
+    without = variants.compile(())
+    with_all = variants.compile(everything) if everything else without
+    silent, printed = without.run(), with_all.run()
+    if not silent:
+        raise TypeError("fn must return or change at least one array, so that runs can be compared")
+    for first, again in ((silent, variants.run_afresh), (printed, with_all.run)):
+        if varying := tuple(differences(first, again())):
+            reason = "it differs from run to run, with the same arguments and random draws"
+            return replace(report, differences=varying, unchecked=(Unchecked("fn", reason),))
+
+    eager = variants.run_eagerly()
+    report = replace(
+        report,
+        changed=not are_same(silent, printed),
+        differences=tuple(differences(silent, printed)),
+        eager_to_silent=tuple(differences(eager, silent)),
+        eager_to_printing=tuple(differences(eager, printed)),
+        silent_code=without.code(),
+        printing_code=with_all.code(),
+    )
+    if not report.changed:
+        return report
+    culprits = dict.fromkeys(variants.statements[i] for i in _to_blame(variants, silent))
+    causes = (name for name, one, other in variants.experiments(printed) if are_same(one, other))
+    return replace(report, culprits=tuple(culprits), cause=next(causes, "unknown"))
+
+
+def _to_blame(variants: Variants, silent: Outputs) -> list[int]:
+    count = len(variants.statements)
+    if count == 1:
+        return [0]
+    # Each alone, since of two that have the same effect, removing either one shows nothing.
+    alone = [i for i in _paced(count) if not are_same(variants.compile([i]).run(), silent)]
+    if alone:
+        return alone
+    # It takes several together, so drop every statement that can be spared.
+    needed = set(range(count))
+    for i in _paced(count):
+        if not are_same(variants.compile(needed - {i}).run(), silent):
+            needed.remove(i)
+    return sorted(needed)
+
+
+def _paced(count: int) -> Iterator[int]:
+    last = time.monotonic()
+    for i in range(count):
+        yield i
+        if time.monotonic() - last >= _PATIENCE:
+            show({"text/plain": f"find_perturbation: tried {i + 1} of {count} statements"})
+            last = time.monotonic()

@@ -1,0 +1,162 @@
+"""What find_perturbation answers."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from edgewise._core.backend import Unchecked
+from edgewise._core.location import Location
+from edgewise._core.report import Paragraph, Report, count
+
+_SHOWN = 4
+_CAUSES = {
+    "algebraic rewrite": "With XLA's algebraic simplifier off, the statements change nothing.",
+    "excess precision": "When XLA may not keep extra digits, the statements change nothing.",
+    "fused multiply-add": "With the machine code unoptimized, the statements change nothing.",
+    "fused reduction": "When no reduction goes to a library kernel, the statements change nothing.",
+    "graph break": "An empty `print()` in the same places gives the same results.",
+    "kernel fusion": "With each operation in a kernel of its own, the statements change nothing.",
+    "loop inlining": "When XLA does not simplify loops, the statements change nothing.",
+    "several": "No one optimization explains it, but with all the known ones off it goes away.",
+    "unknown": "The difference remains with each of the known optimizations off.",
+}
+
+
+@dataclass(frozen=True)
+class Statement(Location):
+    """A debug statement, given by its `filename` and `lineno`.
+
+    Attributes:
+        callers: In JAX, the `Location` of each call that leads there, innermost first.
+    """
+
+    callers: tuple[Location, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Difference:
+    """How one output differs between two runs.
+
+    Attributes:
+        output: Its name, such as ``result [0]``.
+        count: How many elements differ in any bit.
+        size: How many elements it has.
+        ulps: The largest difference between finite elements, in units in the last place. It is
+            huge near zero. None for integers, or if no element is finite in both.
+        scaled_error: The largest such difference, over the largest magnitude in the array.
+        appeared: How many elements became NaN or infinite.
+        vanished: How many became finite.
+        index: The element that differs most. None if the shapes differ.
+        before: Its value without the statements, or in the eager run.
+        after: Its value in the other run.
+    """
+
+    output: str
+    count: int
+    size: int
+    ulps: int | None = None
+    scaled_error: float | None = None
+    appeared: int = 0
+    vanished: int = 0
+    index: tuple[int, ...] | None = None
+    before: complex | None = None
+    after: complex | None = None
+
+    def _lines(self) -> list[str]:
+        if self.index is None:
+            return [f"{self.output}: has another shape"]
+        facts = [f"{self.count:,} of {count(self.size, 'element')}"]
+        if self.scaled_error:
+            facts += [] if self.ulps is None else [f"up to {self.ulps:,} ULP"]
+            facts.append(f"scaled error {self.scaled_error:.1e}")
+        facts += [f"NaN or infinity appears in {self.appeared:,}"] * bool(self.appeared)
+        facts += [f"NaN or infinity vanishes in {self.vanished:,}"] * bool(self.vanished)
+        element = f"element {list(self.index)}" if self.index else "it"
+        change = f"  {element} goes from {self.before:.9g} to {self.after:.9g}"
+        return [f"{self.output}: {', '.join(facts)}", change]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PerturbationReport(Report):
+    """The answer of `find_perturbation`.
+
+    Attributes:
+        changed: Whether the debug statements change any bit of the compiled results. None if
+            the function differs from run to run, or could not be compiled both ways.
+        culprits: Each `Statement` that is to blame.
+        cause: ``"fused multiply-add"``, ``"algebraic rewrite"``, ``"loop inlining"``,
+            ``"fused reduction"``, ``"excess precision"``, ``"kernel fusion"``,
+            ``"graph break"``, ``"several"`` or ``"unknown"``. None if nothing changed.
+        statements: Every `Statement`.
+        differences: A `Difference` for each output that the statements change, or that differs
+            from run to run.
+        eager_to_silent: Likewise, from the eager run to the compiled one without statements.
+        eager_to_printing: Likewise, from the eager run to the compiled one with them.
+        silent_code: The compiled code without the statements.
+        printing_code: The compiled code with them.
+        unchecked: Each has `what` could not be compared, and the `reason`.
+    """
+
+    changed: bool | None
+    culprits: tuple[Statement, ...] = ()
+    cause: str | None = None
+    statements: tuple[Statement, ...] = ()
+    differences: tuple[Difference, ...] = ()
+    eager_to_silent: tuple[Difference, ...] = ()
+    eager_to_printing: tuple[Difference, ...] = ()
+    # The code has addresses in it, which would make equal findings unequal.
+    silent_code: str = field(default="", repr=False, compare=False)
+    printing_code: str = field(default="", repr=False, compare=False)
+    unchecked: tuple[Unchecked, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        """True if nothing changed and nothing is unchecked."""
+        return self.changed is False and not self.unchecked
+
+    def paragraphs(self) -> Iterator[Paragraph]:
+        if self.changed is None:
+            text = "It cannot be told whether debug statements change the result."
+            yield Paragraph(text, _listed(self.differences))
+        elif self.changed:
+            yield Paragraph(
+                "Debug statements change the compiled result.", _listed(self.differences)
+            )
+            others = len(self.statements) - len(self.culprits)
+            among = f", among {len(self.statements)} statements" * bool(others)
+            yield Paragraph(f"To blame{among}:", tuple(self._blamed()))
+            yield Paragraph(f"Cause: {self.cause}. {_CAUSES[self.cause or 'unknown']}")
+        elif self.statements:
+            total = count(len(self.statements), "debug statement")
+            yield Paragraph(f"The compiled result is the same with and without its {total}.")
+        else:
+            yield Paragraph("The function has no debug statement.")
+        if self.changed:
+            yield _against_eager("Without them, the compiled result", self.eager_to_silent)
+            yield _against_eager("With them, it", self.eager_to_printing)
+            yield Paragraph(
+                "Neither result is the true one. Mend the place where the last bit matters: a "
+                "tie, a rounding to an integer, or the edge of a function's domain."
+            )
+        elif self.changed is False:
+            yield _against_eager("The compiled result", self.eager_to_silent)
+        yield from (Paragraph(f"Not checked: {item}.") for item in self.unchecked)
+
+    def _blamed(self) -> Iterator[str]:
+        lines = Counter((statement.filename, statement.lineno) for statement in self.statements)
+        for culprit in self.culprits:
+            yield str(culprit)
+            if lines[culprit.filename, culprit.lineno] > 1 and culprit.callers:
+                yield f"  called from {culprit.callers[0]}"
+
+
+def _against_eager(subject: str, differences: tuple[Difference, ...]) -> Paragraph:
+    if not differences:
+        return Paragraph(f"{subject} is the eager one, bit for bit.")
+    return Paragraph(f"{subject} differs from the eager one:", _listed(differences))
+
+
+def _listed(differences: tuple[Difference, ...]) -> tuple[str, ...]:
+    lines = [line for difference in differences[:_SHOWN] for line in difference._lines()]
+    rest = len(differences) - _SHOWN
+    return (*lines, f"and {count(rest, 'more output')}") if rest > 0 else tuple(lines)

@@ -1,0 +1,124 @@
+"""Gathers a program's implicit conversions by line, and words the cause and the cure."""
+
+import ast
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from edgewise._checks.promotions.conversion import Conversion, Operand
+from edgewise._checks.promotions.report import Promotion, PromotionReport
+from edgewise._core.call import describe_call
+from edgewise._core.stack import Site
+
+
+def find_promotions(
+    fn: Callable[..., Any],
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    framework: str | None = None,
+) -> PromotionReport:
+    """Find each line where ``fn(*args)`` converts array data to another dtype unasked.
+
+    A JAX function is traced, and a PyTorch one is run once. What it changes is put back.
+
+    Args:
+        fn: A function, a model or a whole training step. It may be compiled.
+        *args: Its arguments, which may be nested.
+        kwargs: Keyword arguments for `fn`.
+        framework: ``"jax"`` or ``"torch"``, for when the arguments do not show it.
+
+    >>> import jax.numpy as jnp
+    >>> import numpy as np
+    >>> x = jnp.ones(3, jnp.bfloat16)
+    >>> [(p.op, p.before, p.after) for p in find_promotions(lambda x: x / np.sqrt(2), x).promotions]
+    [('div', 'bfloat16', 'float32')]
+    >>> find_promotions(lambda x: x / 2**0.5, x).ok
+    True
+    """
+    call = describe_call(fn, args, kwargs, None)
+    backend = call.backend(framework)
+    conversions, unchecked = backend.conversions(call)
+    first: dict[object, Conversion] = {}
+    counts: Counter[object] = Counter()
+    for conversion in conversions:
+        site = conversion.site
+        key = site.lines[0], site.op, conversion.converted.dtype, conversion.after
+        first.setdefault(key, conversion)
+        counts[key] += 1
+    cast = "{}.astype(jnp.{})" if backend.__name__.endswith("jax") else "{}.to(torch.{})"
+    promotions = (_promotion(conversion, counts[key], cast) for key, conversion in first.items())
+    return PromotionReport(tuple(promotions), tuple(unchecked))
+
+
+def _promotion(conversion: Conversion, count: int, cast: str) -> Promotion:
+    site = conversion.site
+    line, *callers = site.lines
+    return Promotion(
+        line.filename,
+        line.lineno,
+        site.op,
+        conversion.converted.dtype,
+        conversion.after,
+        *_cause_and_advice(conversion, cast),
+        count,
+        site.module,
+        tuple(callers),
+    )
+
+
+def _cause_and_advice(conversion: Conversion, cast: str) -> tuple[str, str]:
+    site, converted, cause = conversion.site, conversion.converted, conversion.cause
+    before, after = converted.dtype, conversion.after
+    explicit = _written_cast(site, converted, after, cast)
+    if conversion.reason == "layer":
+        advice = f"Give the layer `dtype=jnp.{before}`, or `dtype=jnp.{after}` if that is meant."
+        return "a Flax layer with no `dtype`, which takes the widest that it meets", advice
+    if conversion.reason == "numpy":
+        advice = f"Make it a tensor first, with `torch.as_tensor(…, dtype=torch.{before})`."
+        return "a NumPy operand, which hands the operation to NumPy and its rules", advice
+    if cause is None:
+        whole = "Use `//` if you mean whole numbers. " * ("div" in site.op)
+        return "the operation, which has no integer form", f"{whole}For floats, write {explicit}."
+    if conversion.reason == "weak":
+        advice = "The other was made from Python numbers, and has no dtype of its own: give it one."
+    elif conversion.reason == "store":
+        loss = "truncated" if "int" in after else "rounded"
+        advice = f"It is {loss} as it is stored. Keep the target in {before}, or write {explicit}."
+    elif "int" in before and "int" not in after:
+        advice = f"Large integers are rounded. If that is safe, write {explicit}."
+    else:
+        advice = f"To stay in {before}, use {_written_cast(site, cause, before, cast)}."
+    return _described(site, cause), advice
+
+
+def _described(site: Site, operand: Operand) -> str:
+    kind = f"array of shape {operand.shape}" if operand.shape else "scalar"
+    described = f"{'an' if operand.dtype[0] == 'i' else 'a'} {operand.dtype} {kind}"
+    code = _source_of(site, operand)
+    return f"`{code}`, {described}" if code else described
+
+
+def _written_cast(site: Site, operand: Operand, dtype: str, cast: str) -> str:
+    code = _source_of(site, operand)
+    if code is None:
+        return f"`{cast.format('', dtype)}` on the {operand.dtype} operand"
+    is_numpy_scalar = not operand.shape and code.startswith(("np.", "numpy."))
+    return f"`float({code})`" if is_numpy_scalar else f"`{cast.format(code, dtype)}`"
+
+
+def _source_of(site: Site, operand: Operand) -> str | None:
+    """The operand as it is written, if the operation is a binary operator."""
+    if not site.frames or operand.position not in (0, 1):
+        return None
+    match site.frames[0].syntax:
+        case (
+            ast.Expr(ast.BinOp(left, _, right))
+            | ast.Expr(ast.Compare(left, _, [right]))
+            | ast.AugAssign(left, _, right)
+        ):
+            side = (left, right)[operand.position]
+            is_atom = isinstance(
+                side, ast.Name | ast.Attribute | ast.Subscript | ast.Call | ast.Constant
+            )
+            return ast.unparse(side) if is_atom else f"({ast.unparse(side)})"
+    return None

@@ -1,0 +1,1 @@
+"""What every diagnostic shares. It imports no framework."""

@@ -1,0 +1,244 @@
+import itertools
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+from edgewise import find_perturbation
+from edgewise._backends.jax import perturbation
+from edgewise._checks.perturbation import find
+from edgewise._checks.perturbation.compare import differences
+from edgewise._checks.perturbation.variants import Output
+from tests.cases.casebook import cases_about, marked_lines
+
+CAUSES = {
+    # From JAX 0.12.1, only switching fusion off removes some multiply-adds.
+    "fma": {"fused multiply-add", "kernel fusion"},
+    "reciprocal": {"algebraic rewrite"},
+    "rsqrt": {"algebraic rewrite"},
+    "loop_inlining": {"loop inlining"},
+    "library_fusion": {"fused reduction"},
+}
+X = np.arange(1, 257, dtype=np.float32)
+
+
+def blamed(report):
+    return [(culprit.filename, culprit.lineno) for culprit in report.culprits]
+
+
+def compiled_bytes(case, fn, args):
+    if case.framework == "jax":
+        return [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(jax.jit(fn)(*args))]
+    return torch.compile(fn)(*args).contiguous().view(torch.uint8).tolist()
+
+
+@pytest.mark.parametrize("case", cases_about("perturb"), ids=lambda case: case.name)
+def test_a_known_case_agrees_with_its_twin_that_has_no_prints(case, capfd):
+    if case.framework == "torch" and not shutil.which("g++"):
+        pytest.skip("torch.compile needs a C++ compiler")
+    fn, args = case.build()
+    report = find_perturbation(fn, *args)
+    printed = capfd.readouterr().out.splitlines()
+    assert [line for line in printed if not line.startswith("find_perturbation: tried")] == []
+    changed = compiled_bytes(case, fn, args) != compiled_bytes(case, fn.plain, args)
+    jax.effects_barrier()
+    assert (report.changed, report.ok) == (changed, not changed)
+    assert blamed(report) == marked_lines(case.build) * changed
+    assert report.cause in (CAUSES.get(case.mechanism, {"graph break"}) if changed else {None})
+    assert "" != report.silent_code != report.printing_code
+
+
+def ratio(x, squared, watch=lambda norm: jax.debug.print("{}", norm)):  # <- here
+    norm = jnp.sqrt(squared)
+    watch(norm)
+    return x / norm
+
+
+def in_a_rule(x, squared):
+    rule = jax.custom_vjp(lambda x: x)
+
+    def backward(x, grad):
+        jax.debug.print("{}", grad)
+        return (grad * ratio(x, squared),)
+
+    rule.defvjp(lambda x: (x, x), backward)
+    return jax.grad(lambda x: rule(x).sum())(x)
+
+
+WRAPPERS = {
+    "jitted": jax.jit(ratio, donate_argnums=0),
+    "nested jit": lambda x, s: -jax.jit(jax.jit(ratio))(x, s),
+    "scan": lambda x, s: jax.lax.map(lambda row: ratio(*row), (x.reshape(4, 64), s.reshape(4, 64))),
+    "while": lambda x, s: jax.lax.while_loop(
+        lambda c: c[0] < 1, lambda c: (c[0] + 1, ratio(x, c[1])), (0, s)
+    ),
+    "cond": lambda x, s: jax.lax.cond(x[0] > 0, ratio, jnp.add, x, s),
+    "checkpoint": jax.checkpoint(ratio),
+    "gradient": lambda x, s: jax.grad(lambda w: (ratio(x, s) * w).sum())(x),
+    "backward rule": in_a_rule,
+}
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_a_print_is_found_inside(name, capfd):
+    x = jnp.asarray(X)
+    report = find_perturbation(WRAPPERS[name], x, x * x)
+    assert (report.changed, blamed(report)) == (True, marked_lines(ratio)), str(report)
+    assert "callback" not in report.silent_code.partition("ENTRY")[2]
+    assert (capfd.readouterr().out, x.is_deleted()) == ("", False)
+
+
+def test_callbacks_and_breakpoints_count_and_do_not_run():
+    seen = []
+    for watch in (
+        lambda norm: jax.debug.callback(seen.append, norm),
+        lambda norm: jax.debug.breakpoint(num_frames=1),
+        lambda norm: jax.debug.print("{}", norm, ordered=True),
+    ):
+        assert find_perturbation(ratio, X, X * X, watch, framework="jax").changed
+    assert seen == []
+
+
+def test_a_breakpoint_with_a_token():
+    def fn(x, squared):
+        return x / jax.debug.breakpoint(token=jnp.sqrt(squared), num_frames=1)  # <- here
+
+    assert blamed(find_perturbation(fn, jnp.asarray(X), X * X)) == marked_lines(fn)
+
+
+def test_one_among_dozens_with_linear_work_and_progress(monkeypatch, capsys):
+    harmless = "".join(f"    jax.debug.print('{{}}', x[{i}])\n" for i in range(24))
+    names = {"jax": jax, "ratio": ratio}
+    exec(f"def fn(x, squared):\n{harmless}    return ratio(x, squared)", names)
+    compilations, compile_ = [], perturbation._Variants._compiled
+    monkeypatch.setattr(
+        perturbation._Variants, "_compiled", lambda *a: compilations.append(1) or compile_(*a)
+    )
+    monkeypatch.setattr(find, "_PATIENCE", 0)
+    report = find_perturbation(names["fn"], jnp.asarray(X), X * X)
+    assert (len(report.statements), blamed(report)) == (25, marked_lines(ratio))
+    assert len(compilations) <= 25 + 17
+    assert "tried 25 of 25" in capsys.readouterr().out
+
+
+def test_statements_that_matter_only_together():
+    op_by_op = X / jnp.sqrt(X * X)
+
+    def fn(x, squared):
+        def is_exact(x, squared, watch):
+            return (ratio(x, squared, watch) == op_by_op).all()
+
+        jax.debug.print("{}", x)
+        one = is_exact(x, squared, lambda norm: jax.debug.print("{}", norm))  # <- here
+        other = is_exact(2 * x, 4 * squared, lambda norm: jax.debug.print("{}", norm))  # <- here
+        return one & other
+
+    assert blamed(find_perturbation(fn, jnp.asarray(X), X * X)) == marked_lines(fn)
+
+
+def test_a_cause_that_no_experiment_shows_is_unknown(monkeypatch):
+    monkeypatch.setattr(perturbation, "_OPTIMIZATIONS", {"x": {"xla_disable_hlo_passes": "none"}})
+    assert find_perturbation(ratio, jnp.asarray(X), X * X).cause == "unknown"
+
+
+def test_no_statement_says_so_and_still_compares_with_eager():
+    report = find_perturbation(ratio, jnp.asarray(X), X * X, lambda norm: None)
+    assert (report.changed, report.ok, report.cause, report.statements) == (False, True, None, ())
+    assert "no debug statement" in str(report)
+    assert report.eager_to_silent[0].count > 0
+
+
+def test_the_same_call_gives_the_same_report():
+    first, second = (find_perturbation(ratio, jnp.asarray(X), X * X) for _ in range(2))
+    assert (first, first.eager_to_printing) == (second, ())
+    assert "lambda norm" in first._repr_html_()
+
+
+@pytest.mark.parametrize("when", ["running", "tracing"])
+def test_a_function_that_varies_is_not_blamed_on_its_print(when):
+    counter = itertools.count(1)
+
+    def fn(x):
+        if when == "tracing":
+            return ratio(x, x * x) * next(counter)
+        return ratio(x, x * x) * jax.pure_callback(lambda: np.float32(next(counter)), X[0])
+
+    report = find_perturbation(fn, jnp.asarray(X))
+    assert (report.changed, report.ok, report.culprits, report.cause) == (None, False, (), None)
+    assert "differs from run to run" in " ".join(str(report).split())
+
+
+def test_a_function_with_nothing_to_compare_is_refused():
+    with pytest.raises(TypeError, match="at least one array"):
+        find_perturbation(lambda x: None, jnp.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "eps"),
+    [("bfloat16", 2**-7), ("float16", 2**-10), ("float32", 2**-23), ("float64", 2**-52)],
+)
+def test_how_a_difference_is_measured(dtype, eps):
+    def run(*values):
+        return {"y": Output(np.array(values, dtype if dtype == "float64" else "float32"), dtype)}
+
+    (found,) = differences(run(-1, 4, np.nan, 2, 0), run(-1 - 3 * eps, 4, 1, np.inf, -0.0))
+    assert (found.count, found.size, found.ulps, found.appeared, found.vanished) == (4, 5, 3, 1, 1)
+    assert found.scaled_error == 3 * eps / 4
+
+
+def recording_backend(graphs):
+    """Stands in for a compiler that rounds differently when it sees the whole function."""
+
+    def backend(graph, _):
+        calls = sum(node.op.startswith("call") for node in graph.graph.nodes)
+        graphs.append(calls)
+        return lambda *args: [result + (calls >= 2) for result in graph(*args)]
+
+    return backend
+
+
+def test_torch_prints_in_callees_are_told_apart_and_the_code_is_put_back(capsys):
+    def halve(x, label="x"):
+        x = x / 2
+        print(label, x.sum().item())  # <- here
+        return x
+
+    def fn(x):
+        print("start")
+        return halve(x).neg()
+
+    graphs, codes = [], (fn.__code__, halve.__code__)
+    compiled = torch.compile(fn, backend=recording_backend(graphs))
+    report = find_perturbation(compiled, torch.ones(2))
+    assert (report.changed, len(report.statements)) == (True, 2)
+    assert blamed(report) == marked_lines(halve)
+    assert (fn.__code__, halve.__code__) == codes
+    assert capsys.readouterr().out == ""
+    compiled(torch.ones(2))
+    assert capsys.readouterr().out.startswith("start\nx ")
+
+
+def test_a_torch_module_with_dropout_and_a_buffer():
+    class Model(torch.nn.BatchNorm1d):
+        def forward(self, x):
+            print(x)
+            return torch.nn.functional.dropout(super().forward(x))
+
+    model = Model(2)
+    assert find_perturbation(torch.compile(model, backend="eager"), torch.randn(9, 2)).ok
+    assert model.num_batches_tracked == 0
+
+
+def test_a_torch_function_that_varies():
+    calls = []
+    count = torch.compiler.disable(lambda: calls.append(1) or len(calls))
+    fn = torch.compile(lambda x: x + count(), backend="eager")
+    assert find_perturbation(fn, torch.ones(2)).changed is None
+
+
+def test_a_print_without_source_is_unchecked():
+    report = find_perturbation(eval("lambda x: print(x) or x + 1"), torch.ones(2))
+    assert (report.changed, report.ok, len(report.unchecked)) == (None, False, 1)
