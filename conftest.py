@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from edgewise._core.call import Call
+from edgewise._core.journal import Journal
 from edgewise_site import device, placement, strict_warnings
 
 
@@ -30,14 +30,14 @@ def pytest_configure(config):
 def arrays_are_on_the_device(request, monkeypatch):
     """What a diagnostic is given, what a doctest leaves behind, and the defaults afterwards."""
     require = partial(placement.require, request.config.getoption("--device"))
-    backend = Call.backend
+    start = Journal.__init__
 
-    def checked_backend(call, framework):
+    def checked_start(journal, call):
         require({"arguments": [call.fn, call.args, call.kwargs]})
-        return backend(call, framework)
+        start(journal, call)
 
     if not request.node.get_closest_marker("any_device"):
-        monkeypatch.setattr(Call, "backend", checked_backend)
+        monkeypatch.setattr(Journal, "__init__", checked_start)
     if isinstance(request.node, pytest.DoctestItem):
         request.node.dtest.globs["require_device"] = require
         request.node.dtest.examples.append(doctest.Example("require_device(globals())", ""))

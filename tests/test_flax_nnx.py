@@ -73,12 +73,12 @@ def test_an_nnx_step_that_writes_nan_into_its_model_is_found_and_undone():
     assert optimizer.step[...] == 0
 
 
-def test_a_captured_nnx_model_that_changes_is_unchecked_and_put_back():
-    norm = nnx.BatchNorm(1, rngs=nnx.Rngs(0))
-    for diagnostic in (find_nonfinite, find_promotions):
-        report = diagnostic(lambda x: norm(root(x)), -jnp.ones((2, 1)))
-        assert not report.ok
-        assert "Pass the model as an argument" in report.unchecked[0].reason
+def test_a_captured_nnx_model_that_changes_gets_its_answer_and_is_put_back():
+    norm, x = nnx.BatchNorm(1, rngs=nnx.Rngs(0)), array([[1.0], [2.0], [4.0]])
+    origin = find_nonfinite(lambda x: norm(root(x)), -x).origin
+    assert [(origin.filename, origin.lineno)] == marked_lines(root)
+    assert find_promotions(lambda x: norm(root(x)), x).ok
+    assert check(lambda x: norm(doubled(x)), x).verdict == "wrong"
     assert norm.mean[...] == 0
 
 

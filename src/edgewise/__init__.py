@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from edgewise._checks.perturbation.report import Difference, PerturbationReport, Statement
     from edgewise._checks.promotions.find import find_promotions
     from edgewise._checks.promotions.report import Promotion, PromotionReport
-    from edgewise._core.backend import Unchecked
     from edgewise._core.location import Location
+    from edgewise._core.report import Report, ReportError, Unchecked
 
 __all__ = [
     "CheckedArray",
@@ -42,6 +42,8 @@ __all__ = [
     "PerturbationReport",
     "Promotion",
     "PromotionReport",
+    "Report",
+    "ReportError",
     "Statement",
     "Unchecked",
     "check_grad",
@@ -57,7 +59,7 @@ __all__ = [
 __version__ = "0.1.0"
 
 _LOADED_ON_USE = {
-    "_core.backend": ["Unchecked"],
+    "_core.report": ["Report", "ReportError", "Unchecked"],
     "_checks.grad.check": ["check_grad"],
     "_checks.grad.report": ["CheckedArray", "GradientError", "GradientReport", "Kink", "Mismatch"],
     "_core.location": ["Location"],

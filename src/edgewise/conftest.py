@@ -9,8 +9,14 @@ _NEEDED_BY = {
         "_checks/nonfinite/find.py",
         "_checks/perturbation/find.py",
         "_checks/promotions/find.py",
+        "_checks/promotions/in_jax.py",
     ],
-    "torch": ["_backends/torch", "recipes/torch.py", "_checks/grad/check.py"],
+    "torch": [
+        "_backends/torch",
+        "recipes/torch.py",
+        "_checks/grad/check.py",
+        "_checks/promotions/in_torch.py",
+    ],
 }
 collect_ignore = [
     path for name, paths in _NEEDED_BY.items() if not find_spec(name) for path in paths

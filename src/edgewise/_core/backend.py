@@ -1,102 +1,100 @@
-"""What a backend offers to the diagnostics.
+"""What a backend offers to the checks, and how the one for a call is found."""
 
-A function is seen as a map between two flat float64 vectors on the host. A complex element
-takes two places, the real part first, so no convention for complex derivatives shows here.
-"""
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, Literal, Protocol, cast
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
-
-import numpy as np
 from numpy.typing import NDArray
 
-from edgewise._core.location import Location
+from edgewise._core.call import Call
+from edgewise._core.dtypes import Precision
+from edgewise._core.journal import Journal
+from edgewise._core.location import Location, Site
+from edgewise._core.loss import Grad
+from edgewise._core.ops import Observer, Tags
+from edgewise._core.outputs import Outputs
+from edgewise._core.places import first_of_each
+from edgewise._core.report import Unchecked
+from edgewise._core.vectors import Leaf, Vector
 
-Vector = NDArray[np.float64]
-Places = NDArray[np.intp]
 Mode = Literal["reverse", "forward"]
 
+# The name of each framework's array type.
+_FRAMEWORKS = {"jax": "Array", "torch": "Tensor"}
 
-class Precision(NamedTuple):
+
+class Arrays(Protocol):
+    """Reads a framework's arrays, and NumPy's and Python's numbers too."""
+
+    def is_array(self, item: Any) -> bool: ...
+
+    def is_floating(self, item: Any) -> bool: ...
+
+    def is_finite(self, item: Any) -> bool:
+        """Decided on the array's device. True for whatever is not in floating point."""
+
+    def dtype_of(self, item: Any) -> str: ...
+
+    def is_whole(self, item: Any) -> bool:
+        """Whether it holds integers."""
+
+    def host(self, item: Any) -> NDArray[Any]:
+        """As a NumPy array, with a float of fewer than 32 bits held in float32."""
+
+    def filled(self, item: Any, mask: NDArray[Any], value: float) -> Any:
+        """A copy with `value` wherever `mask` is true."""
+
+
+class Backend(Protocol):
+    """The package of one framework."""
+
     name: str
-    eps: float
-    smallest: float  # above zero
+    arrays: Arrays
+    Journal: Callable[[Call], Journal]
+    Tags: Callable[[], Tags]
+    variants: Callable[[Any], "Variants"]
+
+    def differentiate(self, journal: Any, grad: Grad, observer: Observer | None) -> Outputs:
+        """Runs the call and its backward pass, within `journal.undoing`."""
+
+    def subject(self, call: Call, mode: Mode) -> AbstractContextManager["Subject"]: ...
 
 
-FLOAT64 = Precision("float64", 2.0**-52, 2.0**-1074)
-FLOAT32 = Precision("float32", 2.0**-23, 2.0**-149)
-FLOAT16 = Precision("float16", 2.0**-10, 2.0**-24)
-BFLOAT16 = Precision("bfloat16", 2.0**-7, 2.0**-133)
-PRECISIONS = {p.name: p for p in (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)} | {
-    "complex128": FLOAT64,
-    "complex64": FLOAT32,
-    "complex32": FLOAT16,
-}
+def backend_for(call: Call, framework: str | None) -> Backend:
+    if framework is None:
+        framework = _framework_of(call)
+    elif framework not in _FRAMEWORKS:
+        raise ValueError(f"framework must be 'jax', 'torch' or None, got {framework!r}")
+    elif find_spec(framework) is None:
+        raise ModuleNotFoundError(
+            f"framework={framework!r} needs {framework}: install edgewise[{framework}]"
+        )
+    return cast(Backend, import_module(f"edgewise._backends.{framework}"))
 
 
-def narrowest(dtypes: Iterable[str]) -> Precision:
-    found = [PRECISIONS[name] for name in dtypes if name in PRECISIONS]
-    return max(found, key=lambda precision: precision.eps, default=FLOAT64)
-
-
-@dataclass(frozen=True)
-class Leaf:
-    """One array, and where it lies in the flat vector."""
-
-    argnum: int | None
-    path: str
-    shape: tuple[int, ...]
-    dtype: str
-    start: int
-
-    @property
-    def is_complex(self) -> bool:
-        return self.dtype.startswith("complex")
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape) * (1 + self.is_complex)
-
-    @property
-    def span(self) -> slice:
-        return slice(self.start, self.start + self.size)
-
-    def view(self, vector: Vector) -> NDArray[np.inexact]:
-        """This array's part of `vector`, in its shape, without a copy."""
-        part = vector[self.span]
-        return (part.view(np.complex128) if self.is_complex else part).reshape(self.shape)
-
-
-def lay_out(arrays: Iterable[tuple[int | None, str, Sequence[int], str]]) -> list[Leaf]:
-    leaves: list[Leaf] = []
-    for argnum, path, shape, dtype in arrays:
-        start = leaves[-1].span.stop if leaves else 0
-        leaves.append(Leaf(argnum, path, tuple(shape), dtype, start))
-    return leaves
-
-
-def total_size(leaves: Sequence[Leaf]) -> int:
-    return sum(leaf.size for leaf in leaves)
-
-
-@dataclass(frozen=True)
-class Unchecked:
-    """Says `what` could not be analysed, and the `reason`."""
-
-    what: str
-    reason: str
-
-    def __str__(self) -> str:
-        return f"{self.what}: {self.reason}"
-
-
-def cannot_walk(error: Exception) -> str:
-    if type(error).__name__ == "TraceContextError":
-        return "fn changes a Flax NNX model that it has captured. Pass the model as an argument"
-    first_line = str(error).strip().partition("\n")[0]
-    return f"run op by op, fn raises {type(error).__name__}: {first_line}"
+def _framework_of(call: Call) -> str:
+    # A framework that was never imported can have made no array.
+    types = {n: getattr(sys.modules[n], t) for n, t in _FRAMEWORKS.items() if sys.modules.get(n)}
+    found = first_of_each(types, call)
+    if len(found) > 1:
+        raise TypeError(
+            f"expected arrays of one framework, got a JAX array in {found['jax']} and a "
+            f"tensor in {found['torch']}; if fn converts between them, pass framework="
+        )
+    if found:
+        return next(iter(found))
+    if not any(map(find_spec, _FRAMEWORKS)):
+        raise TypeError(
+            "expected a JAX array or a PyTorch tensor, but neither framework is installed: "
+            "install edgewise[jax] or edgewise[torch]"
+        )
+    raise TypeError(
+        f"expected a JAX array or a PyTorch tensor among the arguments, got {call.summary}; "
+        "convert them, or pass framework='jax' or framework='torch'"
+    )
 
 
 class Program(Protocol):
@@ -128,6 +126,7 @@ class Subject(Protocol):
     is_on_cpu: bool
     unchecked: list[Unchecked]
     notes: list[str]
+    journal: Journal
 
     @property
     def native(self) -> Program:
@@ -151,3 +150,28 @@ class Subject(Protocol):
 
     def cuts(self) -> dict[Location, Callable[[], Program]]:
         """The user's ``detach`` or ``stop_gradient`` calls, each with the function without it."""
+
+
+class Compiled(Protocol):
+    def run(self) -> Outputs:
+        """With every array on the host."""
+
+    def code(self) -> str: ...
+
+
+class Variants(Protocol):
+    """One function, compiled with any choice of its debug statements."""
+
+    statements: Sequence[Site]
+    unchecked: list[Unchecked]
+
+    def compile(self, kept: Collection[int]) -> Compiled:
+        """With only the statements at these positions."""
+
+    def run_afresh(self) -> Outputs:
+        """With no statement, from a new trace, in case the function's Python code varies."""
+
+    def run_eagerly(self) -> Outputs: ...
+
+    def experiments(self, printed: Outputs) -> Iterator[tuple[str, Outputs, Outputs]]:
+        """Each names a cause, and has two results that are equal if it is the cause."""

@@ -1,19 +1,28 @@
-"""Places in the user's code, as reports show them."""
+"""Places in the user's code, as reports show them.
 
+A call stack is kept raw while a program runs, and is turned into lines only for a finding.
+"""
+
+import ast
 import linecache
+import os
 import re
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
 # The first and last line, and the first and last column.
 Span = tuple[int | None, int | None, int | None, int | None]
 
 _LIBRARIES = ("jax", "jaxlib", "torch", "numpy", "edgewise")
+_WHERE_A_RUN_STARTS = ("Journal.execute", "Journal.invoke")
 _INSTALLED = re.compile(r".*[\\/](?:site|dist)-packages[\\/]")
 
 
@@ -42,6 +51,20 @@ def is_users(filename: str) -> bool:
     return is_installed(filename) or not path.is_relative_to(_standard_library())
 
 
+def is_in_package(filename: str, package: str) -> bool:
+    return any(map(filename.startswith, _folders_of(package)))
+
+
+def is_library(module_name: object) -> bool:
+    """The opposite of `is_users`, for a module that is known by its name."""
+    package = str(module_name).partition(".")[0]
+    if package in _LIBRARIES:
+        return True
+    # The user's own module may be called `profile` or `code`.
+    filename = getattr(sys.modules.get(package), "__file__", None)
+    return package in sys.stdlib_module_names and not (filename and is_users(filename))
+
+
 def source_of(filename: str, span: Span, module_globals: dict[str, Any] | None = None) -> str:
     """The text of an expression, or nothing where Python keeps no source."""
     first, last, start, end = span
@@ -65,9 +88,81 @@ def definition(filename: str, first_line: int) -> Location:
     return Location(filename, first_line)
 
 
+class Frame(NamedTuple):
+    code: CodeType
+    # The offset of the instruction that is running.
+    offset: int
+
+    @property
+    def span(self) -> Span:
+        """Of the expression that is being evaluated."""
+        return _span(self.code, self.code.co_filename, self.offset)
+
+    @property
+    def syntax(self) -> ast.stmt | None:
+        """That expression, where its source can be read."""
+        text = source_of(self.code.co_filename, self.span)
+        if not text:
+            return None
+        for candidate in (f"({text}\n)", text):
+            with suppress(SyntaxError, IndexError):
+                return ast.parse(candidate).body[0]
+        return None
+
+    @property
+    def location(self) -> Location:
+        return Location(self.code.co_filename, self.span[0] or self.code.co_firstlineno)
+
+
+@lru_cache(4096)
+def _span(code: CodeType, filename: str, offset: int) -> Span:
+    # The name is part of the key, since equal code in two files compares equal.
+    return next(islice(code.co_positions(), max(offset, 0) // 2, None))
+
+
+def live_frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def users_frames(frames: Sequence[Frame]) -> tuple[Frame, ...]:
+    """Innermost first. Those outside the diagnostic count only if there are none inside it."""
+    found: list[Frame] = []
+    for frame in frames:
+        if is_users(frame.code.co_filename):
+            found.append(frame)
+        elif found and frame.code.co_qualname in _WHERE_A_RUN_STARTS:
+            break
+    return tuple(found)
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where an operation ran."""
+
+    op: str
+    frames: tuple[Frame, ...]
+    # The path of the module, or JAX's named scopes.
+    module: str = ""
+    # The step of each loop around it, outermost first.
+    steps: tuple[int, ...] = ()
+
+    @property
+    def lines(self) -> tuple[Location, ...]:
+        lines = [frame.location for frame in self.frames] or [Location("<unknown>", 0)]
+        # A comprehension or a lambda is a frame of its own, on the line of its caller.
+        return tuple(dict.fromkeys(lines))
+
+
 def _library_folders() -> Iterator[str]:
     for name in _LIBRARIES:
-        yield from getattr(sys.modules.get(name), "__path__", ())
+        yield from _folders_of(name)
+
+
+def _folders_of(package: str) -> list[str]:
+    return [folder + os.sep for folder in getattr(sys.modules.get(package), "__path__", ())]
 
 
 @cache

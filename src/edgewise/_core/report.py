@@ -1,9 +1,12 @@
-"""What all reports share: one layout, shown as text in a terminal and as HTML in a notebook."""
+"""What all reports share: one layout for text and HTML, and the ways to act on the answer."""
 
 import html
+import math
 import textwrap
+import warnings
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any, NamedTuple
 
 from edgewise._core.location import Location, is_installed
 from edgewise._core.notebook import inline_html
@@ -17,7 +20,57 @@ class Paragraph(NamedTuple):
     lines: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class Unchecked:
+    """Says `what` could not be analysed, and the `reason`."""
+
+    what: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.what}: {self.reason}"
+
+
+class ReportError(AssertionError):
+    """A diagnostic found a fault, or could not look at everything.
+
+    Attributes:
+        report: Its report.
+    """
+
+    def __init__(self, report: Any) -> None:
+        super().__init__(report)
+        self.report = report
+
+
 class Report:
+    """What the answer of every diagnostic can do. Print it, or end a notebook cell with it."""
+
+    _error = ReportError
+
+    @property
+    def ok(self) -> bool:
+        """True if nothing was found and nothing is unchecked."""
+        raise NotImplementedError
+
+    def raise_if_failed(self) -> None:
+        """Raise a `ReportError`, whose message is this report, unless it is `ok`."""
+        if not self.ok:
+            raise self._error(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields and `ok`, as data that ``json.dumps`` takes.
+
+        JSON has no NaN, infinity or complex number, so those become strings, such as ``"nan"``.
+        """
+        return {"ok": self.ok, **_as_data(self)}
+
+    def __bool__(self) -> bool:
+        if not self.ok:
+            message = "a report is always true, and this one is not ok: test its `.ok` instead"
+            warnings.warn(message, stacklevel=2)
+        return True
+
     def paragraphs(self) -> Iterator[Paragraph]:
         """The first is the headline."""
         raise NotImplementedError
@@ -43,6 +96,27 @@ class Report:
                 listing = html.escape("\n".join(lines))
                 parts.append(f"<pre>{listing}</pre>")
         return f'<div class="edgewise-report">{"".join(parts)}</div>'
+
+
+def _as_data(value: Any) -> Any:
+    if is_dataclass(value):
+        return {field.name: _as_data(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, tuple):
+        return list(map(_as_data, value))
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(value)
+    return str(value) if isinstance(value, complex) else value
+
+
+def closing(unchecked: tuple[Unchecked, ...], notes: tuple[str, ...]) -> Iterator[Paragraph]:
+    yield from (Paragraph(f"Not checked: {item}.") for item in unchecked)
+    yield from map(Paragraph, notes)
+
+
+def could_not_follow(error: Exception) -> str:
+    """The reason for an error that `fn` does not raise when it runs by itself."""
+    first_line = str(error).strip().partition("\n")[0].rstrip(".")
+    return f"edgewise could not follow it op by op ({type(error).__name__}: {first_line})"
 
 
 def where(line: Location, callers: tuple[Location, ...]) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import queue
 import subprocess
 import sys
 
@@ -96,14 +97,14 @@ def test_donated_and_static_arguments_and_edited_containers():
 
 
 def test_python_scalars_and_weak_types_reach_fn_as_they_are():
-    seen = set()
+    seen = queue.SimpleQueue()
 
     def fn(x, weak, rate):
-        seen.add((type(rate), str((x * weak).dtype == x.dtype)))
+        seen.put((type(rate), str((x * weak).dtype == x.dtype)))
         return x * weak * rate
 
     assert check(fn, array(normal(3), "bfloat16"), jnp.asarray(1.5), 0.5).verdict == "ok"
-    assert seen == {(float, "True")}
+    assert {seen.get() for _ in range(seen.qsize())} == {(float, "True")}
 
 
 def test_a_forward_half_that_differs_from_the_function():
@@ -133,15 +134,16 @@ def test_tracers_are_refused():
 
 def test_fn_runs_on_the_device_of_its_arguments(pytestconfig):
     code = """
-import jax, edgewise
-x, seen = jax.device_put(jax.numpy.ones(3), jax.devices()[1]), set()
+import jax, edgewise, queue
+x, seen = jax.device_put(jax.numpy.ones(3), jax.devices()[1]), queue.SimpleQueue()
 def fn(x):
     if not isinstance(x, jax.core.Tracer):
-        seen.update(device.id for device in x.devices())
+        seen.put(x.device.id)
     return jax.numpy.sin(x) if x[0] > 0 else x
-print(edgewise.check_grad(fn, x).verdict, edgewise.check_grad(jax.numpy.sin, x).verdict, seen)
+print(edgewise.check_grad(fn, x).verdict, edgewise.check_grad(jax.numpy.sin, x).verdict)
+print({seen.get() for _ in range(seen.qsize())})
 """
     environment = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
     command, source = [sys.executable, "-c", code], pytestconfig.rootpath / "src"
     result = subprocess.run(command, cwd=source, env=environment, capture_output=True, text=True)
-    assert result.stdout == "ok ok {1}\n", result.stderr
+    assert result.stdout == "ok ok\n{1}\n", result.stderr

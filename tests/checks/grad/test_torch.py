@@ -1,6 +1,8 @@
 """What is particular to PyTorch: modules, captured tensors, custom ops and mutable state."""
 
 import copy
+import itertools
+import queue
 import random
 from dataclasses import dataclass
 
@@ -82,7 +84,7 @@ def test_a_parameter_may_be_both_captured_and_named_by_argnums():
     assert (report.verdict, [array.argnum for array in report.checked]) == ("ok", [1])
 
 
-def test_a_tensor_that_no_variable_leads_to_is_checked_and_restored():
+def test_a_tensor_that_a_class_holds_is_checked_and_restored():
     class Holder:
         weight = randn(3)
         calls = torch.zeros(())
@@ -94,7 +96,7 @@ def test_a_tensor_that_no_variable_leads_to_is_checked_and_restored():
         return doubled(Holder.weight) * Holder.calls
 
     (mismatch,) = check(fn, framework="torch").mismatches
-    assert (mismatch.path, Holder.calls.item()) == ("captured tensor 0", 0)
+    assert (mismatch.path, Holder.calls.item()) == ("Holder.weight", 0)
     assert Holder.weight.grad is gradient
 
 
@@ -225,15 +227,14 @@ def test_a_weight_is_restored_in_the_memory_that_it_has(memory):
 
 @pytest.mark.parametrize("failing_run", [1, 3])
 def test_everything_is_put_back_after_an_exception(failing_run):
-    x, buffer, log, runs = randn(3), torch.zeros(3), {"seen": []}, []
+    x, buffer, log, runs = randn(3), torch.zeros(3), {"seen": []}, itertools.count(1)
     x.grad = gradient = torch.ones(3)
     pending, data, state = (x * buffer).sum(), x.data_ptr(), torch.get_rng_state()
 
     def fn(x, buffer, log):
         buffer += torch.rand(3)
         log["seen"].append(1)
-        runs.append(1)
-        if len(runs) == failing_run:
+        if next(runs) == failing_run:
             raise KeyboardInterrupt
         return x * buffer
 
@@ -288,11 +289,11 @@ def test_autocast():
 
 
 def test_a_compiled_function_stays_compiled():
-    graphs = []
-    fn = torch.compile(lambda x: x.sin() * x, backend=lambda graph, _: graphs.append(1) or graph)
+    graphs = queue.SimpleQueue()
+    fn = torch.compile(lambda x: x.sin() * x, backend=lambda graph, _: graphs.put(1) or graph)
     assert check(fn, randn(4)).verdict == "ok"
     fn(randn(4))
-    assert graphs == [1]
+    assert graphs.qsize() == 1
 
 
 def test_it_works_under_no_grad_and_with_a_gradient_inside_fn():
@@ -328,11 +329,21 @@ def test_forward_mode_twice_through_a_custom_jvp_is_caught():
     assert "custom `jvp`" in str(report)
 
 
-def test_forward_mode_twice_reaches_modules_but_not_other_captured_tensors():
+def test_forward_mode_twice_reaches_every_tensor_that_can_be_replaced():
     model, gain = nn.Linear(2, 2), randn(2)
-    assert check(lambda x: model(x).sin(), randn(2), order=2, mode="forward").verdict == "ok"
-    report = check(lambda x: (gain * x).sin(), randn(2), order=2, mode="forward")
-    assert (report.verdict, [item.what for item in report.unchecked]) == ("undecided", ["gain"])
+    report = check(lambda x: (gain * model(x)).sin(), randn(2), order=2, mode="forward")
+    assert (report.verdict, len(report.checked)) == ("ok", 4)
+    scale = gain.mul
+    report = check(lambda x: scale(x).sin(), randn(2), order=2, mode="forward")
+    assert (report.verdict, [item.what for item in report.unchecked]) == ("undecided", ["scale"])
+
+
+@both_modes
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_the_weights_of_a_scripted_module_are_checked(mode):
+    model = torch.jit.trace(nn.Sequential(nn.Linear(2, 3), nn.Tanh()), torch.ones(2))
+    report = check(model, torch.randn(2), mode=mode)
+    assert (report.verdict, len(report.checked)) == ("ok", 2), str(report)
 
 
 def test_a_backward_that_views_its_cotangent_says_why_it_raised():

@@ -1,5 +1,6 @@
 """What holds in both frameworks."""
 
+import itertools
 import math
 
 import jax
@@ -150,9 +151,9 @@ def test_a_python_number_among_the_results(fw):
 
 
 def test_a_clean_function_runs_once(fw):
-    runs = []
-    assert find_nonfinite(lambda x: runs.append(1) or x * 2, fw.array([1.0]), grad=True).ok
-    assert runs == [1]
+    runs = itertools.count()
+    assert find_nonfinite(lambda x: x * next(runs), fw.array([1.0]), grad=True).ok
+    assert next(runs) == 1
 
 
 def test_misuse(fw):

@@ -1,5 +1,6 @@
 import itertools
 import shutil
+from importlib import import_module
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +9,12 @@ import pytest
 import torch
 
 from edgewise import find_perturbation
-from edgewise._backends.jax import perturbation
 from edgewise._checks.perturbation import find
 from edgewise._checks.perturbation.compare import differences
-from edgewise._checks.perturbation.variants import Output
+from edgewise._core.outputs import Output, Outputs
 from tests.cases.casebook import cases_about, marked_lines
+
+variants = import_module("edgewise._backends.jax.variants")
 
 CAUSES = {
     # From JAX 0.12.1, only switching fusion off removes some multiply-adds.
@@ -79,6 +81,10 @@ WRAPPERS = {
     "checkpoint": jax.checkpoint(ratio),
     "gradient": lambda x, s: jax.grad(lambda w: (ratio(x, s) * w).sum())(x),
     "backward rule": in_a_rule,
+    "a step that logs": lambda x, s: np.asarray(jax.jit(ratio)(x, s)).tolist(),
+    "an eager loop": lambda x, s: np.asarray(
+        jax.lax.map(lambda row: ratio(*row), (x[None], s[None]))
+    ),
 }
 
 
@@ -113,9 +119,9 @@ def test_one_among_dozens_with_linear_work_and_progress(monkeypatch, capsys):
     harmless = "".join(f"    jax.debug.print('{{}}', x[{i}])\n" for i in range(24))
     names = {"jax": jax, "ratio": ratio}
     exec(f"def fn(x, squared):\n{harmless}    return ratio(x, squared)", names)
-    compilations, compile_ = [], perturbation._Variants._compiled
+    compilations, compile_ = [], variants._Variants._executable
     monkeypatch.setattr(
-        perturbation._Variants, "_compiled", lambda *a: compilations.append(1) or compile_(*a)
+        variants._Variants, "_executable", lambda *a: compilations.append(1) or compile_(*a)
     )
     monkeypatch.setattr(find, "_PATIENCE", 0)
     report = find_perturbation(names["fn"], jnp.asarray(X), X * X)
@@ -140,7 +146,7 @@ def test_statements_that_matter_only_together():
 
 
 def test_a_cause_that_no_experiment_shows_is_unknown(monkeypatch):
-    monkeypatch.setattr(perturbation, "_OPTIMIZATIONS", {"x": {"xla_disable_hlo_passes": "none"}})
+    monkeypatch.setattr(variants, "_OPTIMIZATIONS", {"x": {"xla_disable_hlo_passes": "none"}})
     assert find_perturbation(ratio, jnp.asarray(X), X * X).cause == "unknown"
 
 
@@ -182,7 +188,8 @@ def test_a_function_with_nothing_to_compare_is_refused():
 )
 def test_how_a_difference_is_measured(dtype, eps):
     def run(*values):
-        return {"y": Output(np.array(values, dtype if dtype == "float64" else "float32"), dtype)}
+        array = np.array(values, dtype if dtype == "float64" else "float32")
+        return Outputs({"y": Output(array, "result", dtype)})
 
     (found,) = differences(run(-1, 4, np.nan, 2, 0), run(-1 - 3 * eps, 4, 1, np.inf, -0.0))
     assert (found.count, found.size, found.ulps, found.appeared, found.vanished) == (4, 5, 3, 1, 1)
@@ -233,8 +240,8 @@ def test_a_torch_module_with_dropout_and_a_buffer():
 
 
 def test_a_torch_function_that_varies():
-    calls = []
-    count = torch.compiler.disable(lambda: calls.append(1) or len(calls))
+    calls = itertools.count()
+    count = torch.compiler.disable(lambda: next(calls))
     fn = torch.compile(lambda x: x + count(), backend="eager")
     assert find_perturbation(fn, torch.ones(2)).changed is None
 

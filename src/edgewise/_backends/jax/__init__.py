@@ -1,8 +1,12 @@
 """The JAX backend."""
 
+from edgewise._backends.jax import arrays
+from edgewise._backends.jax.backward import differentiate
 from edgewise._backends.jax.derivatives import subject
-from edgewise._backends.jax.nonfinite import follow_nonfinite, run_plainly
-from edgewise._backends.jax.perturbation import variants
-from edgewise._backends.jax.promotions import conversions
+from edgewise._backends.jax.journal import JaxJournal as Journal
+from edgewise._backends.jax.tags import ArrayTags as Tags
+from edgewise._backends.jax.variants import variants
 
-__all__ = ["conversions", "follow_nonfinite", "run_plainly", "subject", "variants"]
+name = "jax"
+
+__all__ = ["Journal", "Tags", "arrays", "differentiate", "name", "subject", "variants"]

@@ -1,6 +1,6 @@
-"""Reads the arrays and numbers that a JAX program computes."""
+"""Reads the arrays, Refs and numbers that a JAX program computes."""
 
-import math
+import cmath
 from typing import Any
 
 import jax
@@ -8,27 +8,56 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from edgewise._backends.jax import compat
 
-def dtype_of(array: Any) -> str:
-    return str(getattr(array, "dtype", "float64"))
+
+def is_array(item: Any) -> bool:
+    # By its class alone, since a Variable of Flax NNX passes for the array in it.
+    return issubclass(type(item), jax.Array | jax.core.Tracer) or is_ref(item)
+
+
+def is_ref(item: Any) -> bool:
+    return type(item) is jax.Ref
+
+
+def dtype_of(item: Any) -> str:
+    return str(getattr(item, "dtype", "float64"))
 
 
 def is_floating(item: Any) -> bool:
-    is_array = isinstance(item, jax.Array | np.ndarray | np.generic)
-    return jnp.issubdtype(item.dtype, jnp.inexact) if is_array else isinstance(item, float)
+    if hasattr(item, "dtype"):
+        return bool(jnp.issubdtype(item.dtype, jnp.inexact))
+    return isinstance(item, float | complex)
 
 
-def host(array: Any) -> NDArray[Any]:
-    """As a NumPy array, with floats at least 32 bits wide."""
-    values = np.asarray(array)
+def is_whole(item: Any) -> bool:
+    # JAX converts integers in an operation of their own.
+    return False
+
+
+def host(item: Any) -> NDArray[Any]:
+    item = item[...] if is_ref(item) else compat.buffer_of(item)
+    if isinstance(item, jax.Array) and not item.is_fully_addressable:
+        # The other hosts look at their own shards.
+        item = np.stack([shard.data for shard in item.addressable_shards])
+    values = np.asarray(item)
     return values.astype(np.float32) if values.itemsize < 4 and is_floating(values) else values
 
 
-def is_finite(array: Any) -> bool:
-    if isinstance(array, float):
-        return math.isfinite(array)
-    if not is_floating(array):
+def is_finite(item: Any) -> bool:
+    if isinstance(item, float | complex):
+        return cmath.isfinite(item)
+    # A tracer that fn leaks holds no numbers.
+    if not is_floating(item) or isinstance(item, jax.core.Tracer):
         return True
-    if isinstance(array, jax.Array) and next(iter(array.devices())).platform != "cpu":
-        return bool(jnp.isfinite(array).all())
-    return bool(np.isfinite(array).all())
+    item = item[...] if is_ref(item) else item
+    if isinstance(item, jax.Array):
+        if item.is_deleted():
+            return True
+        if next(iter(item.devices())).platform != "cpu":
+            return bool(jnp.isfinite(item).all())
+    return bool(np.isfinite(host(item)).all())
+
+
+def filled(item: Any, mask: NDArray[Any], value: float) -> Any:
+    return np.where(mask, value, host(item)).astype(jnp.result_type(item))

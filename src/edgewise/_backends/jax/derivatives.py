@@ -11,26 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from edgewise._backends.jax import sources
+from edgewise._backends.jax import compat, sources
 from edgewise._backends.jax.arguments import FlatCall, widened_dtype
-from edgewise._backends.jax.jaxprs import AnyJaxpr, equations, opened
+from edgewise._backends.jax.jaxprs import AnyJaxpr, opened
+from edgewise._backends.jax.journal import JaxJournal
+from edgewise._backends.jax.ops import ops_in
 from edgewise._backends.jax.shadow import dtype_of, evaluate_wide, widened_precision
-from edgewise._core.backend import (
-    FLOAT32,
-    FLOAT64,
-    Leaf,
-    Mode,
-    Precision,
-    Program,
-    Subject,
-    Unchecked,
-    Vector,
-    lay_out,
-    narrowest,
-    total_size,
-)
+from edgewise._core.backend import Mode, Program, Subject
 from edgewise._core.call import Call
+from edgewise._core.dtypes import FLOAT32, FLOAT64, Precision, narrowest
 from edgewise._core.location import Location
+from edgewise._core.report import Unchecked
+from edgewise._core.vectors import Leaf, Vector, lay_out, total_size
 
 Arrays = Sequence[Any]
 # From the inputs, and the precision that they were widened to, to the results.
@@ -41,14 +33,17 @@ Transform = Callable[[Callable[[Arrays], list[Any]], Arrays, Arrays], list[Any]]
 
 @contextmanager
 def subject(call: Call, mode: Mode) -> Iterator[Subject]:
-    flat = FlatCall(call)
-    arrays = [array for _, _, array in flat.inputs]
-    results = flat([array.copy() for array in arrays])
-    inputs = lay_out((argnum, path, a.shape, str(a.dtype)) for argnum, path, a in flat.inputs)
-    named = zip(flat.result_paths, results, strict=True)
-    outputs = lay_out((None, path, a.shape, str(a.dtype)) for path, a in named)
-    checked = _Subject(flat, mode, arrays, inputs, outputs)
-    checked.results = _to_vector(results), checked.native.value(checked.x)
+    journal = JaxJournal(call)
+    flat = FlatCall(journal)
+    arrays = [array for _, array in flat.inputs]
+    inputs = lay_out((p.argnum, p.path, a.shape, str(a.dtype)) for p, a in flat.inputs)
+    with journal.undoing():
+        results = journal.execute(lambda: flat(arrays))
+        named = zip(flat.result_paths, results, strict=True)
+        outputs = lay_out((None, path, a.shape, str(a.dtype)) for path, a in named)
+        first = _to_vector(results)
+    checked = _Subject(journal, flat, mode, arrays, inputs, outputs)
+    checked.results = first, checked.native.value(checked.x)
     checked.unchecked = flat.unchecked
     yield checked
 
@@ -58,13 +53,14 @@ class _Subject:
 
     def __init__(
         self,
+        journal: JaxJournal,
         function: FlatFunction,
         mode: Mode,
         arrays: list[Any],
         inputs: list[Leaf],
         outputs: list[Leaf],
     ) -> None:
-        self.function, self.mode = function, mode
+        self.journal, self.function, self.mode = journal, function, mode
         self.arrays, self.inputs, self.outputs = arrays, inputs, outputs
         self.x = _to_vector(arrays)
         self.is_on_cpu = all(d.platform == "cpu" for array in arrays for d in array.devices())
@@ -81,15 +77,14 @@ class _Subject:
             return None
 
     def trace(self, transform: Transform, at_least: Precision | None) -> AnyJaxpr:
-        def shaped(leaf: Leaf, weak_type: bool = False) -> Any:
-            dtype = widened_dtype(jnp.dtype(leaf.dtype), at_least)
-            return jax.ShapeDtypeStruct(leaf.shape, dtype, weak_type=weak_type)
+        def shaped(leaf: Leaf) -> Any:
+            return jax.ShapeDtypeStruct(leaf.shape, widened_dtype(jnp.dtype(leaf.dtype), at_least))
 
-        pairs = zip(self.inputs, self.arrays, strict=True)
-        inputs = [shaped(leaf, array.weak_type) for leaf, array in pairs]
+        types = map(jax.typeof, self.arrays)
+        inputs = [t.update(dtype=widened_dtype(t.dtype, at_least)) for t in types]
         seeds = [shaped(leaf) for leaf in self.seeded(transform)]
         traced = partial(transform, lambda arrays: self.function(arrays, at_least))
-        return jax.make_jaxpr(traced)(inputs, seeds)
+        return self.journal.trace(traced, inputs, seeds)
 
     def seeded(self, transform: Transform) -> list[Leaf]:
         return self.outputs if transform is _vjp else self.inputs if transform is _jvp else []
@@ -97,7 +92,7 @@ class _Subject:
     def shadows(self) -> Iterator[Program]:
         if self.jaxpr is not None:
             is_half = narrowest(leaf.dtype for leaf in self.inputs).eps > FLOAT32.eps
-            is_random = any(eqn.primitive.name == "random_bits" for eqn in equations(self.jaxpr))
+            is_random = any(op.name == "random_bits" for op in ops_in(self.jaxpr))
             if is_half and not is_random:
                 # Traced as it is, it would have constants rounded to two or three digits.
                 yield _Widened(self, FLOAT32)
@@ -115,7 +110,7 @@ class _Subject:
         arrays = [*self.arrays, *(jnp.asarray(leaf.view(seed), leaf.dtype) for leaf in seeded)]
         inputs = lay_out((i.argnum, i.path, i.shape, i.dtype) for i in (*self.inputs, *seeded))
         outputs = self.inputs if self.mode == "reverse" else self.outputs
-        result = _Subject(function, self.mode, arrays, inputs, outputs)
+        result = _Subject(self.journal, function, self.mode, arrays, inputs, outputs)
         result.results = (result.native.value(result.x),) * 2
         return result
 
@@ -123,16 +118,26 @@ class _Subject:
     def iterates(self) -> bool:
         if self.jaxpr is None:
             return False
-        return any(equation.primitive.name == "while" for equation in equations(self.jaxpr))
+        return any(op.name == "while" for op in ops_in(self.jaxpr))
 
     def differentiated_value(self) -> Vector:
         def run(arrays: Arrays) -> list[Any]:
             return self.function(arrays, None)
 
-        arrays = [array.copy() for array in self.arrays]
         if self.mode == "reverse":
-            return _to_vector(jax.vjp(run, arrays)[0])
-        return _to_vector(jax.jvp(run, (arrays,), ([array.copy() for array in arrays],))[0])
+            return self.undone(lambda: jax.vjp(run, self.arrays)[0])
+        tangents = [array.copy() for array in self.arrays]
+        return self.undone(lambda: jax.jvp(run, (self.arrays,), (tangents,))[0])
+
+    def undone(self, run: Callable[[], Arrays]) -> Vector:
+        with self.journal.undoing(), compat.without_donation() if self.donates else nullcontext():
+            return _to_vector(self.journal.execute(run))
+
+    @cached_property
+    def donates(self) -> bool:
+        """True also if that cannot be told."""
+        ops = ops_in(self.jaxpr) if self.jaxpr else ()
+        return not self.jaxpr or any(any(op.params.get("donated_invars", ())) for op in ops)
 
     def custom_rules(self) -> list[Location]:
         return [] if self.jaxpr is None else sources.custom_rules(self.jaxpr)
@@ -193,7 +198,7 @@ class _Eager(_Program):
         subject = self.subject
         dtypes = [leaf.dtype for leaf in (*subject.inputs, *subject.outputs)]
         if subject.jaxpr is not None:
-            inner = [v for eqn in equations(subject.jaxpr) for v in eqn.outvars]
+            inner = [v for op in ops_in(subject.jaxpr) for v in op.equation.outvars]
             dtypes += map(dtype_of, inner)
         return self.at_least or narrowest(dtypes)
 
@@ -209,8 +214,11 @@ class _Eager(_Program):
                 pairs = zip(subject.arrays, inputs, strict=True)
                 inputs = [old.at[...].set(new) if old.weak_type else new for old, new in pairs]
             seeds = [jnp.asarray(cast(leaf, seed)) for leaf in subject.seeded(transform)]
-            function = self.function
-            return _to_vector(transform(lambda xs: function(xs, self.at_least), inputs, seeds))
+
+            def function(arrays: Arrays) -> list[Any]:
+                return self.function(arrays, self.at_least)
+
+            return subject.undone(lambda: transform(function, inputs, seeds))
 
 
 class _Widened(_Program):
@@ -230,7 +238,9 @@ class _Widened(_Program):
         with jax.enable_x64(True):
             inputs = self.placed([leaf.view(x) for leaf in subject.inputs])
             seeds = [leaf.view(seed) for leaf in subject.seeded(transform)]
-            return _to_vector(self._compiled[transform](*inputs, *seeds))
+            run = partial(self._compiled[transform], *inputs, *seeds)
+            # With no effect, such as a write to a Ref, there is nothing to undo.
+            return subject.undone(run) if subject.jaxpr.effects else _to_vector(run())  # type: ignore[union-attr]
 
 
 @contextmanager

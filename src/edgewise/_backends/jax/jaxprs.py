@@ -1,17 +1,19 @@
 """Looks into and rebuilds the jaxprs that an equation holds, whatever its primitive."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, Jaxpr
 
 # Newer versions of JAX have one class for both.
 AnyJaxpr = Any
 
 # Once the derivatives have been traced, these only call the jaxpr that they hold.
-CALLS = {"jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2"}
+_CALLS = {"jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2"}
+# These do more with their jaxpr, though its operands may have the shapes of theirs.
+_NO_CALLS = ("scan", "cond", "shard_map", "pallas", "reduce", "scatter", "select_and", "sort")
 # Code that runs as it was declared, and that a walk cannot enter.
-FOREIGN = {"pure_callback", "io_callback", "ffi_call", "pallas_call", "shard_map"}
+FOREIGN = {"pure_callback", "io_callback", "ffi_call", "pallas_call"}
 PRINTS = {"debug_print", "debug_callback"}
 
 
@@ -38,21 +40,14 @@ def inner_jaxprs(params: dict[str, Any]) -> list[AnyJaxpr]:
     return found
 
 
-def equations(jaxpr: AnyJaxpr) -> Iterator[JaxprEqn]:
-    """Every equation, at any depth."""
-    for equation in opened(jaxpr)[0].eqns:
-        yield equation
-        for inner in inner_jaxprs(equation.params):
-            yield from equations(inner)
-
-
-def rewritten(jaxpr: AnyJaxpr, change: Callable[[JaxprEqn], JaxprEqn]) -> AnyJaxpr:
-    """`jaxpr` with every equation, at any depth, passed through `change`."""
-    changed = [
-        change(eqn.replace(params=map_jaxprs(lambda inner: rewritten(inner, change), eqn.params)))
-        for eqn in opened(jaxpr)[0].eqns
-    ]
-    return replaced(jaxpr, eqns=changed)
+def is_call(name: str, params: dict[str, Any], operands: Sequence[Any]) -> bool:
+    """Whether a primitive only calls the jaxpr that it holds. An unknown one shows it by shapes."""
+    if name in _CALLS:
+        return True
+    if name.startswith(_NO_CALLS) or len(inner := inner_jaxprs(params)) != 1:
+        return False
+    shapes = [getattr(variable.aval, "shape", None) for variable in opened(inner[0])[0].invars]
+    return shapes == [getattr(operand, "shape", ()) for operand in operands]
 
 
 def replaced(jaxpr: AnyJaxpr, **fields: Any) -> AnyJaxpr:

@@ -1,21 +1,15 @@
 """Finds the debug statements in a jaxpr, and silences or removes them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import jax
 from jax.extend.core import primitives
 
-from edgewise._backends.jax.jaxprs import (
-    PRINTS,
-    AnyJaxpr,
-    inner_jaxprs,
-    map_jaxprs,
-    opened,
-    replaced,
-)
-from edgewise._backends.jax.walk import Op
+from edgewise._backends.jax.interpreter import rewritten
+from edgewise._backends.jax.jaxprs import PRINTS, AnyJaxpr
+from edgewise._backends.jax.ops import Op
 
 
 def is_statement(op: Op) -> bool:
@@ -25,34 +19,15 @@ def is_statement(op: Op) -> bool:
     )
 
 
-def statements(jaxpr: AnyJaxpr, parent: Op | None = None) -> Iterator[Op]:
-    for equation in opened(jaxpr)[0].eqns:
-        op = Op.of(equation, parent)
-        if is_statement(op):
-            yield op
-        for inner in inner_jaxprs(op.params):
-            yield from statements(inner, op)
-
-
 def keeping(is_kept: Callable[[Op], bool], jaxpr: AnyJaxpr, parent: Op | None = None) -> AnyJaxpr:
     """`jaxpr` with only some statements. Those still get their operands, but do nothing."""
-    body, _ = opened(jaxpr)
-    equations = []
-    for equation in body.eqns:
-        op = Op.of(equation, parent)
-        if is_statement(op):
-            equations += [_silenced(equation)] if is_kept(op) else _removed(equation)
-            continue
-        params = map_jaxprs(lambda inner, op=op: keeping(is_kept, inner, op), op.params)  # type: ignore[misc]
-        effects = _effects(equation.effects, inner_jaxprs(params))
-        equations.append(equation.replace(params=params, effects=effects))
-    return replaced(jaxpr, eqns=equations, effects=_effects(body.effects, equations))
 
+    def change(op: Op) -> list[Any] | None:
+        if not is_statement(op):
+            return None
+        return [_silenced(op.equation)] if is_kept(op) else _removed(op.equation)
 
-def _effects(before: Any, parts: list[Any]) -> Any:
-    """A debug effect that no part still has would keep a loop or a call from being optimized."""
-    remaining = {effect for part in parts for effect in part.effects}
-    return frozenset(e for e in before if e in remaining or "Debug" not in type(e).__name__)
+    return rewritten(jaxpr, change, parent)
 
 
 def _silenced(equation: Any) -> Any:

@@ -9,33 +9,22 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr
 
-from edgewise._backends.jax.jaxprs import (
-    CALLS,
-    FOREIGN,
-    PRINTS,
-    AnyJaxpr,
-    equations,
-    inner_jaxprs,
-    map_jaxprs,
-    opened,
-)
-from edgewise._core.backend import PRECISIONS, Precision, narrowest
+from edgewise._backends.jax import compat
+from edgewise._backends.jax.arguments import widened, widened_dtype
+from edgewise._backends.jax.interpreter import Interpreter
+from edgewise._backends.jax.jaxprs import FOREIGN, AnyJaxpr, map_jaxprs, opened
+from edgewise._backends.jax.ops import Op, bind, ops_in
+from edgewise._core.dtypes import FLOAT64, PRECISIONS, Precision, narrowest
 
 # Their meaning depends on the dtype.
 _BITWISE = {"bitcast_convert_type", "nextafter", "random_gamma", "rng_bit_generator", "rng_uniform"}
 
 
-def wide_dtype(dtype: Any) -> Any:
-    if str(dtype) not in PRECISIONS:
-        return dtype
-    return np.dtype(np.complex128 if str(dtype).startswith("complex") else np.float64)
-
-
 def widened_precision(jaxpr: AnyJaxpr) -> Precision:
-    foreign = [eqn for eqn in equations(jaxpr) if eqn.primitive.name in FOREIGN]
-    return narrowest(dtype_of(var) for eqn in foreign for var in eqn.outvars)
+    foreign = [op.equation for op in ops_in(jaxpr) if op.name in FOREIGN]
+    return narrowest(dtype_of(variable) for equation in foreign for variable in equation.outvars)
 
 
 def dtype_of(variable: Any) -> str:
@@ -43,57 +32,59 @@ def dtype_of(variable: Any) -> str:
 
 
 def evaluate_wide(jaxpr: AnyJaxpr, consts: Sequence[Any], *args: Any) -> list[Any]:
-    body = opened(jaxpr)[0]
-    values = dict(zip([*body.constvars, *body.invars], map(_widen, [*consts, *args]), strict=True))
-
-    def read(variable: Any) -> Any:
-        if isinstance(variable, Literal):
-            return _widen(
-                np.asarray(variable.val, variable.aval.dtype)  # type: ignore[attr-defined]
-            )
-        return values[variable]
-
-    for equation in body.eqns:
-        with equation.ctx.manager:
-            results = _apply(equation, [read(variable) for variable in equation.invars])
-        values.update(zip(equation.outvars, map(_widen, results), strict=True))
-    return [read(variable) for variable in body.outvars]
+    closed = ClosedJaxpr(opened(jaxpr)[0], consts)
+    return list(map(_wide, Interpreter(_widen).run(closed, args)))
 
 
-def _apply(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-    name, params = equation.primitive.name, equation.params
-    if name in CALLS:
-        (inner,) = inner_jaxprs(params)
-        return evaluate_wide(inner, opened(inner)[1], *operands)
-    if name in PRINTS:
-        return []
-    if name == "reduce_precision":
+def _widen(op: Op) -> list[Any]:
+    """The observer."""
+    primitive, operands = op.equation.primitive, list(map(_wide, op.operands))
+    if op.name == "reduce_precision":
         return operands
-    if name in FOREIGN or name in _BITWISE:
-        pairs = zip(operands, equation.invars, strict=True)
-        operands = [x.astype(dtype_of(v)) if dtype_of(v) in PRECISIONS else x for x, v in pairs]
+    if op.name == "shard_map":
+        return _sharded(op, operands)
+    params = op.params
+    if op.name in FOREIGN or op.name in _BITWISE:
+        pairs = zip(operands, map(dtype_of, op.equation.invars), strict=True)
+        operands = [x.astype(dtype) if dtype in PRECISIONS else x for x, dtype in pairs]
+    elif op.written:
+        # A Ref from outside keeps its dtype.
+        operands[1] = operands[1].astype(operands[0].dtype)
     else:
-        params = {
-            key: wide_dtype(value) if isinstance(value, np.dtype) else value
-            for key, value in map_jaxprs(_retraced, params).items()
-        }
-        if name == "dot_general":
+        bodies = map_jaxprs(_retraced, params).items()
+        params = {k: widened_dtype(v, FLOAT64) if isinstance(v, np.dtype) else v for k, v in bodies}
+        if op.name == "dot_general":
             # It may name an algorithm, and with that the dtypes.
             params["precision"] = None
-    results = equation.primitive.bind(*operands, **params)
-    return list(results) if equation.primitive.multiple_results else [results]
+    return bind(primitive, params, *operands)
+
+
+def _sharded(op: Op, operands: list[Any]) -> list[Any]:
+    params = op.params
+    options = {name: params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")}
+    body = jax.shard_map(
+        lambda *blocks: tuple(evaluate_wide(params["jaxpr"], opened(params["jaxpr"])[1], *blocks)),
+        axis_names=compat.manual_axes(params),
+        **options,
+    )
+    return list(body(*operands))
 
 
 def _retraced(jaxpr: AnyJaxpr) -> AnyJaxpr:
     body, consts = opened(jaxpr)
-    shapes = [
-        jax.ShapeDtypeStruct(v.aval.shape, wide_dtype(v.aval.dtype))  # type: ignore[attr-defined]
-        for v in body.invars
-    ]
-    wide = jax.make_jaxpr(lambda *args: evaluate_wide(body, consts, *args))(*shapes)
+    types = [_wide_type(variable.aval) for variable in body.invars]
+    wide = jax.make_jaxpr(lambda *args: evaluate_wide(body, consts, *args))(*types)
     return wide if isinstance(jaxpr, ClosedJaxpr) else wide.jaxpr
 
 
-def _widen(value: Any) -> Any:
-    dtype = getattr(value, "dtype", None)
-    return value.astype(wide_dtype(dtype)) if str(dtype) in PRECISIONS else value
+def _wide_type(aval: Any) -> Any:
+    is_narrow = isinstance(aval, jax.core.ShapedArray) and str(aval.dtype) in PRECISIONS
+    return (
+        aval.update(dtype=widened_dtype(aval.dtype, FLOAT64), weak_type=False)
+        if is_narrow
+        else aval
+    )
+
+
+def _wide(value: Any) -> Any:
+    return widened(value, FLOAT64)

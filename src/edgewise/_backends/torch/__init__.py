@@ -1,8 +1,12 @@
 """The PyTorch backend."""
 
+from edgewise._backends.torch import arrays
+from edgewise._backends.torch.backward import differentiate
 from edgewise._backends.torch.derivatives import subject
-from edgewise._backends.torch.nonfinite import follow_nonfinite, run_plainly
-from edgewise._backends.torch.perturbation import variants
-from edgewise._backends.torch.promotions import conversions
+from edgewise._backends.torch.journal import TorchJournal as Journal
+from edgewise._backends.torch.tags import StorageTags as Tags
+from edgewise._backends.torch.variants import TorchVariants as variants
 
-__all__ = ["conversions", "follow_nonfinite", "run_plainly", "subject", "variants"]
+name = "torch"
+
+__all__ = ["Journal", "Tags", "arrays", "differentiate", "name", "subject", "variants"]

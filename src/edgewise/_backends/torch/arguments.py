@@ -1,184 +1,190 @@
 """Turns a call into a function from a list of tensors to a list of tensors."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
 
-from edgewise._backends.torch.arrays import dtype_name
-from edgewise._backends.torch.sources import graph_leaves
-from edgewise._backends.torch.world import World, short_path
-from edgewise._core.backend import PRECISIONS, Unchecked
-from edgewise._core.call import Call, place_name
-from edgewise._core.state import reachable
+from edgewise._backends.torch import compat, sources
+from edgewise._backends.torch.arrays import dtype_of, is_plain, tensors_in
+from edgewise._backends.torch.journal import TorchJournal
+from edgewise._backends.torch.ops import Op
+from edgewise._backends.torch.shadow import Draw
+from edgewise._backends.torch.stream import ReachedBackward, graph_nodes, leaves_among
+from edgewise._backends.torch.vectors import to_vector
+from edgewise._core.dtypes import PRECISIONS
+from edgewise._core.guards import patched
+from edgewise._core.outputs import results_in
+from edgewise._core.places import place_name, result_name
+from edgewise._core.report import Unchecked
+
+
+class Census:
+    """An observer that learns what a wider run must know of the run as it is."""
+
+    def __init__(self, journal: TorchJournal) -> None:
+        self._journal = journal
+        # The tensors that it read and did not make, by id. Holding them keeps their ids unique.
+        self.read: dict[int, Tensor] = {}
+        self.dtypes: set[str] = set()
+        # How many booleans or floats it read into Python.
+        self.tests_read = 0
+        self.draws: dict[Draw, torch.dtype] = {}
+
+    def __call__(self, op: Op) -> Any:
+        made = self._journal.storages.made
+        for tensor in tensors_in(op.operands):
+            if (key := compat.storage_id(tensor)) not in made or not key:
+                self.read[id(tensor)] = tensor
+        result = op.run()
+        self.tests_read += isinstance(result, bool | float)
+        for tensor in tensors_in(result):
+            self.dtypes.add(dtype_of(tensor))
+            if op.is_random:
+                self.draws.setdefault((op.func, tensor.shape), tensor.dtype)
+        return result
+
+
+class Trial(NamedTuple):
+    """One run of fn as it is."""
+
+    census: Census
+    # The paths of the results, and a copy of each.
+    results: dict[str, Tensor]
+    # The paths of those that require a gradient.
+    differentiable: list[str]
+    leaves: list[Tensor]
+    # The ids of the older tensors with a history that are part of the graph.
+    histories: set[int]
+    functions: list[type]
+    is_spent: bool
 
 
 class FlatCall:
     """Runs fn twice to learn what it reads and returns. Calling it runs fn again."""
 
-    def __init__(self, call: Call, world: World, exits: ExitStack) -> None:
-        if isinstance(call.fn, type) and issubclass(call.fn, torch.autograd.Function):
-            raise TypeError(f"fn must be {call.fn.__name__}.apply, got the class itself")
-        self.call = call
+    def __init__(self, journal: TorchJournal) -> None:
+        fn = journal.call.fn
+        if isinstance(fn, type) and issubclass(fn, torch.autograd.Function):
+            raise TypeError(f"fn must be {fn.__name__}.apply, got the class itself")
+        self.journal = journal
         self.unchecked: list[Unchecked] = []
-        self.notes: list[str] = []
         self._stops_at_backward = False
-        self._stand_ins = stand_ins(call)
-        for tensor in self._stand_ins.values():
-            world.add(tensor)
-
-        with _Backwards() as backwards:
-            first = world.explore(self._results)
-        world.settle()
-        differentiable = [tensor for _, tensor in first if tensor.requires_grad]
-        if backwards.losses and all(any(t is s for s in backwards.losses) for t in differentiable):
+        first = self._trial()
+        if first.is_spent:
             self._stops_at_backward = True
-            self.notes.append("fn calls backward, so its result was taken to be that first loss.")
-            first = world.explore(self._results)
-            world.settle()
-        second = world.explore(self._results)
-        world.settle()
-        self.first, self.second = first, second
+            journal.note("fn calls backward, so its result was taken to be that first loss.")
+            first = self._trial()
+        second = self._trial()
+        self.census, self.functions = second.census, second.functions
 
-        older = [t for t in world.tensors.values() if not t.is_leaf]
-        for tensor in older:
-            hook = tensor.grad_fn.register_prehook(lambda grads: (None,) * len(grads))  # type: ignore[union-attr]
-            exits.callback(hook.remove)
-        # A kernel may read a parameter's memory with no op that the watch could see.
-        in_both = set(_leaves_of(first, older)) & set(_leaves_of(second, older))
-        for tensor in _leaves_of(first, older):
-            if tensor in in_both:
-                world.add(tensor)
-        self.inputs = list(self._differentiated(world, {id(tensor) for tensor in in_both}))
-        self.inputs.sort(key=lambda found: len(call.args) if found[0] is None else found[0])
-        call.require_inputs(
-            [argnum for argnum, _, _ in self.inputs], "a tensor with requires_grad=True"
+        # A result without a graph says openly that it has no gradient, as a metric does.
+        self._kept = first.differentiable or list(first.results)
+        for path in (path for path in first.results if path not in self._kept):
+            journal.note(f"Result {path} does not require a gradient, and was left out.")
+        self.outputs = [(path, first.results[path]) for path in self._kept]
+        self.values = [
+            to_vector([trial.results[path] for path in self._kept if path in trial.results])
+            for trial in (first, second)
+        ]
+
+        # A tensor that two runs use, and neither made, is older than the call. A kernel may read
+        # a weight's memory with no op that could be seen, so the graph's leaves count too.
+        used = [{**t.census.read, **{id(x): x for x in t.leaves}} for t in (first, second)]
+        in_both = [tensor for key, tensor in used[0].items() if key in used[1]]
+        journal.add(("", tensor) for tensor in in_both if not journal.is_stand_in(tensor))
+        # fn gets a copy of a tensor that has a history, so it is the copy that must be in use.
+        idle = {key for key, saved in journal.tensors.items() if saved.node} - second.histories
+        self.inputs = list(self._differentiated(used[1].keys() - idle | second.histories, idle))
+        # A custom rule may run a backward pass of its own, for weights that no graph shows.
+        in_graph = {*map(id, second.leaves)}
+        self.reenters = any("checkpoint" in f.__name__.lower() for f in self.functions) or (
+            bool(self.functions)
+            and any(
+                id(t) in used[1] and id(t) not in in_graph for _, _, t in self.inputs if t.is_leaf
+            )
         )
+        varied = {id(tensor) for _, _, tensor in self.inputs}
+        self.constants = [
+            saved.tensor
+            for key, saved in journal.tensors.items()
+            if key in used[1] and key not in varied and is_plain(saved.tensor)
+        ]
+        if self.inputs or not self.unchecked:
+            argnums = [argnum for argnum, _, _ in self.inputs]
+            journal.call.require_inputs(argnums, "a tensor with requires_grad=True")
+
+    def _trial(self) -> Trial:
+        journal, census = self.journal, Census(self.journal)
+        with journal.undoing():
+            results = journal.execute(lambda: self._results({}), census)
+            tensors = list(results.values())
+            older = {key: saved.node for key, saved in journal.tensors.items() if saved.node}
+            nodes = graph_nodes(tensors, stop_at=list(older.values()))
+            entered = {parent for node in nodes for parent, _ in node.next_functions}
+            return Trial(
+                census,
+                {path: tensor.detach().clone() for path, tensor in results.items()},
+                [path for path, tensor in results.items() if tensor.requires_grad],
+                leaves_among(nodes),
+                {key for key, node in older.items() if node in entered},
+                sources.custom_functions(tensors),
+                journal.stream.has_spent(tensors),
+            )
 
     def _differentiated(
-        self, world: World, in_graph: set[int]
+        self, used: set[int], idle: set[int]
     ) -> Iterator[tuple[int | None, str, Tensor]]:
-        places = {id(p.item): p for p in self.call.reached if isinstance(p.item, Tensor)}
-        own = {id(tensor) for tensor in self._stand_ins.values()}
-        unnamed = 0
-        for key, tensor in world.tensors.items():
-            place = places.get(key)
+        journal, unnamed, found = self.journal, 0, []
+        for key, saved in journal.tensors.items():
+            place, tensor = journal.place_of(saved.tensor), saved.tensor
             is_given = place is not None and not place.is_captured
-            is_used = key in world.candidates or key in in_graph
-            if key in own or not (is_given or is_used) or not tensor.requires_grad:
+            # What else a model has with a history, such as its last output, is no input.
+            is_given &= key not in idle or journal.is_in_arguments(tensor)
+            if not saved.requires_grad or not (is_given or key in used):
                 continue
+            if torch.nn.parameter.is_lazy(tensor):
+                raise ValueError("a lazy module is not initialized: call it once first")
             argnum = place.argnum if place else None
-            path = short_path(place.path) if place else f"captured tensor {unnamed}"
+            path = place.path if place else f"captured tensor {unnamed}"
             unnamed += place is None
-            if not self.call.selects(argnum):
-                continue
-            if is_plain(tensor):
-                yield argnum, path, self._stand_ins.get(key, tensor)
-            else:
+            if journal.call.selects(argnum) and is_plain(tensor):
+                order = argnum is None, argnum, place.rank if place else len(journal.saved)
+                found.append((order, (argnum, path, tensor)))
+            elif journal.call.selects(argnum):
                 reason = "only dense tensors of 16 bits or more can be varied"
                 self.unchecked.append(Unchecked(place_name(argnum, path), reason))
+        return (entry for _, entry in sorted(found, key=lambda pair: pair[0]))
 
-    def __call__(self, replacements: Sequence[Tensor] = ()) -> list[Tensor]:
-        """fn's floating-point results. With `replacements`, it gets those for its inputs."""
-        pairs = zip(self.inputs, replacements, strict=bool(replacements))
-        by_id = {id(tensor): new for (_, _, tensor), new in pairs}
-        with self._in_modules(by_id):
-            return [tensor for _, tensor in self._results(by_id)]
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """fn's results, with these in place of its inputs, and perhaps of its constants."""
+        originals = [*(tensor for _, _, tensor in self.inputs), *self.constants]
+        pairs = zip(originals, inputs, strict=False)
+        results = self._results({id(old): new for old, new in pairs if old is not new})
+        return [results[path] for path in self._kept]
 
-    def replaceable(self) -> set[int]:
-        """The ids of the tensors that `replacements` can reach."""
-        given = tree_leaves((self.call.args, self.call.kwargs))
-        held = [tensor for store in self._parameter_stores() for tensor in store.values()]
-        return set(map(id, [*given, *held, *self._stand_ins.values()]))
-
-    def _parameter_stores(self) -> list[dict[str, Any]]:
-        return [
-            p.item._parameters for p in self.call.reached if isinstance(p.item, torch.nn.Module)
-        ]
-
-    @contextmanager
-    def _in_modules(self, by_id: dict[int, Tensor]) -> Iterator[None]:
-        stores = [(store, dict(store)) for store in self._parameter_stores()] if by_id else []
-        try:
-            for store, before in stores:
-                store.update({name: by_id.get(id(old), old) for name, old in before.items()})
-            yield
-        finally:
-            for store, before in stores:
-                store.update(before)
-
-    def _results(self, by_id: dict[int, Tensor] | None = None) -> list[tuple[str, Tensor]]:
+    def _results(self, inputs: dict[int, Tensor]) -> dict[str, Tensor]:
+        journal = self.journal
         if self._stops_at_backward:
-            with suppress(_ReachedBackward), _Backwards(stops=True) as backwards:
-                invoke(self.call, self._stand_ins, by_id)
-            result = backwards.losses[0]
+            journal.stream.stops_at_backward = True
+            # The scale of a loss is no part of its derivative, and would overflow float16.
+            unscaled = patched(torch.amp.GradScaler, "scale", lambda _, scaler, loss: loss)
+            with suppress(ReachedBackward), unscaled:
+                journal.invoke(inputs=inputs)
+            journal.stream.stops_at_backward = False
+            returned = next(iter(journal.stream.accumulated), None)
         else:
-            result = invoke(self.call, self._stand_ins, by_id)
-        return [
-            (path, item if item.layout == torch.strided else item.to_dense())
-            for path, item in named_leaves(result)
-            if isinstance(item, Tensor) and dtype_name(item.dtype) in PRECISIONS
-        ]
-
-
-def stand_ins(call: Call) -> dict[int, Tensor]:
-    """The history of an argument is not part of fn, so a leaf stands in for it. By id."""
-    return {
-        id(tensor): tensor.detach().requires_grad_()
-        for tensor in tree_leaves((call.args, call.kwargs))
-        if isinstance(tensor, Tensor) and not tensor.is_leaf
-    }
-
-
-def invoke(call: Call, stand_ins: dict[int, Tensor], by_id: dict[int, Tensor] | None = None) -> Any:
-    def substitute(tensor: Tensor) -> Tensor:
-        stand_in = stand_ins.get(id(tensor), tensor)
-        new = (by_id or {}).get(id(stand_in), stand_in)
-        # fn may edit a tensor in place if that is not a leaf.
-        return new if stand_in is tensor else new.clone()
-
-    args, kwargs = call.args, call.kwargs
-    if stand_ins or by_id:
-        args, kwargs = tree_map_only(Tensor, substitute, (args, kwargs))
-    return call.fn(*args, **kwargs)
-
-
-def named_leaves(result: Any) -> Iterator[tuple[str, Any]]:
-    for keys, leaf in tree_flatten_with_path(result)[0]:
-        found = [(keystr(keys), leaf)] if isinstance(leaf, float) else reachable(leaf, keystr(keys))
-        yield from ((path.lstrip("."), item) for path, item in found)
-
-
-def is_plain(tensor: Tensor) -> bool:
-    is_dense = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_meta
-    return is_dense and dtype_name(tensor.dtype) in PRECISIONS
-
-
-def _leaves_of(results: list[tuple[str, Tensor]], stop_at: list[Tensor]) -> list[Tensor]:
-    return graph_leaves([tensor for _, tensor in results], stop_at)
-
-
-class _ReachedBackward(BaseException):
-    pass
-
-
-class _Backwards(TorchFunctionMode):
-    """Notes each tensor that ``backward`` is called on."""
-
-    def __init__(self, stops: bool = False) -> None:
-        super().__init__()
-        self.stops = stops
-        self.losses: list[Tensor] = []
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        if func in (Tensor.backward, torch.autograd.backward):
-            self.losses.append(tree_leaves(args[0])[0])
-            if self.stops:
-                raise _ReachedBackward
-        return func(*args, **(kwargs or {}))
+            returned = journal.invoke(inputs=inputs)
+        closed: list[Unchecked] = []
+        results = {}
+        for path, item in results_in(journal, returned, closed):
+            if isinstance(item, Tensor) and dtype_of(item) in PRECISIONS:
+                if item.is_nested or compat.is_wrapper(type(item)):
+                    reason = "only the slopes of plain tensors can be measured"
+                    closed.append(Unchecked(result_name(path), reason))
+                else:
+                    results[path] = item if item.layout == torch.strided else item.to_dense()
+        self.unchecked += [item for item in closed if item not in self.unchecked]
+        return results

@@ -9,6 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from edgewise._backends.torch import compat
+from edgewise._core.dtypes import PRECISIONS
+
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
     """The tensors among an op's arguments or results."""
@@ -19,25 +22,28 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(item)
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+def is_array(item: Any) -> bool:
+    return issubclass(type(item), Tensor)
 
 
-def host(item: Any) -> NDArray[Any]:
-    """As a NumPy array, with a float of fewer than 32 bits held in float32."""
-    if not isinstance(item, Tensor):
-        return np.asarray(item)
-    dtype = torch.float32 if item.is_floating_point() and item.element_size() < 4 else item.dtype
-    if item._is_zerotensor():
-        return np.zeros(item.shape)
-    # A copy, since memory that NumPy has seen can never be resized again.
-    return item.detach().to_dense().to("cpu", dtype, copy=True).numpy(force=True)
+def is_plain(tensor: Tensor) -> bool:
+    """Dense, in floating point of 16 bits or more, and with memory of its own."""
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    return is_dense and dtype_of(tensor) in PRECISIONS and compat.stored_values(tensor) is tensor
 
 
 def is_floating(item: Any) -> bool:
     if isinstance(item, Tensor):
-        return item.is_floating_point() or item.is_complex()
-    return item.dtype.kind in "fc" if isinstance(item, np.ndarray) else isinstance(item, float)
+        return item.dtype.is_floating_point or item.dtype.is_complex
+    if isinstance(item, np.ndarray | np.generic):
+        return item.dtype.kind in "fc"
+    return isinstance(item, float | complex)
+
+
+def is_whole(item: Any) -> bool:
+    return type(item) is int or (
+        isinstance(item, Tensor) and item.dtype != torch.bool and not is_floating(item)
+    )
 
 
 def is_finite(item: Any) -> bool:
@@ -45,14 +51,33 @@ def is_finite(item: Any) -> bool:
         return True
     if not isinstance(item, Tensor):
         return bool(np.isfinite(item).all())
-    # Double backward makes tensors of zeros that have no memory behind them.
-    if item.is_meta or item._is_zerotensor():
+    if (values := compat.stored_values(item)) is None:
         return True
-    values = item.detach() if item.layout == torch.strided else item.detach().to_dense()
-    values = values.float() if values.element_size() == 1 else values
+    values = values.detach().float() if values.element_size() == 1 else values.detach()
     # A sum is several times faster than isfinite, but can itself overflow.
     return cmath.isfinite(values.sum().item()) or bool(values.isfinite().all())
 
 
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def dtype_of(item: Any) -> str:
-    return dtype_name(item.dtype) if hasattr(item, "dtype") else "float64"
+    return dtype_name(getattr(item, "dtype", "float64"))
+
+
+def host(item: Any) -> NDArray[Any]:
+    if not isinstance(item, Tensor):
+        return np.asarray(item)
+    if (values := compat.stored_values(item)) is None:
+        return np.zeros(())
+    values = values.dequantize() if values.is_quantized else values.detach()
+    is_narrow = values.is_floating_point() and values.element_size() < 4
+    # A copy, since memory that NumPy has seen can never be resized again.
+    return values.to("cpu", torch.float32 if is_narrow else None, copy=True).numpy(force=True)
+
+
+def filled(item: Any, mask: NDArray[Any], value: float) -> Any:
+    if not isinstance(item, Tensor):
+        return value if mask else item
+    return item.masked_fill(torch.as_tensor(np.array(mask), device=item.device), value)

@@ -1,7 +1,12 @@
-"""Evaluates and differentiates a PyTorch call at any point, natively or in a shadow."""
+"""Evaluates and differentiates a PyTorch call at any point, natively or in a shadow.
+
+A native run gives each weight other memory of the same dtype, which compiled code and kernels see
+too. A shadow leaves the weights as they are, and fn gets wide stand-ins. Giving a weight another
+dtype would drop its gradient accumulator, and with that DDP's hooks and the caller's graphs.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -10,69 +15,52 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from edgewise._backends.torch import sources
-from edgewise._backends.torch.arguments import FlatCall, is_plain
-from edgewise._backends.torch.arrays import dtype_name
-from edgewise._backends.torch.modes import uncompiled
+from edgewise._backends.torch import compat, ranks, sources
+from edgewise._backends.torch.arguments import FlatCall
+from edgewise._backends.torch.arrays import dtype_of
+from edgewise._backends.torch.journal import TorchJournal
 from edgewise._backends.torch.shadow import Widen, wider_dtypes
 from edgewise._backends.torch.vectors import cotangent_for, tensor_like, to_vector
-from edgewise._backends.torch.world import World
-from edgewise._core.backend import (
-    FLOAT32,
-    FLOAT64,
-    Leaf,
-    Mode,
-    Precision,
-    Program,
-    Subject,
-    Unchecked,
-    Vector,
-    lay_out,
-    narrowest,
-)
-from edgewise._core.call import Call, place_name
+from edgewise._core.backend import Mode, Program, Subject
+from edgewise._core.call import Call
+from edgewise._core.dtypes import FLOAT32, FLOAT64, Precision, narrowest
+from edgewise._core.journal import Journal
 from edgewise._core.location import Location
+from edgewise._core.places import place_name
+from edgewise._core.report import Unchecked
+from edgewise._core.vectors import Leaf, Vector, lay_out
 
-# With no argument, it reads what its input tensors hold at the moment.
-FlatFunction = Callable[..., list[Tensor]]
+# From the inputs to the results. Wide constants, if there are any, come second.
+FlatFunction = Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]
 
 
 @contextmanager
 def subject(call: Call, mode: Mode) -> Iterator[Subject]:
     with ExitStack() as exits, torch.inference_mode(False), torch.enable_grad():
-        world = World(call)
-        exits.callback(world.close)
-        flat = FlatCall(call, world, exits)
-        # A result without a graph says openly that it has no gradient, as a metric does.
-        kept = [i for i, (_, result) in enumerate(flat.first) if result.requires_grad]
-        kept = kept or list(range(len(flat.first)))
-        flat.notes += [
-            f"Result {path} does not require a gradient, and was left out."
-            for i, (path, _) in enumerate(flat.first)
-            if i not in kept
-        ]
-
-        def function(replacements: Sequence[Tensor] = ()) -> list[Tensor]:
-            results = flat(replacements)
-            return [results[i] for i in kept]
-
-        tensors = [tensor for _, _, tensor in flat.inputs]
+        journal = TorchJournal(call)
+        if sharded := ranks.sharded_among([saved.item for saved in journal.saved.values()]):
+            exits.enter_context(journal.undoing())
+            journal.execute(partial(ranks.gather, sharded))
+            exits.enter_context(journal.interrupts.allowed())
+            journal = TorchJournal(call)
+        exits.enter_context(journal.alone())
+        flat = FlatCall(journal)
+        if journal.ranks.has_skipped_ddp or sharded:
+            journal.note("This is the gradient of this rank's batch, before ranks are averaged.")
+        for saved in journal.tensors.values():
+            if saved.node:
+                # A history is not part of fn, even where fn gets no stand-in for its tensor.
+                exits.callback(saved.node.register_prehook(lambda gs: (None,) * len(gs)).remove)
         checked = _Subject(
-            world,
             flat,
             mode,
-            function,
-            tensors,
-            lay_out((n, path, t.shape, dtype_name(t.dtype)) for n, path, t in flat.inputs),
-            lay_out(
-                (None, p, t.shape, dtype_name(t.dtype)) for p, t in (flat.first[i] for i in kept)
-            ),
+            lambda inputs, constants: flat([*inputs, *constants]),
+            [tensor for _, _, tensor in flat.inputs],
+            lay_out((argnum, path, t.shape, dtype_of(t)) for argnum, path, t in flat.inputs),
+            lay_out((None, path, t.shape, dtype_of(t)) for path, t in flat.outputs),
         )
-        runs = (flat.first, flat.second)
-        first, second = (to_vector([run[i][1] for i in kept if i < len(run)]) for run in runs)
-        checked.results = first, second
-        checked.unchecked, checked.notes = flat.unchecked, flat.notes
-        flat.first = flat.second = []
+        checked.results, checked.unchecked = (flat.values[0], flat.values[1]), flat.unchecked
+        flat.outputs = []
         yield checked
 
 
@@ -81,7 +69,6 @@ class _Subject:
 
     def __init__(
         self,
-        world: World,
         flat: FlatCall,
         mode: Mode,
         function: FlatFunction,
@@ -90,14 +77,15 @@ class _Subject:
         outputs: list[Leaf],
         is_nested_forward: bool = False,
     ) -> None:
-        self.world, self.flat, self.mode, self.function = world, flat, mode, function
+        self.flat, self.mode, self.function = flat, mode, function
+        self.journal: Journal = flat.journal
         self.tensors, self.inputs, self.outputs = tensors, inputs, outputs
         self.is_nested_forward = is_nested_forward
         self.x = to_vector(tensors)
         self.is_on_cpu = all(tensor.is_cpu for tensor in tensors)
         self.unchecked: list[Unchecked] = []
         self.notes: list[str] = []
-        self.native = _Program(self, narrowest([*world.dtypes, *(i.dtype for i in inputs)]))
+        self.native = _Program(self, narrowest([*flat.census.dtypes, *(i.dtype for i in inputs)]))
 
     def shadows(self) -> Iterator[Program]:
         for precision in (FLOAT64, FLOAT32):
@@ -107,45 +95,76 @@ class _Subject:
     def derivative(self, seed: Vector) -> Subject:
         count, is_reverse = len(self.tensors), self.mode == "reverse"
         seeded = self.outputs if is_reverse else self.inputs
-        with self.native.running(self.x):
-            like = self.function() if is_reverse else self.tensors
-            seeds = [
-                tensor_like(t, leaf, seed).requires_grad_()
-                for t, leaf in zip(like, seeded, strict=True)
-            ]
 
-        def gradient() -> list[Tensor]:
-            return _gradients(self.function(), self.tensors, seeds, create_graph=True)
+        def like(inputs: list[Tensor], results: Callable[[], list[Tensor]]) -> list[Tensor]:
+            return results() if is_reverse else inputs
 
-        def tangent(replacements: Sequence[Tensor] = ()) -> list[Tensor]:
-            tensors = replacements or [t.detach() for t in (*self.tensors, *seeds)]
-            return _nestable_jvp(self.function, tensors[:count], tensors[count:])
+        models = self.native.run(self.x, like, list)
+        pairs = zip(models, seeded, strict=True)
+        seeds = [tensor_like(model, leaf, seed).requires_grad_() for model, leaf in pairs]
+
+        def gradient(tensors: Sequence[Tensor], constants: Sequence[Tensor]) -> list[Tensor]:
+            results = self.function(tensors[:count], constants)
+            return self.gradients(results, tensors[:count], tensors[count:], create_graph=True)
+
+        def tangent(tensors: Sequence[Tensor], constants: Sequence[Tensor]) -> list[Tensor]:
+            function = partial(_with_constants, self.function, constants)
+            return _nestable_jvp(function, tensors[:count], tensors[count:])
 
         inputs = lay_out((i.argnum, i.path, i.shape, i.dtype) for i in (*self.inputs, *seeded))
         result = _Subject(
-            *(self.world, self.flat, self.mode, gradient if is_reverse else tangent),
+            *(self.flat, self.mode, gradient if is_reverse else tangent),
             *([*self.tensors, *seeds], inputs, self.inputs if is_reverse else self.outputs),
             is_nested_forward=not is_reverse,
         )
         result.results = (result.native.value(result.x),) * 2
         if not is_reverse:
-            if self._functions():
+            if self.flat.functions:
                 result.notes = [
                     "PyTorch does not differentiate a custom `jvp` in forward mode. If that "
                     "matters here, make one of the two passes a reverse one."
                 ]
-            reason = "torch.func nests forward mode only for arguments and modules: pass it in"
+            reason = "torch.func nests forward mode only for what can be replaced: pass it in"
             result.unchecked = [
                 Unchecked(place_name(leaf.argnum, leaf.path), reason)
                 for leaf, tensor in zip(self.inputs, self.tensors, strict=True)
-                if id(tensor) not in self.flat.replaceable()
+                if not self.journal.is_replaceable(tensor)
             ]
         return result
+
+    @compat.own_backward()
+    def gradients(
+        self,
+        results: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        seeds: Sequence[Tensor],
+        create_graph: bool = False,
+    ) -> list[Tensor]:
+        live = [(r, seed) for r, seed in zip(results, seeds, strict=True) if r.requires_grad]
+        # Where a stand-in could not be put, the gradient goes to the original.
+        pairs = zip(inputs, self.tensors, strict=False)
+        groups = [list({id(x): x for x in pair if x.requires_grad}.values()) for pair in pairs]
+        wanted = [tensor for group in groups for tensor in group]
+        found: Sequence[Tensor | None] = [None] * len(wanted)
+        if live and wanted:
+            outputs, cotangents = zip(*live, strict=True)
+            if self.flat.reenters and not create_graph:
+                found = _by_accumulating(outputs, wanted, cotangents)
+            else:
+                found = torch.autograd.grad(
+                    outputs, wanted, cotangents, None, create_graph, allow_unused=True
+                )
+        by_id = {id(x): g.to_dense() for x, g in zip(wanted, found, strict=True) if g is not None}
+        parts = ([by_id[id(x)] for x in group if id(x) in by_id] for group in groups)
+        return [
+            sum(part[1:], part[0]) if part else torch.zeros_like(tensor)
+            for part, tensor in zip(parts, inputs, strict=True)
+        ]
 
     @property
     def iterates(self) -> bool:
         # A Python loop shows only in that it reads a test's outcome again and again.
-        return self.world.tests_read >= 4
+        return self.flat.census.tests_read >= 4
 
     def differentiated_value(self) -> Vector:
         # Every run here records a graph.
@@ -153,17 +172,13 @@ class _Subject:
 
     def custom_rules(self) -> list[Location]:
         method = "backward" if self.mode == "reverse" else "jvp"
-        return list(filter(None, (sources.rule_location(f, method) for f in self._functions())))
-
-    def _functions(self) -> list[type]:
-        with uncompiled(), self.native.running(self.x):
-            return sources.custom_functions(self.flat())
+        return list(filter(None, (sources.rule_location(f, method) for f in self.flat.functions)))
 
     def cuts(self) -> dict[Location, Callable[[], Program]]:
-        with uncompiled(), self.native.running(self.x), sources.Detaches() as detaches:
-            self.function()
+        detaches = sources.Detaches()
+        replace(self.native, observer=detaches).value(self.x)
         return {
-            line: partial(replace, self.native, context=partial(sources.Detaches, line))
+            line: partial(replace, self.native, observer=sources.Detaches(line))
             for line in detaches.found
         }
 
@@ -173,21 +188,18 @@ class _Program:
     subject: _Subject
     precision: Precision
     widens: bool = False
-    context: Callable[[], AbstractContextManager[Any]] = nullcontext
+    observer: Any = None
 
     def value(self, x: Vector) -> Vector:
-        with self.running(x, copy=False):
-            results = self._kept(self.subject.function())
-        return to_vector(results, copy=False)
+        return self.run(x, lambda _, results: results(), copies=False)  # type: ignore[no-any-return]
 
     def vjp(self, x: Vector, cotangent: Vector, strided: bool) -> Vector:
-        subject = self.subject
-        with self.running(x):
-            results = subject.function()
-            pairs = zip(results, subject.outputs, strict=True)
+        def pull_back(inputs: list[Tensor], function: Callable[[], list[Tensor]]) -> list[Tensor]:
+            results = function()
+            pairs = zip(results, self.subject.outputs, strict=True)
             seeds = [cotangent_for(result, leaf, cotangent, strided) for result, leaf in pairs]
             try:
-                gradients = self._kept(_gradients(results, subject.tensors, seeds))
+                return self.subject.gradients(results, inputs, seeds)
             except RuntimeError as error:
                 if strided:
                     error.add_note(
@@ -195,82 +207,90 @@ class _Program:
                         "Call .contiguous() on it in backward."
                     )
                 raise
-        return to_vector(gradients, copy=False)
+
+        return self.run(x, pull_back)  # type: ignore[no-any-return]
 
     def jvp(self, x: Vector, tangent: Vector) -> Vector:
-        subject = self.subject
-        with self.running(x):
-            pairs = zip(subject.tensors, subject.inputs, strict=True)
+        def push(inputs: list[Tensor], function: Callable[..., list[Tensor]]) -> list[Tensor]:
+            pairs = zip(inputs, self.subject.inputs, strict=True)
             seeds = [tensor_like(tensor, leaf, tangent) for tensor, leaf in pairs]
-            if subject.is_nested_forward:
-                primals = [tensor.detach() for tensor in subject.tensors]
-                tangents = _nestable_jvp(subject.function, primals, seeds)
-            else:
-                tangents = _jvp(subject.function, subject.tensors, seeds)
-        return to_vector(tangents)
+            jvp = _nestable_jvp if self.subject.is_nested_forward else _jvp
+            return jvp(function, inputs, seeds)
 
-    @contextmanager
-    def running(self, x: Vector, copy: bool = True) -> Iterator[None]:
-        subject, world = self.subject, self.subject.world
+        return self.run(x, push)  # type: ignore[no-any-return]
+
+    def run(
+        self,
+        x: Vector,
+        transform: Callable[[list[Tensor], Any], list[Tensor]],
+        read: Callable[[list[Tensor]], Any] | None = None,
+        copies: bool = True,
+    ) -> Any:
+        """One run at `x`. `transform` gets the inputs, and fn as a function of them."""
+        subject, journal = self.subject, self.subject.flat.journal
         wider = wider_dtypes(self.precision) if self.widens else {}
-        data = [
-            (t, tensor_like(t, leaf, x, wider.get(t.dtype), copy or world.is_written(t)))
-            for t, leaf in zip(subject.tensors, subject.inputs, strict=True)
-        ]
-        with ExitStack() as stack:
-            if self.widens:
-                data += [(t, w.clone() if world.is_written(t) else w) for t, w in self._constants]
-            stack.enter_context(world.holding(data))
+        # Where writes cannot be seen, they must not reach `x`.
+        copies = copies or journal.is_exposed
+        with journal.undoing():
+            inputs, observer = [], self.observer
+            for tensor, leaf in zip(subject.tensors, subject.inputs, strict=True):
+                data = tensor_like(tensor, leaf, x, wider.get(tensor.dtype), copies)
+                if not self.widens:
+                    tensor.data = data
+                is_replaced = self.widens or not tensor.is_leaf
+                inputs.append(compat.leaf_like(tensor, data) if is_replaced else tensor)
+            constants = [compat.leaf_like(old, new) for old, new in self._constants]
             if self.widens:
                 is_narrow = all(narrowest([i.dtype]) is not FLOAT64 for i in subject.inputs)
-                stack.enter_context(uncompiled())
-                stack.enter_context(Widen(self.precision, world.draws, is_narrow))
-            stack.enter_context(self.context())
-            yield
+                stand_ins = dict(zip(map(id, subject.tensors), inputs, strict=True))
+                observer = Widen(self.precision, subject.flat.census.draws, is_narrow, stand_ins)
+
+            def function(tensors: Sequence[Tensor] = inputs) -> list[Tensor]:
+                return subject.function(tensors, constants)
+
+            results = journal.execute(lambda: transform(inputs, function), observer)
+            if self.widens and observer.has_substituted and subject.mode == "forward":
+                raise RuntimeError("fn keeps a weight where no tangent can be given to it")
+            if read:
+                return read(results)
+            # A result may lie in memory that is about to be put back.
+            is_lost = any(journal.storages.was_written(compat.storage_id(r)) for r in results)
+            return to_vector(results, copy=is_lost)
 
     @cached_property
     def _constants(self) -> list[tuple[Tensor, Tensor]]:
         """Wide copies of the other tensors, since some ops check dtypes before any mode runs."""
-        wider, varied = wider_dtypes(self.precision), set(map(id, self.subject.tensors))
-        return [
-            (tensor, tensor.detach().to(wider[tensor.dtype]))
-            for key, tensor in self.subject.world.tensors.items()
-            if key not in varied and tensor.dtype in wider and is_plain(tensor)
-        ]
-
-    def _kept(self, results: list[Tensor]) -> list[Tensor]:
-        """The results as they are now: one may be an input, or lie in memory that is reset."""
-        return [r.clone() if self.subject.world.is_written(r) else r.data for r in results]
+        wider = wider_dtypes(self.precision)
+        constants = self.subject.flat.constants if self.widens else []
+        return [(t, t.detach().to(wider.get(t.dtype, t.dtype))) for t in constants]
 
 
-def _gradients(
-    results: Sequence[Tensor],
-    inputs: Sequence[Tensor],
-    seeds: Sequence[Tensor],
-    create_graph: bool = False,
+def _with_constants(
+    function: FlatFunction, constants: Sequence[Tensor], inputs: Sequence[Tensor]
 ) -> list[Tensor]:
-    live = [(r, seed) for r, seed in zip(results, seeds, strict=True) if r.requires_grad]
-    if not live:
-        return [torch.zeros_like(tensor) for tensor in inputs]
-    outputs, cotangents = zip(*live, strict=True)
-    # retain_graph, since part of the graph may be the caller's.
-    gradients = torch.autograd.grad(
-        outputs, inputs, cotangents, True, create_graph, materialize_grads=True
-    )
-    return [gradient.to_dense() for gradient in gradients]
+    return function(inputs, constants)
 
 
-def _jvp(function: FlatFunction, inputs: Sequence[Tensor], seeds: Sequence[Tensor]) -> list[Tensor]:
+def _by_accumulating(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], seeds: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """A reentrant checkpoint gives its weights a gradient under ``backward`` only."""
+    leaves = [tensor for tensor in inputs if tensor.is_leaf]
+    for leaf in leaves:
+        leaf.grad = None
+    torch.autograd.backward(outputs, seeds)
+    return [tensor.grad if tensor.is_leaf else None for tensor in inputs]
+
+
+def _jvp(function: Any, inputs: Sequence[Tensor], seeds: Sequence[Tensor]) -> list[Tensor]:
     with forward_ad.dual_level():
         with torch.no_grad():
             for tensor, seed in zip(inputs, seeds, strict=True):
-                # In place, since fn may have captured this very tensor.
+                # In place, since fn may hold this very tensor where it cannot be replaced.
                 tensor.copy_(forward_ad.make_dual(tensor.detach().clone(), seed))
         duals = [forward_ad.unpack_dual(result) for result in function()]
         return [torch.zeros_like(value) if rate is None else rate for value, rate in duals]
 
 
-def _nestable_jvp(
-    function: FlatFunction, inputs: Sequence[Tensor], seeds: Sequence[Tensor]
-) -> list[Tensor]:
+def _nestable_jvp(function: Any, inputs: Sequence[Tensor], seeds: Sequence[Tensor]) -> list[Tensor]:
     return list(torch.func.jvp(function, (list(inputs),), (list(seeds),))[1])

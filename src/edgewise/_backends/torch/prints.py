@@ -14,31 +14,28 @@ from itertools import dropwhile
 from types import CodeType, FunctionType
 from typing import Any, Literal
 
-from edgewise._core.location import Location, is_users
-from edgewise._core.stack import Frame, live_frames, users_frames
+from edgewise._core.bytecode import nested
+from edgewise._core.guards import patched
+from edgewise._core.location import Frame, Location, Site, is_users, live_frames, users_frames
 
 # What becomes of a print: it goes, or it stays without its arguments.
 Edit = Literal["remove", "empty"]
 
 
-def find_prints(run: Callable[[], Any]) -> tuple[list[Location], set[str]]:
-    """The lines that print during `run`, and the files of all the user's code that led to them."""
-    lines: dict[Location, None] = {}
+def find_prints(run: Callable[[], Any]) -> tuple[Any, list[Site], set[str]]:
+    """What `run` returns, the lines that print in it, and the user's files that led to them."""
+    lines: dict[Location, Site] = {}
     files: set[str] = set()
 
-    def record(*args: Any, **kwargs: Any) -> None:
+    def record(_: object, *args: Any, **kwargs: Any) -> None:
         frames = dropwhile(lambda frame: frame.f_code is not record.__code__, live_frames())
-        _, caller, *outer = (Frame(frame.f_code, frame.f_lasti) for frame in frames)
+        _, _, caller, *outer = (Frame(frame.f_code, frame.f_lasti) for frame in frames)
         if is_users(caller.code.co_filename):
-            lines[caller.location] = None
+            lines.setdefault(caller.location, Site("print", (caller,)))
             files.update(frame.code.co_filename for frame in users_frames([caller, *outer]))
 
-    original, builtins.print = builtins.print, record
-    try:
-        run()
-    finally:
-        builtins.print = original
-    return list(lines), files
+    with patched(builtins, "print", record):
+        return run(), list(lines.values()), files
 
 
 def can_edit(line: Location) -> bool:
@@ -54,7 +51,7 @@ def edited(files: set[str], edits: Mapping[Location, Edit]) -> Iterator[None]:
         own = {line.lineno: edit for line, edit in edits.items() if line.filename == filename}
         tree = ast.fix_missing_locations(_Editor(own).visit(_parsed(filename)))
         flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-        for code in _nested(compile(tree, filename, "exec", flags, dont_inherit=True)):
+        for code in nested(compile(tree, filename, "exec", flags, dont_inherit=True)):
             codes.setdefault(_key(code), []).append(code)
     originals = [
         (item, item.__code__)
@@ -92,13 +89,6 @@ def _is_print(node: ast.AST) -> bool:
 
 def _parsed(filename: str) -> ast.Module:
     return ast.parse("".join(linecache.getlines(filename)))
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
 
 
 def _key(code: CodeType) -> tuple[str, str, int]:

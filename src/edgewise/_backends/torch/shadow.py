@@ -8,80 +8,71 @@ import torch
 from torch import Tensor
 
 from edgewise._backends.torch.arrays import tensors_in
-from edgewise._backends.torch.modes import EagerDispatchMode
-from edgewise._backends.torch.world import Draw
-from edgewise._core.backend import PRECISIONS, Precision
+from edgewise._backends.torch.ops import Op
+from edgewise._core.dtypes import PRECISIONS, Precision, wider
 
-aten = torch.ops.aten
+# An op and the shape of its result.
+Draw = tuple[Any, torch.Size]
 
 # Their draws depend on the dtype of their first tensor, and have its shape.
 _SAMPLERS = {
-    aten.bernoulli_,
-    aten.cauchy_,
-    aten.exponential_,
-    aten.geometric_,
-    aten.log_normal_,
-    aten.normal,
-    aten.normal_,
-    aten.rand_like,
-    aten.randint_like,
-    aten.randn_like,
-    aten.random_,
-    aten.uniform_,
+    *("bernoulli", "cauchy", "exponential", "geometric", "log_normal", "normal", "rand_like"),
+    *("randint_like", "randn_like", "random", "uniform"),
 }
 
 
 @cache
 def wider_dtypes(precision: Precision) -> dict[torch.dtype, torch.dtype]:
     """What each dtype that is narrower than `precision` becomes."""
-    real = getattr(torch, precision.name)
-    return {
-        getattr(torch, name): real.to_complex() if name.startswith("complex") else real
-        for name, own in PRECISIONS.items()
-        if own.eps > precision.eps
-    }
+    pairs = ((name, wider(name, precision)) for name in PRECISIONS)
+    return {getattr(torch, old): getattr(torch, new) for old, new in pairs if old != new}
 
 
-class Widen(EagerDispatchMode):
-    """Widens every narrow operand, result and requested dtype, and keeps the random draws."""
+class Widen:
+    """An observer that widens every operand, result and requested dtype, and keeps the draws."""
 
     def __init__(
-        self, precision: Precision, draws: dict[Draw, torch.dtype], rounds_scalars: bool
+        self,
+        precision: Precision,
+        draws: dict[Draw, torch.dtype],
+        rounds_scalars: bool,
+        stand_ins: dict[int, Tensor],
     ) -> None:
-        super().__init__()
         self.wider = wider_dtypes(precision)
-        self.draws = draws
-        self.rounds_scalars = rounds_scalars
+        self.draws, self.rounds_scalars = draws, rounds_scalars
+        # For tensors that fn keeps where no other can be put, as TorchScript does. By id.
+        self._stand_ins = {key: tensor.detach() for key, tensor in stand_ins.items()}
+        self.has_substituted = False
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        is_random, has_operands, aliases = _traits(func)
-        if is_random:
-            if (result := self._draw(func, args, kwargs)) is not None:
+    def __call__(self, op: Op) -> Any:
+        if not self._stand_ins.keys().isdisjoint(map(id, op.operands)):
+            self.has_substituted = True
+            op = op.on(self._stand_ins.get(id(operand), operand) for operand in op.operands)
+        args, kwargs, kept = op.args, op.kwargs, op.schema.aliases
+        if op.is_random:
+            if (result := self._draw(op)) is not None:
                 return result
-        elif has_operands and func is not aten.view.dtype:
+        elif op.schema.takes_tensors and op.func is not torch.ops.aten.view.dtype:
             # A view or an in-place op must get the very tensor that it was called on.
-            args = (*args[:aliases], *map(self._operand, args[aliases:]))
+            args = (*args[:kept], *map(self._operand, args[kept:]))
             kwargs = {k: v if k == "out" else self._operand(v) for k, v in kwargs.items()}
-        result = func(*args, **kwargs)
-        return result if aliases else self._result(result)
+        result = op.func(*args, **kwargs)
+        return result if kept else self._result(result)
 
-    def _draw(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        like = next(tensors_in(args), None)
-        dtype = None if like is None else self.draws.get((func, like.shape))
+    def _draw(self, op: Op) -> Any:
+        like = next(tensors_in(op.args), None)
+        dtype = None if like is None else self.draws.get((op.func, like.shape))
         if like is None or dtype not in self.wider:
             return None
-        if func.overloadpacket is aten.native_dropout:
-            scale, mask = func(torch.ones_like(like, dtype=dtype), *args[1:], **kwargs)
+        if op.name == "native_dropout":
+            scale, mask = op.func(torch.ones_like(like, dtype=dtype), *op.args[1:], **op.kwargs)
             return like * scale, mask
-        if func.overloadpacket not in _SAMPLERS:
+        # Out of place, bernoulli's operand is its probabilities.
+        if op.name not in _SAMPLERS or (op.name == "bernoulli" and not op.written):
             return None
-        if "dtype" in kwargs:
-            kwargs = {**kwargs, "dtype": dtype}
-        drawn = func(*(a.to(dtype) if isinstance(a, Tensor) else a for a in args), **kwargs)
-        return like.copy_(drawn) if _traits(func)[2] else drawn.to(self.wider[dtype])
+        kwargs = op.kwargs | {"dtype": dtype} if "dtype" in op.kwargs else op.kwargs
+        drawn = op.func(*(a.to(dtype) if isinstance(a, Tensor) else a for a in op.args), **kwargs)
+        return like.copy_(drawn) if op.schema.aliases else drawn.to(self.wider[dtype])
 
     def _operand(self, value: Any) -> Any:
         if type(value) is float:
@@ -99,15 +90,3 @@ class Widen(EagerDispatchMode):
         if type(value) in (list, tuple):
             return type(value)(map(self._result, value))
         return value
-
-
-@cache
-def _traits(func: Any) -> tuple[bool, bool, bool]:
-    """Whether an op is random, takes tensors, and returns or edits its first argument."""
-    if not hasattr(func, "_schema"):
-        return False, True, False
-    arguments = func._schema.arguments
-    # lift_fresh introduces a tensor made from Python data; nothing else holds that yet.
-    aliases = bool(arguments and arguments[0].alias_info) and func is not aten.lift_fresh.default
-    has_operands = any("Tensor" in str(argument.type) for argument in arguments)
-    return torch.Tag.nondeterministic_seeded in func.tags, has_operands, aliases

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from edgewise._backends.torch import compat
 from edgewise._backends.torch.arrays import dtype_name
-from edgewise._core.backend import Leaf, Vector, lay_out, total_size
+from edgewise._core.vectors import Leaf, Vector, lay_out, total_size
 
 
 def tensor_like(
@@ -15,7 +16,7 @@ def tensor_like(
 ) -> Tensor:
     """A leaf's part of `vector`, with the device, dtype and memory layout of `tensor`."""
     source, dtype = torch.from_numpy(leaf.view(vector)), dtype or tensor.dtype
-    if tensor.is_contiguous() or torch._debug_has_internal_overlap(tensor) == 1:
+    if tensor.is_contiguous() or compat.overlaps_itself(tensor):
         return source.to(tensor.device, dtype, copy=copy)
     layout = torch.empty_strided(leaf.shape, tensor.stride(), dtype=dtype, device=tensor.device)
     return layout.copy_(source)

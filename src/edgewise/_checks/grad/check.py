@@ -10,11 +10,16 @@ from edgewise._checks.grad import kinks
 from edgewise._checks.grad.native import compare_with_native
 from edgewise._checks.grad.precision import same_results, start_survey
 from edgewise._checks.grad.probes import Inputs, random_factors, random_weights
-from edgewise._checks.grad.report import GradientError, GradientReport
+from edgewise._checks.grad.report import GradientReport
 from edgewise._checks.grad.summary import Names, summarize
 from edgewise._checks.grad.survey import Survey
-from edgewise._core.backend import FLOAT64, Leaf, Mode, Subject, Unchecked
-from edgewise._core.call import describe_call, place_name
+from edgewise._core.backend import Mode, Subject, backend_for
+from edgewise._core.call import describe_call
+from edgewise._core.dtypes import FLOAT64
+from edgewise._core.journal import WouldCommunicate
+from edgewise._core.places import place_name
+from edgewise._core.report import Unchecked
+from edgewise._core.vectors import Leaf
 
 
 def check_grad(
@@ -59,18 +64,24 @@ def check_grad(
     if order not in (1, 2):
         raise ValueError(f"order must be 1 or 2, got {order!r}")
     call = describe_call(fn, args, kwargs, argnums)
-    # Steps that leave a function's domain are expected, and are dealt with.
-    with call.backend(framework).subject(call, mode) as subject, np.errstate(all="ignore"):
-        if not subject.outputs:
-            raise TypeError(
-                "fn must return at least one floating-point array of its framework, and "
-                "its result has no such array: a Python or NumPy number has no derivative"
-            )
-        report = _check(subject, mode, Names(subject))
-        if order == 2 and report.ok:
-            report = _with_second_order(report, subject, mode)
-    if raise_exception and not report.ok:
-        raise GradientError(report)
+    try:
+        # Steps that leave a function's domain are expected, and are dealt with.
+        with backend_for(call, framework).subject(call, mode) as subject, np.errstate(all="ignore"):
+            if not subject.outputs and not subject.unchecked:
+                raise TypeError(
+                    "fn must return at least one floating-point array of its framework, and "
+                    "its result has no such array: a Python or NumPy number has no derivative"
+                )
+            report = _check(subject, mode, Names(subject))
+            if order == 2 and report.ok:
+                report = _with_second_order(report, subject, mode)
+            report = replace(report, notes=(*subject.journal.notes, *report.notes))
+    except WouldCommunicate as error:
+        reason = f"{error}, and ranks need different numbers of runs. Check the part before that"
+        unchecked = (Unchecked("fn", reason),)
+        report = GradientReport(verdict="undecided", mode=mode, order=1, unchecked=unchecked)
+    if raise_exception:
+        report.raise_if_failed()
     return report
 
 
@@ -140,8 +151,8 @@ def _obstacle(subject: Subject) -> str | None:
         return "its result is not finite, so it has no slope. Check it where it is finite"
     if not same_results(subject, first, second):
         return (
-            "two calls gave different results. The usual random generators are replayed, but "
-            "other state that it keeps is not: pass that as an argument, or fix its seed"
+            "two calls gave different results. It reads something that cannot be put back, such "
+            "as a captured iterator, a file or the clock: pass what it gives as an argument"
         )
     return None
 

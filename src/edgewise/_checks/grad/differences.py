@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from edgewise._checks.grad.point import Direction, Point, norm
-from edgewise._core.backend import FLOAT64, Precision, Vector
+from edgewise._core.dtypes import FLOAT64, Precision
+from edgewise._core.vectors import Vector
 
 # Large enough that float32 code inside the function always sees it.
 QUICK_STEP = 2.0**-22

@@ -9,7 +9,8 @@ import numpy as np
 from edgewise._checks.grad.differences import GRAIN, QUICK_STEP, Estimate, Gauge, Line, ladder
 from edgewise._checks.grad.point import Direction, Rule, leaf_at, norm, unit
 from edgewise._checks.grad.probes import Inputs
-from edgewise._core.backend import FLOAT64, Leaf, Vector
+from edgewise._core.dtypes import FLOAT64
+from edgewise._core.vectors import Leaf, Vector
 
 # What float64 rounding leaves of a derivative that is zero, relative to an ordinary one.
 NEGLIGIBLE = 1e-12

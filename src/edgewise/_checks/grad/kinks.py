@@ -14,7 +14,8 @@ from edgewise._checks.grad.differences import GRAIN, Gauge, Line, ladder
 from edgewise._checks.grad.elements import Finding
 from edgewise._checks.grad.point import Direction, Point, Rule, Weights, norm
 from edgewise._checks.grad.survey import Survey
-from edgewise._core.backend import FLOAT64, Leaf, Vector
+from edgewise._core.dtypes import FLOAT64
+from edgewise._core.vectors import Leaf, Vector
 
 # How many of an array's values that lie outside the nearby range are measured.
 _OUTLIERS = 3

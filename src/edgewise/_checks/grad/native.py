@@ -12,8 +12,10 @@ from edgewise._checks.grad.point import Direction, Rule, Weights, norm, unit
 from edgewise._checks.grad.precision import native_eps, native_tolerance
 from edgewise._checks.grad.probes import Inputs
 from edgewise._checks.grad.survey import Survey
-from edgewise._core.backend import Leaf, Subject, Vector, narrowest
-from edgewise._core.call import place_name
+from edgewise._core.backend import Subject
+from edgewise._core.dtypes import narrowest
+from edgewise._core.places import place_name
+from edgewise._core.vectors import Leaf, Vector
 
 # A smaller error than this is put down to rounding, if there is a custom rule and if there is none.
 _WITH_A_RULE, _BUILT_IN = 5e-3, 0.25

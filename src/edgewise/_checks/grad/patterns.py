@@ -12,9 +12,10 @@ from edgewise._checks.grad.differences import Gauge, Line, ladder
 from edgewise._checks.grad.elements import Finding
 from edgewise._checks.grad.point import Direction, Rule, Weights, leaf_at, norm, unit
 from edgewise._checks.grad.probes import Inputs
-from edgewise._core.backend import Leaf, Subject, Vector
-from edgewise._core.call import place_name
+from edgewise._core.backend import Subject
 from edgewise._core.location import Location
+from edgewise._core.places import place_name
+from edgewise._core.vectors import Leaf, Vector
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
-from edgewise._core.backend import Leaf, Mode, Places, Program, Vector
+from edgewise._core.backend import Mode, Program
+from edgewise._core.vectors import Leaf, Places, Vector
 
 
 def dot(a: Vector, b: Vector) -> float:

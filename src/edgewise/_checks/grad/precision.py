@@ -7,7 +7,9 @@ import numpy as np
 from edgewise._checks.grad.point import Direction, Point, Weights, norm, unit
 from edgewise._checks.grad.probes import Inputs
 from edgewise._checks.grad.survey import Survey
-from edgewise._core.backend import FLOAT16, Mode, Places, Subject, Vector, narrowest
+from edgewise._core.backend import Mode, Subject
+from edgewise._core.dtypes import FLOAT16, narrowest
+from edgewise._core.vectors import Places, Vector
 
 # Rounding inside a function can move its result by this much, and a nudge need not show it.
 _DRIFT = 0.005

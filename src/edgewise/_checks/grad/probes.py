@@ -6,7 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from edgewise._checks.grad.point import Direction, Point, Weights, norm
-from edgewise._core.backend import FLOAT32, FLOAT64, Leaf, Places, Precision, Vector, narrowest
+from edgewise._core.dtypes import FLOAT32, FLOAT64, Precision, narrowest
+from edgewise._core.vectors import Leaf, Places, Vector
 
 # Either sign, from 1/2 to just under 1, and exact even in bfloat16.
 _FACTORS = np.concatenate([np.arange(128, 256), -np.arange(128, 256)]) / 256

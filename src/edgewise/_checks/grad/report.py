@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from edgewise._core.backend import Mode, Unchecked
-from edgewise._core.call import place_name
+from edgewise._core.backend import Mode
 from edgewise._core.location import Location
-from edgewise._core.report import Paragraph, Report, count, number
+from edgewise._core.places import place_name
+from edgewise._core.report import Paragraph, Report, ReportError, Unchecked, count, number
 
 _SHOWN = 4
 _KINKS = {
@@ -113,6 +113,14 @@ class CheckedArray:
     element_resolution: float | None
 
 
+class GradientError(ReportError):
+    """A derivative is wrong, or could not be checked.
+
+    Attributes:
+        report: The `GradientReport`.
+    """
+
+
 @dataclass(frozen=True, kw_only=True)
 class GradientReport(Report):
     """The answer of `check_grad`. Print it, or leave it as the last line of a notebook cell.
@@ -140,6 +148,8 @@ class GradientReport(Report):
     measured_in: str | None = None
     rules: tuple[Location, ...] = ()
     notes: tuple[str, ...] = ()
+
+    _error = GradientError
 
     @property
     def ok(self) -> bool:
@@ -200,18 +210,6 @@ class GradientReport(Report):
             f"shown, and one of {_percent(self.element_resolution)} of its typical size in a "
             "single element."
         )
-
-
-class GradientError(AssertionError):
-    """A derivative is wrong, or could not be checked.
-
-    Attributes:
-        report: The `GradientReport`.
-    """
-
-    def __init__(self, report: GradientReport) -> None:
-        super().__init__(report)
-        self.report = report
 
 
 def _names(arrays: tuple[Any, ...]) -> tuple[str, ...]:

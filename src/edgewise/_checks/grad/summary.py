@@ -11,8 +11,10 @@ from edgewise._checks.grad.patterns import Diagnosis, Pattern
 from edgewise._checks.grad.point import leaf_at
 from edgewise._checks.grad.report import CheckedArray, GradientReport, Kink, Mismatch
 from edgewise._checks.grad.survey import Survey
-from edgewise._core.backend import Leaf, Mode, Subject, Unchecked
-from edgewise._core.call import place_name, result_name
+from edgewise._core.backend import Mode, Subject
+from edgewise._core.places import place_name, result_name
+from edgewise._core.report import Unchecked
+from edgewise._core.vectors import Leaf
 
 # Naming a pattern takes more runs than finding the fault, so later arrays get none.
 _DIAGNOSED = 4

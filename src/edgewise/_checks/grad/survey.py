@@ -10,7 +10,8 @@ from edgewise._checks.grad.differences import QUICK_STEP, Estimate, Gauge, Line,
 from edgewise._checks.grad.elements import NEGLIGIBLE, Element, Finding
 from edgewise._checks.grad.point import Direction, Point, Rule, Weights, leaf_at, norm
 from edgewise._checks.grad.probes import Inputs
-from edgewise._core.backend import FLOAT64, Leaf
+from edgewise._core.dtypes import FLOAT64
+from edgewise._core.vectors import Leaf
 
 # Relative to the size of the terms of a slope: agreement this close needs no closer look.
 TIGHT = 1e-6

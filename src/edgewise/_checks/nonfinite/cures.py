@@ -5,6 +5,7 @@ import cmath
 from edgewise._checks.nonfinite.tracker import Birth
 
 _DOMAINS = ("sqrt", "log", "pow", "acos", "asin", "atanh")
+_COLLECTIVES = ("allreduce", "allgather", "alltoall", "reducescatter", "recv")
 _SECOND_WHERE = (
     "If a `where` drops this result, the gradient is zero times it: guard the operand with a "
     "second `where`."
@@ -16,6 +17,8 @@ def cure(birth: Birth, phase: str) -> str:
         return "Check the data, or the earlier step that wrote this value."
     op = birth.site.op.lower()
     sizes = [abs(value) for value in birth.operands]
+    if op.replace("_", "").startswith(_COLLECTIVES):
+        return "It comes from another rank. That rank's report has the line."
     if birth.is_backward and (cmath.isnan(birth.value) or 0 in sizes or "cos" in op or "sin" in op):
         return (
             "The derivative is infinite or undefined here, as that of a root or a norm is at zero. "

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from edgewise._core.backend import Unchecked
-from edgewise._core.call import place_name
 from edgewise._core.location import Location
-from edgewise._core.report import Paragraph, Report, number, where
+from edgewise._core.places import place_name
+from edgewise._core.report import Paragraph, Report, Unchecked, closing, number, where
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,11 +82,10 @@ class NonfiniteReport(Report):
         if self.origin:
             yield from self._about(self.origin)
         elif self.unchecked:
-            yield Paragraph("A result is not finite, and its origin was not found.")
+            yield Paragraph("No origin of a NaN or an infinity was found, but not all was checked.")
         else:
             yield Paragraph("No NaN or unintended infinity reaches a result.")
-        yield from (Paragraph(f"Not checked: {item}.") for item in self.unchecked)
-        yield from map(Paragraph, self.notes)
+        yield from closing(self.unchecked, self.notes)
 
     def _about(self, origin: Origin) -> Iterator[Paragraph]:
         thing = "A NaN" if cmath.isnan(origin.value) else "An infinity"

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from edgewise._core.stack import Site
+from edgewise._core.location import Site
 
 Array = NDArray[Any]
 Mask = NDArray[np.bool_]
@@ -72,7 +72,8 @@ class Result(NamedTuple):
     dtype: str
     # BORN_HERE where the origin is not known.
     labels: Labels = BORN_HERE
-    is_gradient: bool = False
+    role: str = "result"
+    is_array: bool = True
 
 
 @dataclass
@@ -240,6 +241,11 @@ def _value_for(operand: Array, index: tuple[int, ...], result: Mask, step: Step)
     else:
         value = operand.flat[np.argmax(np.abs(operand))].item() if operand.size else 0.0
     return value
+
+
+def real(labels: Array) -> Array:
+    """The labels that stand for a birth, each once."""
+    return np.unique(labels[(labels > 1) & (labels < DELIBERATE)])
 
 
 def is_same_array(item: Array, values: Array) -> bool:

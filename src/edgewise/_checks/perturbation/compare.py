@@ -7,24 +7,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgewise._checks.perturbation.report import Difference
-from edgewise._checks.perturbation.variants import Output, Outputs
-from edgewise._core.backend import PRECISIONS
+from edgewise._core.dtypes import PRECISIONS
+from edgewise._core.outputs import Output, Outputs
 
 
 def are_same(first: Outputs, second: Outputs) -> bool:
-    return first.keys() == second.keys() and all(_is_same(first[n], second[n]) for n in first)
+    a, b = first.named, second.named
+    return a.keys() == b.keys() and all(_is_same(a[name], b[name]) for name in a)
 
 
 def _is_same(first: Output, second: Output) -> bool:
-    a, b = first.values, second.values
+    a, b = first.item, second.item
     return (first.dtype, a.shape, a.tobytes()) == (second.dtype, b.shape, b.tobytes())
 
 
 def differences(before: Outputs, after: Outputs) -> Iterator[Difference]:
-    for name in before | after:
-        old, new = before.get(name), after.get(name)
-        if old is None or new is None or old.values.shape != new.values.shape:
-            size = max(side.values.size for side in (old, new) if side)
+    for name in before.named | after.named:
+        old, new = before.named.get(name), after.named.get(name)
+        if old is None or new is None or old.item.shape != new.item.shape:
+            size = max(side.item.size for side in (old, new) if side)
             yield Difference(output=name, count=size, size=size)
         elif not _is_same(old, new):
             with np.errstate(all="ignore"):
@@ -32,8 +33,8 @@ def differences(before: Outputs, after: Outputs) -> Iterator[Difference]:
 
 
 def _difference(name: str, before: Output, after: Output) -> Difference:
-    common = np.result_type(before.values, after.values)
-    old, new = (np.ascontiguousarray(side.values, common).reshape(-1) for side in (before, after))
+    common = np.result_type(before.item, after.item)
+    old, new = (np.ascontiguousarray(side.item, common).reshape(-1) for side in (before, after))
     bytes_of_old, bytes_of_new = (x.view(np.uint8).reshape(len(x), -1) for x in (old, new))
     changed = (bytes_of_old != bytes_of_new).any(axis=1)
     finite = np.isfinite(old) & np.isfinite(new)
@@ -50,7 +51,7 @@ def _difference(name: str, before: Output, after: Output) -> Difference:
         scaled_error=float(gaps[finite].max() / (largest or 1)) if finite.any() else None,
         appeared=int((np.isfinite(old) & ~np.isfinite(new)).sum()),
         vanished=int((~np.isfinite(old) & np.isfinite(new)).sum()),
-        index=tuple(map(int, np.unravel_index(worst, before.values.shape))),
+        index=tuple(map(int, np.unravel_index(worst, before.item.shape))),
         before=old[worst].item(),
         after=new[worst].item(),
     )

@@ -6,11 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from edgewise._checks.perturbation.compare import are_same, differences
-from edgewise._checks.perturbation.report import PerturbationReport
-from edgewise._checks.perturbation.variants import Outputs, Variants
-from edgewise._core.backend import Unchecked
+from edgewise._checks.perturbation.report import PerturbationReport, Statement
+from edgewise._core.backend import Variants, backend_for
 from edgewise._core.call import describe_call
+from edgewise._core.journal import WouldCommunicate
+from edgewise._core.location import Site
 from edgewise._core.notebook import show
+from edgewise._core.outputs import Outputs
+from edgewise._core.report import Unchecked
 
 # Seconds between two lines of progress.
 _PATIENCE = 10
@@ -44,19 +47,28 @@ def find_perturbation(
     (True, 'algebraic rewrite')
     """
     call = describe_call(fn, args, kwargs, None)
-    variants: Variants = call.backend(framework).variants(call)
-    everything = range(len(variants.statements))
+    backend = backend_for(call, framework)
+    journal = backend.Journal(call)
+    try:
+        with journal.alone():
+            report = _compare(backend.variants(journal))
+    except WouldCommunicate as error:
+        reason = f"{error}, and ranks need different numbers of runs. Check the part before that"
+        report = PerturbationReport(changed=None, unchecked=(Unchecked("fn", reason),))
+    return replace(report, notes=journal.notes)
+
+
+def _compare(variants: Variants) -> PerturbationReport:
+    statements = [_statement(site) for site in variants.statements]
     report = PerturbationReport(
-        changed=None,
-        statements=tuple(dict.fromkeys(variants.statements)),
-        unchecked=tuple(variants.unchecked),
+        changed=None, statements=tuple(statements), unchecked=tuple(variants.unchecked)
     )
     if variants.unchecked:
         return report
     without = variants.compile(())
-    with_all = variants.compile(everything) if everything else without
+    with_all = variants.compile(range(len(statements))) if statements else without
     silent, printed = without.run(), with_all.run()
-    if not silent:
+    if not silent.named and not silent.unchecked:
         raise TypeError("fn must return or change at least one array, so that runs can be compared")
     for first, again in ((silent, variants.run_afresh), (printed, with_all.run)):
         if varying := tuple(differences(first, again())):
@@ -72,12 +84,18 @@ def find_perturbation(
         eager_to_printing=tuple(differences(eager, printed)),
         silent_code=without.code(),
         printing_code=with_all.code(),
+        unchecked=tuple(silent.unchecked),
     )
     if not report.changed:
         return report
-    culprits = dict.fromkeys(variants.statements[i] for i in _to_blame(variants, silent))
+    culprits = tuple(statements[i] for i in _to_blame(variants, silent))
     causes = (name for name, one, other in variants.experiments(printed) if are_same(one, other))
-    return replace(report, culprits=tuple(culprits), cause=next(causes, "unknown"))
+    return replace(report, culprits=culprits, cause=next(causes, "unknown"))
+
+
+def _statement(site: Site) -> Statement:
+    line, *callers = site.lines
+    return Statement(line.filename, line.lineno, tuple(callers))
 
 
 def _to_blame(variants: Variants, silent: Outputs) -> list[int]:

@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from edgewise._core.backend import Unchecked
 from edgewise._core.location import Location
-from edgewise._core.report import Paragraph, Report, count
+from edgewise._core.report import Paragraph, Report, Unchecked, closing, count
 
 _SHOWN = 4
 _CAUSES = {
@@ -95,6 +94,7 @@ class PerturbationReport(Report):
         silent_code: The compiled code without the statements.
         printing_code: The compiled code with them.
         unchecked: Each has `what` could not be compared, and the `reason`.
+        notes: What could not be undone, and what was left out by design.
     """
 
     changed: bool | None
@@ -108,6 +108,7 @@ class PerturbationReport(Report):
     silent_code: str = field(default="", repr=False, compare=False)
     printing_code: str = field(default="", repr=False, compare=False)
     unchecked: tuple[Unchecked, ...] = ()
+    notes: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -140,7 +141,7 @@ class PerturbationReport(Report):
             )
         elif self.changed is False:
             yield _against_eager("The compiled result", self.eager_to_silent)
-        yield from (Paragraph(f"Not checked: {item}.") for item in self.unchecked)
+        yield from closing(self.unchecked, self.notes)
 
     def _blamed(self) -> Iterator[str]:
         lines = Counter((statement.filename, statement.lineno) for statement in self.statements)

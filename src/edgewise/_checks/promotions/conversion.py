@@ -1,9 +1,12 @@
-"""What a backend reports: one implicit conversion of one operand."""
+"""What the observers of both frameworks report, and how they are run."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from edgewise._core.stack import Site
+from edgewise._core.journal import Journal
+from edgewise._core.location import Site
+from edgewise._core.ops import Observer
+from edgewise._core.report import Unchecked, could_not_follow
 
 # "mixed": it met another dtype. "integer": the operation works in floating point only.
 # "weak": it had no dtype of its own. "store": it was written into a narrower array.
@@ -26,3 +29,20 @@ class Conversion:
     converted: Operand
     after: str
     cause: Operand | None = None
+
+
+def observe(journal: Journal, observer: Observer) -> list[Unchecked]:
+    """Runs fn for an observer. An error comes through only if fn raises without one too."""
+    try:
+        with journal.undoing():
+            journal.execute(journal.invoke, observer)
+    except Exception as error:
+        reason = could_not_follow(error)
+        # Another run would leave this rank out of step.
+        if journal.communicates:
+            raise
+    else:
+        return []
+    with journal.undoing():
+        journal.execute(journal.invoke)
+    return [Unchecked("fn", reason)]

@@ -3,12 +3,14 @@
 import ast
 from collections import Counter
 from collections.abc import Callable, Mapping
+from importlib import import_module
 from typing import Any
 
 from edgewise._checks.promotions.conversion import Conversion, Operand
 from edgewise._checks.promotions.report import Promotion, PromotionReport
+from edgewise._core.backend import backend_for
 from edgewise._core.call import describe_call
-from edgewise._core.stack import Site
+from edgewise._core.location import Site
 
 
 def find_promotions(
@@ -36,8 +38,11 @@ def find_promotions(
     True
     """
     call = describe_call(fn, args, kwargs, None)
-    backend = call.backend(framework)
-    conversions, unchecked = backend.conversions(call)
+    backend = backend_for(call, framework)
+    journal = backend.Journal(call)
+    # What counts as a conversion is particular to each framework's rules.
+    observing = import_module(f"{__package__}.in_{backend.name}")
+    conversions, unchecked = observing.conversions(journal)
     first: dict[object, Conversion] = {}
     counts: Counter[object] = Counter()
     for conversion in conversions:
@@ -45,9 +50,9 @@ def find_promotions(
         key = site.lines[0], site.op, conversion.converted.dtype, conversion.after
         first.setdefault(key, conversion)
         counts[key] += 1
-    cast = "{}.astype(jnp.{})" if backend.__name__.endswith("jax") else "{}.to(torch.{})"
+    cast = "{}.astype(jnp.{})" if backend.name == "jax" else "{}.to(torch.{})"
     promotions = (_promotion(conversion, counts[key], cast) for key, conversion in first.items())
-    return PromotionReport(tuple(promotions), tuple(unchecked))
+    return PromotionReport(tuple(promotions), tuple(unchecked), journal.notes)
 
 
 def _promotion(conversion: Conversion, count: int, cast: str) -> Promotion:

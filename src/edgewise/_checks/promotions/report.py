@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from edgewise._core.backend import Unchecked
 from edgewise._core.location import Location
-from edgewise._core.report import Paragraph, Report, count, where
+from edgewise._core.report import Paragraph, Report, Unchecked, closing, count, where
 
 _SHOWN = 5
 
@@ -42,10 +41,12 @@ class PromotionReport(Report):
     Attributes:
         promotions: Each `Promotion`, in the order of the program.
         unchecked: Each has `what` could not be looked into, and the `reason`.
+        notes: What could not be undone, and what was left out by design.
     """
 
     promotions: tuple[Promotion, ...]
     unchecked: tuple[Unchecked, ...] = ()
+    notes: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -55,7 +56,8 @@ class PromotionReport(Report):
     def paragraphs(self) -> Iterator[Paragraph]:
         found = self.promotions
         if not found:
-            yield Paragraph("No array is converted implicitly.")
+            where_seen = ", as far as could be seen" if self.unchecked else ""
+            yield Paragraph(f"No array is converted implicitly{where_seen}.")
         else:
             first = " Mend the first one first, since it may cause others." * (len(found) > 1)
             yield Paragraph(
@@ -72,4 +74,4 @@ class PromotionReport(Report):
         if rest := found[_SHOWN:]:
             lines = [f"{p.before} to {p.after} at {Location(p.filename, p.lineno)}" for p in rest]
             yield Paragraph(f"And in {len(rest)} more:", tuple(lines))
-        yield from (Paragraph(f"Not checked: {item}.") for item in self.unchecked)
+        yield from closing(self.unchecked, self.notes)

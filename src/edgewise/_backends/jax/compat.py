@@ -1,0 +1,148 @@
+"""All that the backend uses of JAX's and Flax's private API. It is tried on JAX 0.10 to 0.12."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import jax
+from jax._src import core as private_core
+from jax._src import source_info_util, tree_util
+from jax._src.interpreters import ad
+from jax.extend import core
+
+from edgewise._core.guards import patched
+
+current_source = source_info_util.current
+
+# Part of every cache key. What is traced for an observer is thus kept apart from the user's traces.
+_OBSERVED = jax.make_user_context(False)
+
+
+def is_pytree_class(kind: type) -> bool:
+    return bool(tree_util.default_registry.is_node(kind))
+
+
+def is_leaf(item: Any) -> bool:
+    """JAX 0.10 warns of a leaf that can be iterated, unless it is told that it is one."""
+    return not isinstance(item, tuple) and not is_pytree_class(type(item))
+
+
+def buffer_of(array: Any) -> Any:
+    """The array that holds the memory of a random key, or any other array itself."""
+    return getattr(array, "_base_array", array)
+
+
+def revive(array: Any, copy: Any) -> None:
+    """Gives a donated array new memory, so that every reference to it works again."""
+    array._replace_with(copy)
+    for cached in ("addressable_shards", "global_shards"):
+        vars(array).pop(cached, None)
+
+
+def evaluating() -> AbstractContextManager[object]:
+    """Computes at once, even in the middle of a trace."""
+    return private_core.eval_context()  # type: ignore[no-any-return]
+
+
+@contextmanager
+def observed_tracing() -> Iterator[None]:
+    """Traces afresh, in a way that records the lines inside a ``custom_vjp`` backward rule."""
+    # Before 0.12.2, each operation of a rule gets the line of the forward call.
+    rules = ad.primitive_transposes if jax.__version_info__ < (0, 12, 2) else {}
+    rules = rules if ad.custom_lin_p in rules or not rules else ad.fancy_transposes
+    transpose = rules.get(ad.custom_lin_p)
+
+    def with_own_lines(*args: Any, **kwargs: Any) -> Any:
+        holder = source_info_util._source_info_context
+        before, holder.context = (
+            holder.context,
+            source_info_util.SourceInfo(None, holder.context.name_stack),
+        )
+        try:
+            return transpose(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            holder.context = before
+
+    rules[ad.custom_lin_p] = with_own_lines
+    try:
+        with _OBSERVED(True):
+            yield
+    finally:
+        rules[ad.custom_lin_p] = transpose  # type: ignore[assignment]
+
+
+def lifting_flax_guard() -> AbstractContextManager[object]:
+    """NNX refuses to change a captured model under a transformation, since tracers would leak
+    into it. Here the journal takes them out again."""
+    tracers = sys.modules.get("flax.nnx.tracers")
+    return patched(tracers.TraceState, "is_valid", lambda *_: True) if tracers else nullcontext()
+
+
+def intercepting(
+    apply: Callable[[Any, Sequence[Any], dict[str, Any]], list[Any]],
+    run: Callable[[Any, Sequence[Any]], list[Any]],
+) -> AbstractContextManager[object]:
+    """Hands each primitive that would be evaluated to `apply`. A call of jit is one of them.
+
+    `run` gets a jaxpr, for the ``shard_map`` that is called outside of jit.
+    """
+
+    class Interceptor(private_core.EvalTrace):
+        def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
+            with core.set_current_trace(private_core.eval_trace):
+                results = apply(primitive, args, params)
+            return results if primitive.multiple_results else results[0]
+
+        def process_custom_jvp_call(self, _: Any, function: Any, *rest: Any, **__: Any) -> Any:
+            # Before 0.12, EvalTrace calls the function under the plain evaluator.
+            with core.set_current_trace(self):
+                return function.call_wrapped(*rest[-1])
+
+        process_custom_vjp_call = process_custom_jvp_call
+
+        def process_shard_map(self, primitive: Any, function: Any, args: Any, **params: Any) -> Any:
+            returned = []
+
+            def staged(*args: Any) -> list[Any]:
+                with core.take_current_trace() as trace:
+                    returned.append(trace.process_shard_map(primitive, function, args, **params))
+                return list(returned[0])
+
+            with core.set_current_trace(private_core.eval_trace):
+                results = run(jax.make_jaxpr(staged)(*args), args)
+            return returned[0].update(results) if hasattr(returned[0], "update") else results
+
+    return core.set_current_trace(Interceptor())  # type: ignore[no-any-return]
+
+
+def without_donation() -> AbstractContextManager[object]:
+    """A donated array may be one that the backward pass still needs."""
+
+    def apply(primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+        if donated := params.get("donated_invars"):
+            params = {**params, "donated_invars": (False,) * len(donated)}
+        results = primitive.bind(*operands, **params)
+        return results if primitive.multiple_results else [results]  # type: ignore[no-any-return]
+
+    return intercepting(apply, lambda jaxpr, args: core.jaxpr_as_fun(jaxpr)(*args))
+
+
+def expansion(primitive: Any, params: dict[str, Any], types: Callable[[], list[Any]]) -> Any:
+    """The jaxpr that a high-level primitive stands for, such as ``checkpoint`` under
+    ``jax_remat3``. None for any other."""
+    if primitive.name != "call_hi_primitive":
+        return None
+    return jax.make_jaxpr(lambda *args: primitive.to_lojax(*args, **params))(*types())
+
+
+def scan_sizes(params: dict[str, Any]) -> tuple[int, int]:
+    """How many operands are constants, and how many are the carry."""
+    if "num_consts" in params:  # before 0.11
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = (len(list(part)) for part in params["ft_in"].unpack())
+    return consts, carry
+
+
+def manual_axes(params: dict[str, Any]) -> frozenset[Any]:
+    return params.get("newly_manual_axes") or params["manual_axes"]  # type: ignore[no-any-return]

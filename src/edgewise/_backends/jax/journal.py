@@ -1,0 +1,137 @@
+"""The journal of a JAX call. An array can be donated, and a Ref can be written to."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cached_property
+from typing import Any
+
+import jax
+
+from edgewise._backends.jax import arrays, compat
+from edgewise._backends.jax.arguments import Arguments, path_of
+from edgewise._backends.jax.interpreter import traced
+from edgewise._backends.jax.jaxprs import AnyJaxpr
+from edgewise._backends.jax.stream import Stream
+from edgewise._core.call import Call
+from edgewise._core.journal import Journal
+from edgewise._core.ops import Observer
+from edgewise._core.places import Place
+
+
+class JaxJournal(Journal):
+    is_array = staticmethod(arrays.is_array)  # type: ignore[assignment]
+
+    def __init__(self, call: Call) -> None:
+        # Each array with its copy, those that have none yet, and each Ref with its value.
+        self._copies: list[tuple[Any, Any]] = []
+        self._uncopied: list[Any] = []
+        self._refs: list[tuple[Any, Any]] = []
+        self._may_donate = self._is_tracing = False
+        super().__init__(call)
+        self.arguments = Arguments(self)
+        # Even a single operation of jax.numpy is compiled.
+        self.is_compiled = True
+
+    def is_read_whole(self, kind: type) -> bool:
+        return compat.is_pytree_class(kind)
+
+    def save_memory(self, found: list[Any]) -> Iterable[Any]:
+        for item in found:
+            if arrays.is_ref(item):
+                with compat.evaluating():
+                    self._refs.append((item, item[...]))
+            elif arrays.is_array(item) and not isinstance(item, jax.core.Tracer):
+                self._uncopied += [] if item.is_deleted() else [compat.buffer_of(item)]
+        if self._may_donate:
+            self._copy()
+        return list(super().save_memory(found))
+
+    def _copy(self) -> None:
+        self._copies += zip(self._uncopied, _copies(self._uncopied), strict=True)
+        self._uncopied = []
+
+    @contextmanager
+    def streaming(self, observer: Observer | None) -> Iterator[None]:
+        with ExitStack() as exits:
+            if not self._is_tracing:
+                exits.callback(setattr, self, "_may_donate", False)
+                self._may_donate = True
+                self._copy()
+            if observer or self._is_tracing:
+                exits.enter_context(compat.observed_tracing())
+                exits.enter_context(compat.lifting_flax_guard())
+            if observer:
+                stream = Stream(observer)
+                exits.callback(lambda: self.losses.extend(stream.unread.values()))
+                exits.enter_context(stream.running())
+            yield
+
+    def execute(self, function: Callable[[], Any], observer: Observer | None = None) -> Any:
+        def finished() -> Any:
+            # An error in a compiled program shows only when its results are awaited.
+            result = function()
+            jax.block_until_ready([x for _, x in self.leaves(result) if _is_live(x)])
+            return result
+
+        return super().execute(finished, observer)
+
+    def trace(self, function: Callable[..., Any], *args: Any) -> AnyJaxpr:
+        """The jaxpr of a function that calls fn."""
+        self._is_tracing = True
+        try:
+            with self.undoing():
+                return self.execute(lambda: traced(function, *args))
+        finally:
+            self._is_tracing = False
+
+    def outside(self) -> AbstractContextManager[object]:
+        return compat.evaluating()
+
+    def leaves(self, value: Any) -> Iterable[tuple[str, Any]]:
+        try:
+            return [
+                (path_of(keys), leaf)
+                for keys, leaf in jax.tree.leaves_with_path(value, compat.is_leaf)
+            ]
+        except (TypeError, ValueError):
+            # JAX must sort the keys of a dict, and cannot if they are of several types.
+            return [("", value)]
+
+    def place_of(self, item: Any) -> Place | None:
+        place = super().place_of(item)
+        return self._argument_places.get(id(item), place) if arrays.is_array(item) else place
+
+    @cached_property
+    def _argument_places(self) -> dict[int, Place]:
+        """As JAX names the leaves of a pytree."""
+        found = reversed(self.arguments.arrays.items())
+        return {id(array): self.arguments.place(position) for position, array in found}
+
+    def changed_arrays(self) -> Iterator[Any]:
+        yield from super().changed_arrays()
+        # Under a transformation it cannot be told yet.
+        yield from (ref for ref, before in self._refs if self._is_tracing or _differs(ref, before))
+
+    def restore_memory(self) -> None:
+        super().restore_memory()
+        donated = [pair for pair in self._copies if pair[0].is_deleted()]
+        for (array, _), copy in zip(donated, _copies([copy for _, copy in donated]), strict=True):
+            compat.revive(array, copy)
+        for ref, before in self._refs:
+            if _differs(ref, before):
+                ref[...] = before
+
+
+def _is_live(item: Any) -> bool:
+    is_concrete = issubclass(type(item), jax.Array) and not isinstance(item, jax.core.Tracer)
+    return is_concrete and not item.is_deleted()
+
+
+def _copies(originals: list[Any]) -> list[Any]:
+    with compat.evaluating():
+        return jax.device_put(originals, may_alias=False) if originals else []  # type: ignore[no-any-return]
+
+
+def _differs(ref: Any, before: Any) -> bool:
+    with compat.evaluating():
+        return arrays.host(ref).tobytes() != arrays.host(before).tobytes()

@@ -1,0 +1,265 @@
+"""All that the backend uses of PyTorch's private API. It is tried on 2.11, 2.13 and 2.14."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from types import CodeType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C._dynamo import eval_frame
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from edgewise._core import guards
+
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+ENGINE = torch.autograd.graph._engine_run_backward.__code__
+# GradScaler's test of the gradients. Its second argument receives the answer.
+SCALER_TEST = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+
+current_node = torch._C._current_autograd_node
+without_function_modes = torch._C.DisableTorchFunction
+without_dispatch_modes = _disable_current_modes
+
+
+# Modes and the compiler
+
+
+class DispatchMode(TorchDispatchMode):
+    """A mode under which compiled functions still run compiled, and keep their caches."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # The default imports torch.compile's machinery, which takes seconds. See never_compiled.
+        return False
+
+
+def never_compiled(function: Any) -> Any:
+    """Keeps torch.compile off a function and its callees, which a compiled step may call."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Ops on plain tensors go straight to their kernels, past modes and transforms."""
+    with without_function_modes(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+        yield
+
+
+def uncompiled() -> AbstractContextManager[object]:
+    """Runs compiled functions eagerly, so that modes see their ops."""
+    if "torch._dynamo" not in sys.modules:
+        return nullcontext()
+    stance: AbstractContextManager[object] = torch.compiler.set_stance("force_eager")
+    return stance
+
+
+def starts_compiled_code(code: CodeType) -> bool:
+    return code.co_name == "compile_wrapper" and "_dynamo" in code.co_filename
+
+
+@contextmanager
+def compiling_without_limit(receive_code: Callable[[str], None]) -> Iterator[None]:
+    # Importing the compiler takes seconds, which the other diagnostics need not spend.
+    from torch._inductor.graph import GraphLowering
+
+    before, GraphLowering.save_output_code = GraphLowering.save_output_code, receive_code
+    try:
+        # Past the limit, a function would silently run uncompiled.
+        with torch._dynamo.config.patch(recompile_limit=2**20, accumulated_recompile_limit=2**20):
+            yield
+    finally:
+        GraphLowering.save_output_code = before
+
+
+def is_scripted(item: Any) -> bool:
+    return issubclass(type(item), torch.jit.ScriptModule | torch._C.ScriptFunction)
+
+
+# Operators
+
+
+class Schema(NamedTuple):
+    name: str
+    parameters: tuple[str, ...]
+    # The parameters that it writes to.
+    written: tuple[str, ...]
+    # Whether it returns or edits its first argument, and whether its results are new memory.
+    aliases: bool
+    allocates: bool
+    takes_tensors: bool
+    tags: Sequence[torch.Tag]
+    namespace: str
+
+
+@cache
+def schema(func: Any) -> Schema:
+    if not hasattr(func, "_schema"):
+        return Schema(func.name(), (), (), False, False, True, (), "higher_order")
+    name, arguments = func.overloadpacket.__name__.strip("_"), func._schema.arguments
+    written = tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
+    # These two kinds do not declare what they write.
+    if name.endswith(("batch_norm", "batch_norm_update_stats", "gather_stats_with_counts")):
+        written = "running_mean", "running_var"
+    elif func.namespace == "c10d" and func.overloadpacket.__name__.endswith("_"):
+        written = (arguments[0].name,)
+    # lift_fresh introduces a tensor made from Python data; nothing else holds that yet.
+    aliases = bool(arguments and arguments[0].alias_info) and name != "lift_fresh"
+    is_new = not any(result.alias_info for result in func._schema.returns) and "unsafe" not in name
+    return Schema(
+        *(name, tuple(a.name for a in arguments), written, aliases),
+        is_new and func.namespace == "aten",
+        any("Tensor" in str(argument.type) for argument in arguments),
+        *(func.tags, func.namespace),
+    )
+
+
+# Tensors
+
+
+def is_wrapper(kind: type) -> bool:
+    """Whether it is a subclass that runs its ops itself, as DTensor does."""
+    default: Any = Tensor.__torch_dispatch__
+    return getattr(kind, "__torch_dispatch__", default) is not default
+
+
+def is_fake(kind: type) -> bool:
+    return kind.__module__.startswith("torch._subclasses")
+
+
+def inner_tensors(tensor: Any) -> list[Tensor]:
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    return [part for name in names if isinstance(part := getattr(tensor, name), Tensor)]
+
+
+def stored_values(tensor: Tensor) -> Tensor | None:
+    """The plain tensor that holds a tensor's numbers. None if nothing does."""
+    if is_wrapper(type(tensor)):
+        parts = [part for part in inner_tensors(tensor) if part.dtype == tensor.dtype]
+        return stored_values(parts[0]) if parts else None
+    # Double backward makes tensors of zeros that have no memory behind them.
+    if tensor.is_meta or tensor._is_zerotensor() or torch.nn.parameter.is_lazy(tensor):
+        return None
+    if tensor.is_nested or tensor.layout != torch.strided:
+        if tensor.is_mkldnn:
+            return tensor.to_dense()
+        return tensor.detach()._values() if tensor.is_sparse else tensor.detach().values()
+    # FSDP frees the memory of a weight, and keeps the tensor.
+    has_memory = storage_id(tensor) and (tensor.untyped_storage().nbytes() or not tensor.numel())
+    return tensor if has_memory else None
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Zero for a tensor that has no memory of its own."""
+    has_memory = torch._C._has_storage(tensor) and not tensor.is_meta
+    is_plain = has_memory and not tensor._is_zerotensor() and not is_wrapper(type(tensor))
+    return torch._C._storage_id(tensor) if is_plain else 0  # type: ignore[attr-defined,no-any-return]
+
+
+def id_of(item: torch.UntypedStorage | torch.Generator) -> int:
+    return item._cdata  # type: ignore[union-attr]
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def overlaps_itself(tensor: Tensor) -> bool:
+    return torch._debug_has_internal_overlap(tensor) == 1
+
+
+def version_of(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: Tensor, version: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter([tensor], [version])
+
+
+def hooks_of(tensor: Tensor) -> list[dict[Any, Any] | None]:
+    return [tensor._backward_hooks, tensor._post_accumulate_grad_hooks]
+
+
+def leaf_like(original: Tensor, data: Tensor) -> Tensor:
+    """A new leaf with the class, the attributes and the gradient hooks of `original`."""
+    leaf = Tensor._make_subclass(type(original), data, original.requires_grad)
+    vars(leaf).update(vars(original))
+    for hook in (original._backward_hooks or {}).values() if original.is_leaf else ():
+        leaf.register_hook(hook)
+    return leaf
+
+
+# Autograd
+
+
+def intercepting_backward(replacement: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Every backward pass goes through here. A function mode would see it too, but makes
+    torch.compile recompile, and switches off the fast path of attention."""
+    return guards.patched(torch.autograd, "_engine_run_backward", replacement, never_compiled)
+
+
+@contextmanager
+def own_backward() -> Iterator[None]:
+    """In mixed precision, Lightning Fabric 2 refuses a backward pass that it has not started."""
+    fabric: Any = sys.modules.get("lightning.fabric.wrappers", SimpleNamespace())
+    before, fabric._in_fabric_backward = getattr(fabric, "_in_fabric_backward", False), True
+    try:
+        yield
+    finally:
+        fabric._in_fabric_backward = before
+
+
+def last_node_number() -> int:
+    return torch._C._autograd._get_sequence_nr() - 1  # type: ignore[attr-defined,no-any-return]
+
+
+def number_of(node: Any) -> int:
+    return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def custom_function_of(node: Any) -> type | None:
+    return getattr(node, "_forward_cls", None)
+
+
+def registered_backward(info: Any) -> Any:
+    """torch.library generates a Function around the backward that was registered."""
+    return getattr(info, "_backward_fn", None)
+
+
+# Ranks
+
+COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
+
+
+def group_of(arguments: Sequence[Any]) -> Any:
+    """The process group among a collective's arguments, or None."""
+    for argument in reversed(arguments):
+        if isinstance(argument, torch.distributed.ProcessGroup):
+            return argument
+        if _is_boxed(argument, "ProcessGroup"):
+            return torch.distributed.ProcessGroup.unbox(argument)
+    names = [argument for argument in arguments if isinstance(argument, str)]
+    return torch.distributed.distributed_c10d._resolve_process_group(names[-1]) if names else None  # type: ignore[arg-type]
+
+
+def wait_for(result: Any) -> None:
+    """Until a collective has written its results."""
+    for part in result if isinstance(result, list | tuple) else [result]:
+        if _is_boxed(part, "Work"):
+            torch.distributed.Work.unbox(part).wait()
+        elif isinstance(part, Tensor):
+            torch.ops._c10d_functional.wait_tensor(part)
+
+
+def _is_boxed(item: Any, name: str) -> bool:
+    return isinstance(item, torch.ScriptObject) and item._type().name() == name  # type: ignore[attr-defined]

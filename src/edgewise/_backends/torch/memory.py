@@ -1,0 +1,106 @@
+"""Puts tensors back: their memory, and what a tensor knows besides its numbers."""
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from edgewise._backends.torch import compat
+
+
+class SavedTensor:
+    """A tensor's shape, dtype, memory, gradient, hooks and version. It copies no numbers."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.requires_grad, self.node = tensor, tensor.requires_grad, tensor.grad_fn
+        self.has_grad = tensor.is_leaf or tensor.retains_grad
+        self.grad = tensor.grad if self.has_grad else None
+        self.version = compat.version_of(tensor)
+        self.hooks = [dict(hooks or {}) for hooks in compat.hooks_of(tensor)]
+        self.storage = 0 if tensor.is_nested else compat.storage_id(tensor)
+        # Assigning to .data, and ops such as unsqueeze_ and resize_, leave this alias as it is.
+        self.data = tensor.data if self.storage else None
+        self.is_sparse = "sparse" in str(tensor.layout)
+        if self.is_sparse:
+            # An op may give a sparse tensor new parts, so there is no one storage to save.
+            self.data = tensor.data.clone()
+
+    @property
+    def is_rebound(self) -> bool:
+        tensor, data = self.tensor, self.data
+        if data is None or self.is_sparse:
+            return self.is_sparse and compat.version_of(tensor) != self.version
+        # A lazy parameter refuses to be asked.
+        with compat.without_function_modes():
+            return _layout(tensor) != _layout(data)
+
+    def restore(self) -> None:
+        tensor = self.tensor
+        if self.node is None and tensor.grad_fn and compat.base_of(tensor) is tensor:
+            # A cache got a history when a result was written into it.
+            tensor.detach_()
+        if self.data is not None and self.is_rebound:
+            if self.is_sparse and not tensor.is_sparse:
+                tensor.detach().resize_as_sparse_(self.data).copy_(self.data)
+            else:
+                tensor.data = self.data.clone() if self.is_sparse else self.data
+        if tensor.requires_grad != self.requires_grad and tensor.is_leaf:
+            tensor.requires_grad_(self.requires_grad)
+        for hooks, before in zip(compat.hooks_of(tensor), self.hooks, strict=True):
+            if hooks is not None and hooks.keys() != before.keys():
+                hooks.clear()
+                hooks.update(before)
+        if self.version is not None and compat.version_of(tensor) != self.version:
+            # Or a graph that the caller still holds would refuse to run backward.
+            compat.set_version(tensor, self.version)
+
+    def restore_grad(self) -> None:
+        """After `restore` of all tensors, since a gradient must have its tensor's shape."""
+        if self.has_grad and self.tensor.grad is not self.grad:
+            self.tensor.grad = self.grad
+
+
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    place = compat.storage_id(tensor), tensor.storage_offset()
+    return place, tensor.dtype, tensor.size(), tensor.stride()
+
+
+class Storages:
+    """Copies of the memory that one run writes to."""
+
+    def __init__(self) -> None:
+        # What the run allocated itself needs no copy.
+        self.made: set[int] = {0}
+        self._copies: dict[int, tuple[UntypedStorage, UntypedStorage]] = {}
+        self._is_written: dict[int, bool] = {}
+
+    def back_up(self, storage: UntypedStorage, is_certain: bool = False) -> None:
+        """Before a write, or before code whose writes cannot be seen."""
+        key = compat.id_of(storage)
+        if key not in self.made and storage.device.type != "meta":
+            if key not in self._copies:
+                self._copies[key] = storage, storage.clone()
+            if is_certain:
+                self._is_written[key] = True
+
+    def was_written(self, key: int) -> bool:
+        """To be asked once the run has ended."""
+        if key in self._copies and key not in self._is_written:
+            self._is_written[key] = not _equal(*self._copies[key])
+        return self._is_written.get(key, False)
+
+    def restore(self) -> None:
+        # In place: NumPy, another process or a CUDA graph may know the address.
+        for key, (storage, copy) in self._copies.items():
+            if self.was_written(key):
+                if storage.nbytes() != copy.nbytes():
+                    storage.resize_(copy.nbytes())
+                storage.copy_(copy)
+
+
+def _equal(first: UntypedStorage, second: UntypedStorage) -> bool:
+    size = first.nbytes()
+    if size != second.nbytes():
+        return False
+    word = torch.int64 if size % 8 == 0 else torch.uint8
+    return torch.equal(
+        *(torch.empty(0, dtype=word, device=s.device).set_(s) for s in (first, second))
+    )

@@ -1,0 +1,171 @@
+"""One PyTorch operation as an observer gets it, and where in the user's code it was called."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from edgewise._backends.torch import compat
+from edgewise._backends.torch.arrays import tensors_in
+from edgewise._core.location import Frame, Site, live_frames, users_frames
+from edgewise._core.places import Place
+
+# Elementwise, but each element comes from one operand only.
+_SELECTIONS = ("where", "masked_fill", "copy", "fill")
+_UNINITIALIZED = (
+    "empty",
+    "empty_like",
+    "empty_strided",
+    "new_empty",
+    "new_empty_strided",
+    "resize",
+)
+
+# The raw frames, innermost first, and the innermost module among them.
+Stack = tuple[Sequence[Frame], Any]
+
+
+class Sites:
+    """Knows an operation's line, also while its derivative runs and that line is long past."""
+
+    def __init__(self, place_of: Callable[[Any], Place | None]) -> None:
+        self._place_of = place_of
+        # By the number of the autograd node that was made there.
+        self._forward: dict[int, Stack] = {}
+
+    def note_forward(self) -> None:
+        """Call this from inside each operation. Autograd has by then made its node."""
+        if (number := compat.last_node_number()) not in self._forward:
+            self._forward[number] = _stack()
+
+    def here(self, op: str) -> Site:
+        frames, module = _stack()
+        node = compat.current_node()
+        if node is not None and (forward := self._forward.get(compat.number_of(node))):
+            rule = users_frames(list(takewhile(lambda f: f.code is not compat.ENGINE, frames)))
+            # A built-in derivative has no line of its own, and is named after its node.
+            frames, module = (*rule, *forward[0]), forward[1]
+            op = op if rule else node.name()
+        if module is None:
+            return Site(op, users_frames(frames))
+        place = self._place_of(module)
+        return Site(op, users_frames(frames), place.path if place else type(module).__name__)
+
+
+def _stack() -> Stack:
+    frames, module = [], None
+    for frame in live_frames():
+        frames.append(Frame(frame.f_code, frame.f_lasti))
+        if module is None and frame.f_code is compat.MODULE_CALL:
+            module = frame.f_locals["self"]
+    return frames, module
+
+
+@dataclass
+class Op:
+    """An `edgewise._core.ops.Op`, below autograd and autocast."""
+
+    func: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    schema: compat.Schema
+    sites: Sites
+
+    is_move = False
+
+    @property
+    def name(self) -> str:
+        return self.schema.name
+
+    @cached_property
+    def operands(self) -> list[Any]:
+        arguments = (*self.args, *self.kwargs.values())
+        return [x for a in arguments for x in (a if type(a) in (list, tuple) else [a])]
+
+    @cached_property
+    def written(self) -> list[Tensor]:
+        return written_by(self.schema, self.args, self.kwargs)
+
+    @property
+    def is_backward(self) -> bool:
+        return compat.current_node() is not None
+
+    @property
+    def is_random(self) -> bool:
+        return torch.Tag.nondeterministic_seeded in self.schema.tags
+
+    @property
+    def is_pointwise(self) -> bool:
+        is_tagged = torch.Tag.pointwise in self.schema.tags and self.name not in _SELECTIONS
+        return is_tagged or self.name == "to_copy"
+
+    @property
+    def is_view(self) -> bool:
+        is_reshaped = torch.Tag.inplace_view in self.schema.tags
+        return self.schema.aliases and (is_reshaped or not self.schema.written)
+
+    @property
+    def is_literal(self) -> bool:
+        return self.name == "lift_fresh"
+
+    @property
+    def is_uninitialized(self) -> bool:
+        return self.name in _UNINITIALIZED
+
+    @property
+    def is_repeatable(self) -> bool:
+        # Made-up operands would give a factorization new NaNs, and a draw would shift later ones.
+        is_fragile = "linalg" in self.name or "cholesky" in self.name or self.is_random
+        is_dense = all(compat.stored_values(x) is x for x in tensors_in(self.operands))
+        return self.schema.namespace == "aten" and is_dense and not is_fragile
+
+    def site(self) -> Site:
+        site = self.sites.here(self.name)
+        # DDP communicates from within the backward pass, but that is no derivative.
+        return replace(site, op=self.name) if self.schema.namespace in compat.COLLECTIVES else site
+
+    def run(self) -> Any:
+        result = self.func(*self.args, **self.kwargs)
+        # A send or a receive may be waiting for an op that comes later.
+        if self.schema.namespace in compat.COLLECTIVES and not self.name.startswith(
+            ("send", "recv")
+        ):
+            compat.wait_for(result)
+        return result
+
+    def outputs(self, result: Any) -> list[Any]:
+        if isinstance(result, bool | int | float | complex):
+            return [result]
+        return list({id(x): x for x in (*tensors_in(result), *self.written)}.values())
+
+    def preserved(self) -> list[Any]:
+        written = set(map(id, self.written))
+        return [x.clone() if id(x) in written else x for x in self.operands]
+
+    def rerun(self, operands: Sequence[Any]) -> list[Any]:
+        again = self.on(iter(operands))
+        again = again.on(iter(again.preserved()))
+        return again.outputs(again.run())
+
+    def on(self, operands: Iterator[Any]) -> "Op":
+        """The same operation on other operands."""
+
+        def like(old: Any) -> Any:
+            return [next(operands) for _ in old] if type(old) in (list, tuple) else next(operands)
+
+        args = tuple(map(like, self.args))
+        kwargs = {name: like(value) for name, value in self.kwargs.items()}
+        return Op(self.func, args, kwargs, self.schema, self.sites)
+
+
+def written_by(schema: compat.Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    if not schema.written:
+        return []
+    named = dict(zip(schema.parameters, args, strict=False)) | kwargs
+    if named.get("training") is False and "running_mean" in schema.written:
+        return []
+    return list(tensors_in([named.get(name) for name in schema.written]))

@@ -1,0 +1,149 @@
+"""The one interpreter of PyTorch code: a dispatch mode, and a look at each backward pass.
+
+It tells the journal what is about to be written, and hands each op to the observer if there is one.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from edgewise._backends.torch import compat
+from edgewise._backends.torch.arrays import tensors_in
+from edgewise._backends.torch.ops import Op, Sites, written_by
+from edgewise._core.ops import Observer
+
+if TYPE_CHECKING:
+    from edgewise._backends.torch.journal import TorchJournal
+
+
+class CallObserver(TorchFunctionMode):
+    """An observer of calls as the user wrote them, before autocast and autograd add their own."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        return self(func, args, kwargs or {})
+
+    def __call__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+class ReachedBackward(BaseException):
+    """Ends a run that `Stream.stops_at_backward`. No handler of fn's catches it."""
+
+
+class Stream(compat.DispatchMode):
+    def __init__(self, journal: "TorchJournal", observer: Any) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.journal, self.sites = journal, Sites(journal.place_of)
+        self._calls = observer if isinstance(observer, CallObserver) else None
+        self._observer: Observer | None = None if self._calls else observer
+        # Keeping the stack of each op takes longer than most ops do.
+        self._locates = getattr(self._observer, "asks_for_sites", False)
+        self.stops_at_backward = False
+        # What `backward` was called on, and the nodes that it ran.
+        self.accumulated: list[Tensor] = []
+        self.spent: set[Any] = set()
+        self.scaler_flags: list[Tensor] = []
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with ExitStack() as exits:
+            if self._observer or self._calls:
+                exits.enter_context(compat.uncompiled())
+            # A GPU's backward pass has a thread of its own, which no hook of this one would see.
+            exits.enter_context(torch.autograd.set_multithreading_enabled(False))
+            exits.enter_context(compat.intercepting_backward(self._backward))
+            exits.enter_context(self._calls or nullcontext())
+            exits.enter_context(self)
+            yield
+
+    @compat.never_compiled
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if types and any(map(compat.is_wrapper, types)):
+            # A DTensor then runs the op on its plain parts, which come back here. To find their
+            # shapes it first runs it on fake tensors.
+            is_fake = any(map(compat.is_fake, types))
+            return func(*args, **(kwargs or {})) if is_fake else NotImplemented
+        kwargs, schema, journal = kwargs or {}, compat.schema(func), self.journal
+        with compat.without_function_modes():
+            if not schema.allocates or schema.written or "generator" in schema.parameters:
+                self._save(func, schema, args, kwargs)
+            if self._locates:
+                self.sites.note_forward()
+            if self._observer:
+                result = self._observer(Op(func, args, kwargs, schema, self.sites))
+            else:
+                result = func(*args, **kwargs)
+            if schema.allocates:
+                journal.storages.made.update(map(compat.storage_id, tensors_in(result)))
+        return result
+
+    def _save(self, func: Any, schema: compat.Schema, args: Any, kwargs: dict[str, Any]) -> None:
+        journal, arguments = self.journal, (*args, *kwargs.values())
+        if schema.namespace in compat.COLLECTIVES:
+            journal.ranks.meet(schema.name, arguments)
+        for tensor in written_by(schema, args, kwargs):
+            journal.save_tensor(tensor, is_written=True)
+        if schema.namespace != "aten":
+            # A custom op may write to more than it declares.
+            for tensor in tensors_in(arguments):
+                journal.save_tensor(tensor, is_written=False)
+        for generator in arguments if "generator" in schema.parameters else ():
+            if isinstance(generator, torch.Generator):
+                journal.save_generator(generator)
+        if func is compat.SCALER_TEST:
+            self.scaler_flags.append(args[1])
+
+    def _backward(
+        self,
+        engine: Callable[..., Any],
+        outputs: Any,
+        seeds: Any,
+        keeps: bool,
+        *args: Any,
+        **kw: Any,
+    ) -> Any:
+        journal, losses = self.journal, list(tensors_in(outputs))
+        is_outermost, accumulates = compat.current_node() is None, kw.get("accumulate_grad")
+        if is_outermost:
+            journal.losses += losses
+            self.accumulated += losses if accumulates else []
+            if accumulates and self.stops_at_backward:
+                raise ReachedBackward
+        with compat.without_function_modes():
+            nodes = graph_nodes(losses)
+            for leaf in leaves_among(nodes) if accumulates else ():
+                journal.save_tensor(leaf)
+        self.spent.update(nodes if accumulates else ())
+        # Part of the graph may be the caller's, who still needs it.
+        keeps = keeps or any(saved.node in nodes for saved in journal.tensors.values())
+        # A function mode is off inside the call that it handles, and custom rules run in there.
+        with self._calls or nullcontext():
+            return engine(outputs, seeds, keeps, *args, **kw)
+
+    def has_spent(self, results: Sequence[Tensor]) -> bool:
+        """Whether fn has called backward itself, and left nothing in `results` to differentiate."""
+        nodes = graph_nodes(results).keys() - {n for n in self.spent if hasattr(n, "variable")}
+        return bool(self.accumulated) and not (nodes and self.spent.isdisjoint(nodes))
+
+
+def graph_nodes(outputs: Sequence[Tensor], stop_at: Sequence[Any] = ()) -> dict[Any, None]:
+    """The autograd nodes behind some tensors, in order."""
+    found: dict[Any, None] = {}
+    stack = [torch.autograd.graph.get_gradient_edge(x).node for x in outputs if x.requires_grad]
+    while stack:
+        if (node := stack.pop()) is not None and node not in found and node not in stop_at:
+            found[node] = None
+            stack += [parent for parent, _ in node.next_functions]
+    return found
+
+
+def leaves_among(nodes: dict[Any, None]) -> list[Tensor]:
+    return [node.variable for node in nodes if hasattr(node, "variable")]

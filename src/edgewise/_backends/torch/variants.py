@@ -1,0 +1,84 @@
+"""Compiles a PyTorch call with any choice of its prints."""
+
+import io
+from collections.abc import Callable, Collection, Iterator
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import replace
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from edgewise._backends.torch import arrays, compat, prints
+from edgewise._backends.torch.journal import TorchJournal
+from edgewise._core.location import Location
+from edgewise._core.outputs import Outputs, collect
+from edgewise._core.report import Unchecked
+
+
+class TorchVariants:
+    def __init__(self, journal: TorchJournal) -> None:
+        self.journal = journal
+        with journal.undoing(), compat.uncompiled():
+            run = partial(_outputs, journal, journal.call.fn)
+            self._eager, self.statements, self.files = prints.find_prints(run)
+        self._lines = [statement.lines[0] for statement in self.statements]
+        reason = "it can be removed only where it is called as `print`, in source that can be read"
+        self.unchecked = [
+            Unchecked(f"the print at {line}", reason)
+            for line in self._lines
+            if not prints.can_edit(line)
+        ]
+
+    def compile(self, kept: Collection[int]) -> "_Compiled":
+        removed = [line for i, line in enumerate(self._lines) if i not in kept]
+        return _Compiled(self, dict.fromkeys(removed, "remove"))
+
+    def run_afresh(self) -> Outputs:
+        return self.compile(()).run()
+
+    def run_eagerly(self) -> Outputs:
+        return self._eager  # type: ignore[no-any-return]
+
+    def experiments(self, printed: Outputs) -> Iterator[tuple[str, Outputs, Outputs]]:
+        yield "graph break", printed, _Compiled(self, dict.fromkeys(self._lines, "empty")).run()
+
+
+class _Compiled:
+    def __init__(self, variants: TorchVariants, edits: dict[Location, prints.Edit]) -> None:
+        self.variants, self.edits = variants, edits
+        self.modules: list[str] = []
+
+    def run(self) -> Outputs:
+        journal = self.variants.journal
+        # Compiled code is run as it is, with the options and the boundaries that the user chose.
+        fn = journal.call.fn if journal.is_compiled else torch.compile(_new_caller(journal.call.fn))
+        was_compiled = journal.is_compiled
+        self.modules.clear()
+        with (
+            compat.compiling_without_limit(self.modules.append),
+            journal.undoing(),
+            prints.edited(self.variants.files, self.edits),
+        ):
+            outputs = _outputs(journal, fn)
+        journal.is_compiled = was_compiled
+        return outputs
+
+    def code(self) -> str:
+        return "\n\n".join(self.modules)
+
+
+def _new_caller(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """With code of its own, so that what is compiled for it is cached nowhere else."""
+
+    def caller(*args: Any, **kwargs: Any) -> Any:
+        return fn(*args, **kwargs)
+
+    return FunctionType(caller.__code__.replace(), caller.__globals__, closure=caller.__closure__)
+
+
+def _outputs(journal: TorchJournal, fn: Callable[..., Any]) -> Outputs:
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        returned = journal.execute(partial(journal.invoke, replace(journal.call, fn=fn)))
+    return collect(journal, returned).on_host(arrays)

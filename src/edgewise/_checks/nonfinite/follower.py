@@ -1,0 +1,170 @@
+"""The observer that keeps a label on each NaN and infinity, in either framework."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from edgewise._checks.nonfinite.tracker import (
+    BORN_HERE,
+    Array,
+    Labels,
+    Mask,
+    Step,
+    Tracker,
+    is_same_array,
+    real,
+)
+from edgewise._core.backend import Backend
+from edgewise._core.journal import Journal
+from edgewise._core.ops import Op
+
+# What stands for a bad element when an operation is run again. Most functions are defined there.
+_HARMLESS = 0.5
+
+
+class Follower:
+    asks_for_sites = True
+
+    def __init__(self, backend: Backend, journal: Journal) -> None:
+        self.tracker = Tracker()
+        self._arrays, self._tags, self._journal = backend.arrays, backend.Tags(), journal
+        # The labels of the last bad values that were compared, read out or refused.
+        self.tested: Array = np.zeros(0, np.int32)
+        # Values leave for Python and NumPy with no label, and are known again by these.
+        self._read_out: Labels | None = None
+        self._last_scalar: Labels | None = None
+        self._last_array: tuple[Array, Labels] | None = None
+
+    def __call__(self, op: Op) -> Any:
+        arrays = self._arrays
+        if op.is_view:
+            self._labels_of(op.operands[0], op)
+            return op.run()
+        # An integer operand is never to blame, but is worth showing, as a count of zero is.
+        shown = [
+            i
+            for i, x in enumerate(op.operands)
+            if arrays.is_floating(x) or (op.is_pointwise and arrays.is_whole(x))
+        ]
+        labels = [self._labels_of(op.operands[i], op) for i in shown]
+        before = op.preserved()
+        try:
+            result = op.run()
+        except Exception:
+            self._note_test([before[i] for i in shown], labels)
+            raise
+        everything = op.outputs(result)
+        outputs = [x for x in everything if arrays.is_floating(x) and arrays.is_array(x)]
+        if len(outputs) < len(everything):
+            self._note_test([before[i] for i in shown], labels)
+            if not outputs and not arrays.is_finite(everything[0]) and labels[0] is not None:
+                self._read_out = int(np.min(labels[0]))
+        is_finite = [op.is_uninitialized or arrays.is_finite(x) for x in outputs]
+        found: Sequence[Labels | None] = [None] * len(outputs)
+        if not all(is_finite):
+            with np.errstate(all="ignore"):
+                found = self._follow(op, before, shown, labels, outputs, is_finite)
+        for output, own in zip(outputs, found, strict=True):
+            self._tags.set(output, own)
+        return result
+
+    def _follow(
+        self,
+        op: Op,
+        before: list[Any],
+        shown: list[int],
+        labels: list[Labels | None],
+        outputs: list[Any],
+        is_finite: list[bool],
+    ) -> Sequence[Labels | None]:
+        arrays = self._arrays
+        if op.is_move:
+            dense = [
+                np.broadcast_to(
+                    np.asarray(BORN_HERE if own is None else own, np.int32), np.shape(x)
+                )
+                for x, own in zip(before, labels, strict=True)
+            ]
+            return [np.asarray(moved) for moved in op.rerun(dense)]
+
+        def rerun(masks: dict[int, Mask]) -> list[Array]:
+            operands = list(before)
+            for position, mask in masks.items():
+                operands[shown[position]] = arrays.filled(before[shown[position]], mask, _HARMLESS)
+            return [arrays.host(x) for x in op.rerun(operands) if arrays.is_floating(x)]
+
+        values = [None if ok else arrays.host(x) for x, ok in zip(outputs, is_finite, strict=True)]
+        step = Step(
+            *(op.site, op.is_backward, op.is_pointwise),
+            *([partial(arrays.host, before[i]) for i in shown], labels),
+            *(values, list(map(arrays.dtype_of, outputs))),
+            rerun if op.is_repeatable else None,
+        )
+        found = self.tracker.follow(step)
+        for value, own in zip(values, found, strict=True):
+            if value is not None and own is not None:
+                self._last_array = value, own
+                self._last_scalar = self._last_scalar if value.ndim else own
+        return found
+
+    def _note_test(self, operands: list[Any], labels: list[Labels | None]) -> None:
+        found = []
+        for operand, own in zip(operands, labels, strict=True):
+            if own is not None and (bad := ~np.isfinite(self._arrays.host(operand))).any():
+                found.append([own] if isinstance(own, int) else np.unique(own[bad]))
+        # A mask is tested all the time, and is never the reason.
+        if found and (faults := real(np.concatenate(found))).size:
+            self.tested = faults
+
+    def labels_of_output(self, item: Any) -> Labels:
+        labels: Labels | None
+        if self._arrays.is_array(item):
+            labels = self._labels_of(item, None)
+        elif self._last_array and is_same_array(np.asarray(item), self._last_array[0]):
+            labels = self._last_array[1]
+        else:
+            labels = None if np.ndim(item) else self._read_out or self._last_scalar
+        return BORN_HERE if labels is None else labels
+
+    def _labels_of(self, value: Any, op: Op | None) -> Labels | None:
+        if not self._arrays.is_floating(value):
+            return None
+        first = partial(self._of_constant, op=op)
+        return self._tags.get(value, first) if self._arrays.is_array(value) else first(value)
+
+    def _of_constant(self, item: Any, op: Op | None) -> Labels | None:
+        """For a value that no operation was seen to make."""
+        arrays = self._arrays
+        if arrays.is_finite(item):
+            return None
+        values, dtype = arrays.host(item), arrays.dtype_of(item)
+        if place := self._place_of(values):
+            return self.tracker.given(values, dtype, place)
+        if op is not None and (op.is_literal or not values.ndim):
+            if self._read_out is not None and not op.is_literal:
+                return self._read_out
+            return self.tracker.written(values, dtype, op.site(), op.is_backward)
+        # As after a round trip through NumPy.
+        if self._last_array and is_same_array(values, self._last_array[0]):
+            return self._last_array[1]
+        return self.tracker.given(values, dtype, (None, "a constant"))
+
+    def _place_of(self, values: Array) -> tuple[int | None, str] | None:
+        """An input is known by its values, since a framework may copy it on the way in."""
+        arrays, journal = self._arrays, self._journal
+        for argnum, argument in enumerate(journal.call.args):
+            if isinstance(argument, float) and is_same_array(np.asarray(argument), values):
+                return argnum, ""
+        bad = [
+            item
+            for item in (saved.item for saved in journal.saved.values())
+            if arrays.is_array(item) or isinstance(item, np.ndarray | np.generic)
+            if arrays.is_floating(item) and not arrays.is_finite(item)
+        ]
+        found = [x for x in bad if is_same_array(arrays.host(x), values)]
+        places = sorted(filter(None, map(journal.place_of, found)), key=lambda place: place.rank)
+        if places:
+            return places[0].argnum, places[0].path
+        return (None, "a captured tensor") if found else None

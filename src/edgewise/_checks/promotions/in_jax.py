@@ -1,0 +1,287 @@
+"""Tells which of a JAX program's conversions nobody asked for.
+
+A conversion counts if it converts an operand of one call into JAX, because of another operand of
+that call, and the new dtype comes out of the call. That leaves out casts, which have no other
+operand, and accumulators, whose dtype stays inside.
+"""
+
+import ast
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from edgewise._backends.jax.arrays import is_array
+from edgewise._backends.jax.interpreter import Interpreter
+from edgewise._backends.jax.jaxprs import FOREIGN, AnyJaxpr, inner_jaxprs, opened
+from edgewise._backends.jax.journal import JaxJournal
+from edgewise._backends.jax.ops import Op
+from edgewise._checks.promotions.conversion import Conversion, Operand, observe
+from edgewise._core.dtypes import PRECISIONS
+from edgewise._core.location import Frame, is_in_package, live_frames
+from edgewise._core.report import Unchecked
+
+_SAME_DATA = {
+    *("broadcast_in_dim", "convert_element_type", "copy", "expand_dims", "reshape", "squeeze"),
+    *("pbroadcast", "pvary", "reshard", "stage", "transpose"),
+}
+_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+# Only their first operand is data.
+_INDEXING = {"gather", "dynamic_slice"}
+_FLOATING_ONLY = {
+    *("acos", "asin", "atan", "atan2", "cos", "cosh", "div", "erf", "exp", "exp2", "expm1", "log"),
+    *("log1p", "logistic", "rsqrt", "sin", "sinh", "sqrt", "tan", "tanh"),
+}
+# A trace does not show which layer it is in, nor the dtype that the layer was given.
+_UNKNOWN_LAYER = "?"
+
+
+@dataclass(eq=False)
+class _Value:
+    aval: Any
+    # The call into JAX that made it. None for an input or a constant.
+    call: "_LibraryCall | None" = None
+    # The value that it is a reshaped or converted copy of, within that call.
+    original: "_Value | None" = None
+    is_literal: bool = False
+    # It holds only what Python numbers put there, as the result of where(mask, 0.0, -inf) does.
+    is_picked: bool = False
+
+    @property
+    def dtype(self) -> str:
+        return str(getattr(self.aval, "dtype", "bool"))
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        return getattr(self.aval, "shape", None)
+
+    @property
+    def is_python_number(self) -> bool:
+        return bool(getattr(self.aval, "weak_type", False)) and (
+            not self.aval.shape or self.is_picked
+        )
+
+
+@dataclass(eq=False)
+class _LibraryCall:
+    key: object
+    candidates: list[Conversion] = field(default_factory=list)
+    # The dtypes of the results that the rest of the program reads, and of the latest ones.
+    escaped: set[str] = field(default_factory=set)
+    latest: set[str] = field(default_factory=set)
+
+    def conversions(self) -> Iterator[Conversion]:
+        visible = self.escaped | self.latest
+        for found in self.candidates:
+            is_comparison = found.site.op in _COMPARISONS and visible == {"bool"}
+            if found.after in visible or is_comparison:
+                yield found
+                return
+
+
+class _Conversions(Interpreter):
+    """Reads a jaxpr, with a `_Value` for each array. `on_arrays` observes a run instead."""
+
+    def __init__(self) -> None:
+        super().__init__(self._on_types)
+        self.calls: list[_LibraryCall] = []
+        self.unchecked: list[Unchecked] = []
+        self._of_array: dict[int, _Value] = {}
+
+    @property
+    def found(self) -> list[Conversion]:
+        return [conversion for call in self.calls for conversion in call.conversions()]
+
+    def constant(self, value: Any, aval: Any, is_literal: bool) -> _Value:
+        return _Value(aval, is_literal=is_literal)
+
+    def read(self, jaxpr: AnyJaxpr, parent: Op | None = None) -> None:
+        self.escape(self.run(jaxpr, [_Value(v.aval) for v in opened(jaxpr)[0].invars], parent))
+
+    def _on_types(self, op: Op) -> list[_Value]:
+        return self._on(op, op.operands, [variable.aval for variable in op.equation.outvars])
+
+    def on_arrays(self, op: Op) -> list[Any]:
+        results = op.run()
+        if not op.is_move:
+            operands = [self._of_array.get(id(x)) or _Value(jax.typeof(x)) for x in op.operands]
+            values = self._on(op, operands, list(map(jax.typeof, results)))
+            for result, value in zip(results, values, strict=True):
+                if is_array(result) and not any(result is operand for operand in op.operands):
+                    self._of_array[id(result)] = value
+                    weakref.finalize(result, self._of_array.pop, id(result), None)
+        return results
+
+    def _on(self, op: Op, operands: list[_Value], types: list[Any]) -> list[_Value]:
+        results = self._record(op, operands, types)
+        if op.name in FOREIGN and not inner_jaxprs(op.params) and not _only_raises(op):
+            reason = "it runs outside of JAX, so its conversions cannot be seen"
+            self.unchecked.append(Unchecked(f"`{op.name}` at {op.site().lines[0]}", reason))
+        for body in inner_jaxprs(op.params):
+            self.read(body, op)
+        return results
+
+    def escape(self, values: Sequence[_Value]) -> None:
+        for value in values:
+            if value.call:
+                value.call.escaped.add(value.dtype)
+
+    def _record(self, op: Op, operands: list[_Value], avals: list[Any]) -> list[_Value]:
+        # The casts of a built-in derivative only mirror those of the forward pass.
+        if op.is_backward and not op.is_in_backward_rule:
+            return [_Value(aval) for aval in avals]
+        norm = _outside_flax_norm(op)
+        if not self.calls or self.calls[-1].key != (norm or op.users_frames):
+            self.calls.append(_LibraryCall(norm or op.users_frames))
+        call = self.calls[-1]
+        self.escape([value for value in operands if value.call is not call])
+        results = [_Value(aval, call) for aval in avals]
+        call.latest = {result.dtype for result in results}
+        originals = [v.original if v.call is call and v.original else v for v in operands]
+        if op.name in _SAME_DATA:
+            results[0].original = originals[0]
+            results[0].is_picked = originals[0].is_python_number and originals[0].is_picked
+            self._check_layer(op, call, operands[0], results[0])
+        elif results and not norm:
+            results[0].is_picked = op.name == "select_n" and all(
+                value.is_python_number for value in originals[1:]
+            )
+            call.candidates += _candidates(op, call, operands, originals, results[0])
+        return results
+
+    def _check_layer(self, op: Op, call: _LibraryCall, operand: _Value, result: _Value) -> None:
+        """Flax promotes with explicit casts, on behalf of a layer that was given no dtype."""
+        promotes = any(
+            f.code.co_name == "promote_dtype" for f in op.users_frames[:2] if _in_flax(f)
+        )
+        if not (promotes or _outside_flax_norm(op)) or not _is_widened(operand, result.dtype):
+            return
+        name = _UNKNOWN_LAYER
+        if not op.equation:
+            layers = (frame.f_locals.get("self") for frame in live_frames())
+            layer = next((item for item in layers if hasattr(item, "param_dtype")), None)
+            if layer is None or layer.dtype is not None:
+                return
+            name = type(layer).__name__
+        call.candidates.append(Conversion(op.site(name), "layer", _operand(operand), result.dtype))
+
+
+def _only_raises(op: Op) -> bool:
+    """Equinox's ``error_if``, which diffrax and lineax use, is a callback that computes nothing."""
+    filename = op.site().lines[0].filename
+    return is_in_package(filename, "equinox") and filename.endswith("_errors.py")
+
+
+def _in_flax(frame: Frame) -> bool:
+    return is_in_package(frame.code.co_filename, "flax")
+
+
+def _outside_flax_norm(op: Op) -> tuple[Frame, ...]:
+    """The callers of the normalization layer that `op` is in, which accumulates as a mean does."""
+    frames = op.users_frames
+    inside = [
+        i
+        for i, f in enumerate(frames)
+        if _in_flax(f) and f.code.co_filename.endswith("normalization.py")
+    ]
+    return frames[inside[-1] + 1 :] or frames[-1:] if inside else ()
+
+
+def _candidates(
+    op: Op, call: _LibraryCall, operands: list[_Value], originals: list[_Value], result: _Value
+) -> Iterator[Conversion]:
+    positions = _data_positions(op, len(operands))
+    # These two take mixed dtypes as they are.
+    is_product = op.name in ("dot_general", "conv_general_dilated")
+    given = {i: originals[i] for i in positions if originals[i].call is not call}
+    for i, value in given.items():
+        after = result.dtype if is_product else operands[i].dtype
+        if value.dtype in (after, "bool") or value.is_python_number or value.is_literal:
+            continue
+        if _names_a_dtype(op):
+            return
+        others = {
+            j: other for j, other in given.items() if other.dtype not in (value.dtype, "bool")
+        }
+        # An operand that has the new dtype explains it best, then any other that has its own.
+        j = min(
+            others,
+            key=lambda j: (others[j].is_python_number, others[j].dtype != after),
+            default=None,
+        )
+        site, converted = op.site(), _operand(value, i)
+        cause = None if j is None else _operand(others[j], j)
+        is_from_integer = "int" in value.dtype and "int" not in after
+        if cause and op.name.startswith("scatter") and i == 0 and _is_widened(value, after):
+            yield Conversion(
+                site, "store", cause._replace(position=None), value.dtype, _operand(value)
+            )
+        elif cause and value.aval.weak_type and not is_from_integer:
+            if not _is_widened(value, after) and "int" not in after:
+                yield Conversion(site, "weak", converted, after, cause)
+        elif (
+            is_from_integer
+            and op.name in _FLOATING_ONLY
+            and (j is None or others[j].is_python_number or others[j].is_literal)
+        ):
+            yield Conversion(site, "integer", converted, after)
+        elif cause and (is_from_integer or _is_widened(value, after)):
+            yield Conversion(site, "mixed", converted, after, cause)
+
+
+def _names_a_dtype(op: Op) -> bool:
+    """A jaxpr does not show it for a call that joins arrays, so this reads the source."""
+    if op.name not in ("concatenate", "stack") or not op.users_frames:
+        return False
+    match op.users_frames[0].syntax:
+        case ast.Expr(ast.Call(function, args, keywords)):
+            is_positional = len(args) > 1 and ast.unparse(function).endswith("array")
+            return is_positional or any(keyword.arg == "dtype" for keyword in keywords)
+    return False
+
+
+def _data_positions(op: Op, count: int) -> Sequence[int]:
+    if op.name in _INDEXING or (inner_jaxprs(op.params) and not op.name.startswith("scatter")):
+        return []
+    if op.name.startswith("scatter"):
+        return [0, 2]
+    return [0, 1] if op.name == "dynamic_update_slice" else range(count)
+
+
+def _is_widened(value: _Value, after: str) -> bool:
+    if ("float" not in value.dtype and "int" not in value.dtype) or "key" in value.dtype + after:
+        return False
+    return jax.numpy.dtype(after).itemsize > jax.numpy.dtype(value.dtype).itemsize and not (
+        "complex" in after and PRECISIONS.get(value.dtype) is PRECISIONS[after]
+    )
+
+
+def _operand(value: _Value, position: int | None = None) -> Operand:
+    return Operand(value.dtype, tuple(value.aval.shape), position)
+
+
+def conversions(journal: JaxJournal) -> tuple[list[Conversion], list[Unchecked]]:
+    arguments, traced = journal.arguments, _Conversions()
+
+    def function(arrays: dict[int, Any]) -> list[Any]:
+        outputs = arguments.invoke(arrays)[1]().named.values()
+        return [item for item, _, _ in outputs if isinstance(item, jax.Array)]
+
+    try:
+        jaxpr = journal.trace(function, arguments.arrays)
+    except Exception:
+        # It needs concrete values. If the fault is fn's own, the run raises it again.
+        jaxpr = None
+    if jaxpr is not None:
+        traced.read(jaxpr)
+        if all(conversion.site.op != _UNKNOWN_LAYER for conversion in traced.found):
+            return traced.found, list(dict.fromkeys(traced.unchecked))
+    run = _Conversions()
+    with jax.disable_jit():
+        unchecked = observe(journal, run.on_arrays)
+    # The trace also has the branches that were not taken.
+    seen = {conversion.site.lines[0] for conversion in run.found}
+    untaken = [c for c in traced.found if c.site.lines[0] not in seen and c.reason != "layer"]
+    return run.found + untaken, list(dict.fromkeys([*traced.unchecked, *run.unchecked, *unchecked]))

@@ -1,0 +1,36 @@
+"""The floating-point dtypes of both frameworks, by name, and how exact each is."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class Precision(NamedTuple):
+    name: str
+    eps: float
+    smallest: float  # above zero
+
+
+FLOAT64 = Precision("float64", 2.0**-52, 2.0**-1074)
+FLOAT32 = Precision("float32", 2.0**-23, 2.0**-149)
+FLOAT16 = Precision("float16", 2.0**-10, 2.0**-24)
+BFLOAT16 = Precision("bfloat16", 2.0**-7, 2.0**-133)
+PRECISIONS = {p.name: p for p in (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)} | {
+    "complex128": FLOAT64,
+    "complex64": FLOAT32,
+    "complex32": FLOAT16,
+}
+
+
+def narrowest(dtypes: Iterable[str]) -> Precision:
+    found = [PRECISIONS[name] for name in dtypes if name in PRECISIONS]
+    return max(found, key=lambda precision: precision.eps, default=FLOAT64)
+
+
+def wider(dtype: str, at_least: Precision | None) -> str:
+    """The dtype that holds a value in a run that is at least that exact."""
+    own = PRECISIONS.get(dtype)
+    if own is None or at_least is None or own.eps <= at_least.eps:
+        return dtype
+    if dtype.startswith("complex"):
+        return "complex128" if at_least is FLOAT64 else "complex64"
+    return at_least.name

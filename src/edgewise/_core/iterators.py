@@ -1,0 +1,44 @@
+"""Gives every run the same items from an iterator, which cannot be rewound."""
+
+from collections.abc import Callable
+from typing import Any
+
+# An item, and what puts the random generators where drawing it left them.
+Drawn = tuple[Any, Callable[[], None]]
+
+END = object()
+
+
+class Replay:
+    """Stands in for an iterator. Each item is drawn from the real one only once."""
+
+    def __init__(self, source: Any, draw: Callable[[Any], Drawn]) -> None:
+        self._source, self._draw = source, draw
+        self._drawn: list[Drawn] = []
+        self._position = 0
+
+    def _rewound(self) -> "Replay":
+        self._position = 0
+        return self
+
+    def __iter__(self) -> "Replay":
+        return self
+
+    def __next__(self) -> Any:
+        if self._position == len(self._drawn):
+            self._drawn.append(self._draw(self._source))
+        item, restore_generators = self._drawn[self._position]
+        self._position += 1
+        restore_generators()
+        if item is END:
+            raise StopIteration
+        return item
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._source, name)
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __bool__(self) -> bool:
+        return bool(self._source)

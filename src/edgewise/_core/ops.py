@@ -1,0 +1,81 @@
+"""The op stream: a backend's interpreter hands each operation of a run to an observer.
+
+An observer is a function of one `Op`. It calls `Op.run`, perhaps on other operands, and returns the
+result or something in its place. Following NaNs, spotting promotions and widening are observers.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgewise._core.location import Site
+
+# One integer for a whole array, or one for each of its elements.
+Tag = int | NDArray[np.int32]
+
+
+class Op(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def operands(self) -> Sequence[Any]:
+        """Arrays and Python values, flat."""
+
+    @property
+    def written(self) -> Sequence[Any]:
+        """The operands that it changes."""
+
+    @property
+    def is_backward(self) -> bool: ...
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Each element of a result depends on that same element of every operand."""
+
+    @property
+    def is_move(self) -> bool:
+        """It only rearranges its floating-point operands, so `rerun` can rearrange their tags."""
+
+    @property
+    def is_view(self) -> bool:
+        """Its results are memory of its first operand."""
+
+    @property
+    def is_literal(self) -> bool:
+        """It brings in an array that the program spells out."""
+
+    @property
+    def is_uninitialized(self) -> bool:
+        """Its results hold whatever was in their memory."""
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether `rerun` is safe and means something, on made-up operands."""
+
+    def site(self) -> Site: ...
+
+    def run(self) -> Any: ...
+
+    def outputs(self, result: Any) -> list[Any]:
+        """The arrays and numbers in a result, and the operands that were written."""
+
+    def preserved(self) -> list[Any]:
+        """The operands, with a copy for each that `run` will change."""
+
+    def rerun(self, operands: Sequence[Any]) -> list[Any]:
+        """The outputs for other operands, which it leaves as they are."""
+
+
+Observer = Callable[[Any], Any]
+
+
+class Tags(Protocol):
+    """Keeps a `Tag` with an array for as long as that lives. Views of it share the tag."""
+
+    def get(self, array: Any, first: Callable[[Any], Tag | None]) -> Tag | None:
+        """`first` gives the tag of memory that has not been seen before."""
+
+    def set(self, array: Any, tag: Tag | None) -> None: ...

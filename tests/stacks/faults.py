@@ -1,0 +1,72 @@
+"""Faults to plant in a model. Each maps an activation of either framework to one like it."""
+
+import jax
+import jax.numpy as jnp
+import torch
+
+
+def _namespace(x):
+    return torch if isinstance(x, torch.Tensor) else jnp
+
+
+def no_fault(x):
+    return x
+
+
+def nan_in_forward(x):
+    return x + _namespace(x).log(-1 - x * x)  # <- here
+
+
+def nan_in_backward(x):
+    return x + _namespace(x).sqrt(x - x)  # <- here
+
+
+NANS = {"forward": nan_in_forward, "backward": nan_in_backward}
+
+
+class _Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad
+
+
+@jax.custom_vjp
+def _doubled(x):
+    return x
+
+
+_doubled.defvjp(lambda x: (x, None), lambda _, grad: (2 * grad,))
+
+
+def wrong_gradient(x):
+    return _Doubled.apply(x) if isinstance(x, torch.Tensor) else _doubled(x)
+
+
+def widening(x):
+    # Autocast excuses float32, and JAX has no float64 by default.
+    if isinstance(x, torch.Tensor):
+        narrow, table = x, torch.ones(1, dtype=torch.float64)
+    else:
+        narrow, table = x.astype(jnp.bfloat16), jnp.ones(1, jnp.float32)
+    wide = narrow * table  # <- here
+    return wide.to(x.dtype) if isinstance(x, torch.Tensor) else wide
+
+
+def silent_ratio(x):
+    return x / jnp.sqrt(1 + jnp.abs(x))
+
+
+def printed_ratio(x):
+    """XLA turns a division by a root into `rsqrt`, unless something else reads the root."""
+    root = jnp.sqrt(1 + jnp.abs(x))
+    jax.debug.print("{}", root)  # <- here
+    return x / root
+
+
+def plant(fault, module):
+    """Apply `fault` to the output of a PyTorch module, and return the hook's handle."""
+    return module.register_forward_hook(lambda module, inputs, output: fault(output))

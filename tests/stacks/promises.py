@@ -1,0 +1,197 @@
+"""What the diagnostics owe to every stack: no false alarm, the planted fault, and no harm."""
+
+import re
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+from edgewise import check_grad, find_nonfinite, find_perturbation, find_promotions
+from tests.cases.casebook import marked_lines
+from tests.stacks import faults
+from tests.stacks.states import assert_same_bits, bits, differences, has_nan, left_as_it_was
+
+check = partial(check_grad, raise_exception=False)
+
+
+def place(finding):
+    return (finding.filename, finding.lineno)
+
+
+def assert_ok(report):
+    assert report.ok, str(report)
+
+
+def assert_right(report):
+    assert report.ok, str(report)
+    assert report.checked, str(report)
+
+
+def assert_born_in(report, fault, phase="forward"):
+    assert report.origin is not None, str(report)
+    assert [place(report.origin)] == marked_lines(fault), str(report)
+    assert phase in (None, report.origin.phase), str(report)
+    assert not report.only_when_compiled, str(report)
+    assert not report.ok
+
+
+def assert_wrong_in(report, upstream):
+    """The rule is named, and of the model only the weights whose path matches `upstream`."""
+    assert report.verdict == "wrong", str(report)
+    assert faults.__file__ in [rule.filename for rule in report.rules], str(report)
+    paths = [m.path for m in report.mismatches if m.argnum in (0, None)]
+    assert paths, str(report)
+    assert all(re.search(upstream, path) for path in paths), str(report)
+
+
+def assert_promotes_only_in(report, packages):
+    """Libraries do turn step counts and positions into floats, and that is a true finding."""
+    assert not report.unchecked, str(report)
+    assert all(set(packages) & set(Path(p.filename).parts) for p in report.promotions), str(report)
+    assert report.ok == (not report.promotions)
+
+
+def assert_widened(report):
+    """Returns the finding on the planted line."""
+    found = [p for p in report.promotions if [place(p)] == marked_lines(faults.widening)]
+    assert len(found) == 1, str(report)
+    assert (found[0].before, found[0].after) in [
+        ("bfloat16", "float32"),
+        ("bfloat16", "float64"),
+        ("float32", "float64"),
+    ]
+    return found[0]
+
+
+def report_on(error):
+    """The report that `find_nonfinite` attached to an exception of `fn`."""
+    assert str(error.report) in "\n".join(error.__notes__)
+    return error.report
+
+
+class Run:
+    """A training run. A subclass is built from the fault to plant, and has three methods.
+
+    `step()` and `forward()` each give a function and its arguments: a whole training step, and a
+    forward pass whose first argument is the model. `state()` gives all that training changes.
+    """
+
+    # A pattern for the path of each weight that comes before the fault.
+    upstream = "first"
+    promoting_packages = ()
+    # Whether `find_nonfinite` may take the gradient of the forward pass itself.
+    takes_grad = True
+
+    def train(self):
+        fn, *args = self.step()
+        return fn(*args)
+
+    def diagnose(self, diagnostic, call, **options):
+        with left_as_it_was(self.state):
+            return diagnostic(*call, **options)
+
+
+def _start(build, fault):
+    torch.manual_seed(0)
+    return build(fault)
+
+
+def _train_around(build, pause):
+    run = _start(build, faults.no_fault)
+    run.train()
+    pause(run)
+    halfway = bits(run.state())
+    results = [run.train() for _ in range(3)]
+    assert differences(halfway, bits(run.state())), "training changes nothing"
+    assert not has_nan(run.state())
+    return bits([results, run.state()])
+
+
+def _assert_ends_as_its_twin(build, pause):
+    assert_same_bits(_train_around(build, lambda run: None), _train_around(build, pause))
+
+
+def a_sound_step_is_ok_and_trains_on_as_its_twin(build):
+    def pause(run):
+        assert_ok(run.diagnose(find_nonfinite, run.step()))
+        if run.takes_grad:
+            assert_ok(run.diagnose(find_nonfinite, run.forward(), grad=True))
+        assert_promotes_only_in(run.diagnose(find_promotions, run.step()), run.promoting_packages)
+
+    _assert_ends_as_its_twin(build, pause)
+
+
+def a_sound_gradient_is_right_and_trains_on_as_its_twin(build):
+    _assert_ends_as_its_twin(build, lambda run: assert_right(run.diagnose(check, run.forward())))
+
+
+def _assert_traced(build, fault, phase):
+    plain = _start(build, fault)
+    plain.train()
+    assert has_nan(plain.state()), "the fault makes no NaN"
+
+    run = _start(build, fault)
+    assert_born_in(run.diagnose(find_nonfinite, run.step()), fault, phase)
+    return run
+
+
+def a_nan_in_the_forward_pass_is_traced_to_its_line(build):
+    # In a whole step it also comes by way of the gradient, so either phase is true.
+    run = _assert_traced(build, faults.nan_in_forward, phase=None)
+    if run.takes_grad:
+        report = run.diagnose(find_nonfinite, run.forward())
+        assert_born_in(report, faults.nan_in_forward, "forward")
+
+
+def a_nan_in_the_backward_pass_is_traced_to_its_line(build):
+    run = _assert_traced(build, faults.nan_in_backward, "backward")
+    if run.takes_grad:
+        report = run.diagnose(find_nonfinite, run.forward(), grad=True)
+        assert_born_in(report, faults.nan_in_backward, "backward")
+
+
+def a_wrong_rule_is_named_with_the_weights_before_it(build):
+    run = _start(build, faults.wrong_gradient)
+    assert_wrong_in(run.diagnose(check, run.forward()), run.upstream)
+
+
+def a_widening_is_named(build):
+    run = _start(build, faults.widening)
+    assert_widened(run.diagnose(find_promotions, run.step()))
+
+
+def a_step_without_prints_is_unperturbed_and_trains_on_as_its_twin(build):
+    def pause(run):
+        report = run.diagnose(find_perturbation, run.step())
+        assert_ok(report)
+        assert (report.changed, report.statements) == (False, ()), str(report)
+
+    _assert_ends_as_its_twin(build, pause)
+
+
+def a_print_that_changes_the_result_is_named(build):
+    calls = [build(fault).forward() for fault in (faults.silent_ratio, faults.printed_ratio)]
+    assert differences(*(bits(fn(*args)) for fn, *args in calls)), "the print changes nothing"
+
+    run = build(faults.printed_ratio)
+    report = run.diagnose(find_perturbation, run.forward())
+    assert report.changed, str(report)
+    assert {place(c) for c in report.culprits} == {*marked_lines(faults.printed_ratio)}, str(report)
+
+
+STEP_PROMISES = [
+    a_sound_step_is_ok_and_trains_on_as_its_twin,
+    a_nan_in_the_forward_pass_is_traced_to_its_line,
+    a_nan_in_the_backward_pass_is_traced_to_its_line,
+    a_widening_is_named,
+]
+GRADIENT_PROMISES = [
+    a_sound_gradient_is_right_and_trains_on_as_its_twin,
+    a_wrong_rule_is_named_with_the_weights_before_it,
+]
+PROMISES = [*STEP_PROMISES, *GRADIENT_PROMISES]
+JAX_STEP_PROMISES = [*STEP_PROMISES, a_step_without_prints_is_unperturbed_and_trains_on_as_its_twin]
+JAX_PROMISES = [*JAX_STEP_PROMISES, *GRADIENT_PROMISES, a_print_that_changes_the_result_is_named]
+each_promise = pytest.mark.parametrize("assert_promise", PROMISES)
+each_jax_promise = pytest.mark.parametrize("assert_promise", JAX_PROMISES)
