@@ -47,10 +47,15 @@ def require_gpu(session: nox.Session) -> None:
         session.error("--device gpu needs an NVIDIA GPU, and nvidia-smi lists none")
 
 
-def verify_stack(session: nox.Session, frameworks: str) -> None:
-    install(session, frameworks, "dev")
+def verify_stack(session: nox.Session, *groups: str) -> None:
+    install(session, *groups, "dev")
     session.run("python", "-m", "pytest", *PARALLEL)
     session.run("python", "tools/build_site.py", *session.posargs)
+
+
+def try_real_stacks(session: nox.Session, *options: str) -> None:
+    files = sorted(Path("tests/stacks").glob("test_*.py"))
+    session.run("python", "-m", "pytest", *PARALLEL, *files, *options)
 
 
 @nox.session
@@ -63,6 +68,13 @@ def docs(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the tests and doctests. Takes --device and pytest's arguments."""
     run_on_device(session, "dev", "-m", "pytest", *PARALLEL)
+
+
+@nox.session
+def stacks(session: nox.Session) -> None:
+    """Try the diagnostics on transformers, Lightning, Flax, several ranks and more."""
+    install(session, "cpu", "stacks", "transformers-4")
+    try_real_stacks(session, *session.posargs)
 
 
 @nox.session
@@ -79,8 +91,9 @@ def pinned(session: nox.Session) -> None:
 
 @nox.session(python="3.12")
 def newest(session: nox.Session) -> None:
-    """The same on the newest releases of JAX, optax and PyTorch."""
-    verify_stack(session, "newest")
+    """The same on the newest releases of JAX, optax and PyTorch, and then the real stacks."""
+    verify_stack(session, "newest", "stacks")
+    try_real_stacks(session)
 
 
 @nox.session(python="3.12", name="gpu-host")
@@ -131,11 +144,12 @@ def tensorflow(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Run ruff on all code and mypy on the source."""
+    """Run ruff on all code, and mypy and import-linter on the source."""
     install(session, "cpu", "dev")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
+    session.run("lint-imports", "--no-cache")
 
 
 @nox.session(venv_backend="micromamba|mamba|conda")

@@ -11,7 +11,7 @@ permissions: {}
 jobs:
   newest:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 90
     permissions:
       contents: read
     env:

@@ -18,7 +18,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, tests, workflows]
+        session: [lint, tests, stacks, workflows]
     runs-on: ubuntu-latest
     timeout-minutes: 45
     permissions:

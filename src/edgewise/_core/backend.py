@@ -1,7 +1,7 @@
 """What a backend offers to the checks, and how the one for a call is found."""
 
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager
 from importlib import import_module
 from importlib.util import find_spec
@@ -126,7 +126,9 @@ class Subject(Protocol):
     is_on_cpu: bool
     unchecked: list[Unchecked]
     notes: list[str]
-    journal: Journal
+
+    @property
+    def journal(self) -> Journal: ...
 
     @property
     def native(self) -> Program:
@@ -162,7 +164,7 @@ class Compiled(Protocol):
 class Variants(Protocol):
     """One function, compiled with any choice of its debug statements."""
 
-    statements: Sequence[Site]
+    statements: list[Site]
     unchecked: list[Unchecked]
 
     def compile(self, kept: Collection[int]) -> Compiled:

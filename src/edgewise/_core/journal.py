@@ -25,6 +25,7 @@ from edgewise._core.objects import Snapshot
 from edgewise._core.ops import Observer
 from edgewise._core.places import Place, roots, walk
 from edgewise._core.reach import Reach
+from edgewise._core.report import Unchecked
 
 # How to read the state of a random generator, and how to set it.
 Generator = tuple[Callable[[], Any], Callable[[Any], object]]
@@ -32,6 +33,11 @@ Generator = tuple[Callable[[], Any], Callable[[Any], object]]
 
 class WouldCommunicate(RuntimeError):
     """A run that is made `Journal.alone` has come to a collective."""
+
+    @property
+    def unchecked(self) -> tuple[Unchecked]:
+        reason = f"{self}, and ranks need different numbers of runs. Check the part before that"
+        return (Unchecked("fn", reason),)
 
 
 class Journal(Reach):

@@ -106,9 +106,9 @@ def _worked_on(base: type) -> frozenset[str]:
 
 
 def attributes(item: Any) -> dict[str, Any]:
-    kind: type = type(item)
-    if issubclass(kind, type):
+    if issubclass(type(item), type):
         return dict(vars(item))
+    kind: type = type(item)
     own = traits(kind)
     found = dict(object.__getattribute__(item, "__dict__")) if own.has_dict else {}
     for name, slot in own.slots.items():
@@ -171,7 +171,8 @@ class Snapshot:
     __slots__ = ("attributes", "item", "keys", "kind", "values")
 
     def __init__(self, item: Any) -> None:
-        self.item, self.kind, self.attributes = item, type(item), attributes(item)
+        self.kind: type = type(item)
+        self.item, self.attributes = item, attributes(item)
         self.keys, self.values = contents(item)
 
     def parts(self) -> Iterator[tuple[str, Any]]:
@@ -251,9 +252,10 @@ class Snapshot:
         item, is_class = self.item, issubclass(self.kind, type)
         if is_class or self.kind is CellType or name in traits(self.kind).slots:
             base: Any = type if is_class else object
-            base.__delattr__(item, name) if value is _MISSING else base.__setattr__(
-                item, name, value
-            )
+            if value is _MISSING:
+                base.__delattr__(item, name)
+            else:
+                base.__setattr__(item, name, value)
         elif value is _MISSING:
             del object.__getattribute__(item, "__dict__")[name]
         else:

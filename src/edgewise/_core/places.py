@@ -88,7 +88,7 @@ def walk(
                 continue
             seen.add(id(item))
             yield place._replace(rank=next(ranks)), item
-            near = []
+            near: list[tuple[Place, Any]] = []
             for step, part in parts(item):
                 (later if _ASIDE.match(step) else near).append((place.then(step), part))
             stack += reversed(near)

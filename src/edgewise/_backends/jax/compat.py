@@ -42,7 +42,7 @@ def revive(array: Any, copy: Any) -> None:
 
 def evaluating() -> AbstractContextManager[object]:
     """Computes at once, even in the middle of a trace."""
-    return private_core.eval_context()  # type: ignore[no-any-return]
+    return private_core.eval_context()
 
 
 @contextmanager
@@ -94,10 +94,10 @@ def intercepting(
                 results = apply(primitive, args, params)
             return results if primitive.multiple_results else results[0]
 
-        def process_custom_jvp_call(self, _: Any, function: Any, *rest: Any, **__: Any) -> Any:
+        def process_custom_jvp_call(self, *args: Any, **_: Any) -> Any:
             # Before 0.12, EvalTrace calls the function under the plain evaluator.
             with core.set_current_trace(self):
-                return function.call_wrapped(*rest[-1])
+                return args[1].call_wrapped(*args[-1])
 
         process_custom_vjp_call = process_custom_jvp_call
 
@@ -113,7 +113,7 @@ def intercepting(
                 results = run(jax.make_jaxpr(staged)(*args), args)
             return returned[0].update(results) if hasattr(returned[0], "update") else results
 
-    return core.set_current_trace(Interceptor())  # type: ignore[no-any-return]
+    return core.set_current_trace(Interceptor())  # type: ignore[no-untyped-call]
 
 
 def without_donation() -> AbstractContextManager[object]:
@@ -123,7 +123,7 @@ def without_donation() -> AbstractContextManager[object]:
         if donated := params.get("donated_invars"):
             params = {**params, "donated_invars": (False,) * len(donated)}
         results = primitive.bind(*operands, **params)
-        return results if primitive.multiple_results else [results]  # type: ignore[no-any-return]
+        return results if primitive.multiple_results else [results]
 
     return intercepting(apply, lambda jaxpr, args: core.jaxpr_as_fun(jaxpr)(*args))
 

@@ -19,7 +19,7 @@ from edgewise._core.places import Place
 
 
 class JaxJournal(Journal):
-    is_array = staticmethod(arrays.is_array)  # type: ignore[assignment]
+    is_array = staticmethod(arrays.is_array)
 
     def __init__(self, call: Call) -> None:
         # Each array with its copy, those that have none yet, and each Ref with its value.
@@ -129,7 +129,7 @@ def _is_live(item: Any) -> bool:
 
 def _copies(originals: list[Any]) -> list[Any]:
     with compat.evaluating():
-        return jax.device_put(originals, may_alias=False) if originals else []  # type: ignore[no-any-return]
+        return jax.device_put(originals, may_alias=False) if originals else []
 
 
 def _differs(ref: Any, before: Any) -> bool:

@@ -62,7 +62,7 @@ def _widen(op: Op) -> list[Any]:
 def _sharded(op: Op, operands: list[Any]) -> list[Any]:
     params = op.params
     options = {name: params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")}
-    body = jax.shard_map(
+    body: Any = jax.shard_map(
         lambda *blocks: tuple(evaluate_wide(params["jaxpr"], opened(params["jaxpr"])[1], *blocks)),
         axis_names=compat.manual_axes(params),
         **options,

@@ -93,7 +93,7 @@ class Stream(Interpreter):
         return carry
 
     def _cond(self, op: Op) -> list[Any]:
-        index, results = np.asarray(op.operands[0]), []
+        index, results = np.asarray(op.operands[0]), list[Any]()
         # Each device of a shard_map may take a branch of its own.
         for taken in np.unique(index):
             new = self.run(op.params["branches"][int(taken)], op.operands[1:], op)

@@ -163,11 +163,11 @@ def storage_id(tensor: Tensor) -> int:
     """Zero for a tensor that has no memory of its own."""
     has_memory = torch._C._has_storage(tensor) and not tensor.is_meta
     is_plain = has_memory and not tensor._is_zerotensor() and not is_wrapper(type(tensor))
-    return torch._C._storage_id(tensor) if is_plain else 0  # type: ignore[attr-defined,no-any-return]
+    return torch._C._storage_id(tensor) if is_plain else 0  # type: ignore[attr-defined]
 
 
-def id_of(item: torch.UntypedStorage | torch.Generator) -> int:
-    return item._cdata  # type: ignore[union-attr]
+def id_of(storage_or_generator: Any) -> int:
+    return int(storage_or_generator._cdata)
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -183,7 +183,7 @@ def version_of(tensor: Tensor) -> int | None:
 
 
 def set_version(tensor: Tensor, version: int) -> None:
-    torch._C._autograd._unsafe_set_version_counter([tensor], [version])
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
 def hooks_of(tensor: Tensor) -> list[dict[Any, Any] | None]:
@@ -220,7 +220,7 @@ def own_backward() -> Iterator[None]:
 
 
 def last_node_number() -> int:
-    return torch._C._autograd._get_sequence_nr() - 1  # type: ignore[attr-defined,no-any-return]
+    return torch._C._autograd._get_sequence_nr() - 1
 
 
 def number_of(node: Any) -> int:
@@ -249,7 +249,8 @@ def group_of(arguments: Sequence[Any]) -> Any:
         if _is_boxed(argument, "ProcessGroup"):
             return torch.distributed.ProcessGroup.unbox(argument)
     names = [argument for argument in arguments if isinstance(argument, str)]
-    return torch.distributed.distributed_c10d._resolve_process_group(names[-1]) if names else None  # type: ignore[arg-type]
+    c10d: Any = torch.distributed.distributed_c10d
+    return c10d._resolve_process_group(names[-1]) if names else None
 
 
 def wait_for(result: Any) -> None:

@@ -39,7 +39,7 @@ for _function in (Journal.hook, Journal.importing_hook, Replay.__next__, Interru
 
 
 class TorchJournal(Journal):
-    is_array = staticmethod(arrays.is_array)  # type: ignore[assignment]
+    is_array = staticmethod(arrays.is_array)
 
     def __init__(self, call: Call) -> None:
         # By id: those that the call reaches, and those that only this run's ops have shown.
@@ -63,10 +63,9 @@ class TorchJournal(Journal):
         with compat.unobserved():
             for item in found:
                 if arrays.is_array(item):
-                    saved = self.tensors[id(item)] = self._passing.get(id(item)) or SavedTensor(
-                        item
-                    )
-                    self.storages.made.discard(saved.storage or None)  # type: ignore[arg-type]
+                    saved = self._passing.get(id(item)) or SavedTensor(item)
+                    self.tensors[id(item)] = saved
+                    self.storages.made -= {saved.storage} - {0}
                     hooks = [hook for table in saved.hooks for hook in table.values()]
                     further += [saved.grad, *hooks, *compat.inner_tensors(item)]
                 elif type(item) is torch.Generator:
@@ -146,7 +145,7 @@ class TorchJournal(Journal):
             yield
 
     def outside(self) -> AbstractContextManager[object]:
-        return compat.without_dispatch_modes()  # type: ignore[no-any-return]
+        return compat.without_dispatch_modes()
 
     def invoke(self, call: Call | None = None, inputs: dict[int, Tensor] | None = None) -> Any:
         """`inputs` has tensors that fn gets in place of others, by the ids of those."""

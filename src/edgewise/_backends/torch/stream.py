@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from edgewise._backends.torch import compat
@@ -137,7 +138,7 @@ class Stream(compat.DispatchMode):
 def graph_nodes(outputs: Sequence[Tensor], stop_at: Sequence[Any] = ()) -> dict[Any, None]:
     """The autograd nodes behind some tensors, in order."""
     found: dict[Any, None] = {}
-    stack = [torch.autograd.graph.get_gradient_edge(x).node for x in outputs if x.requires_grad]
+    stack: list[Any] = [get_gradient_edge(x).node for x in outputs if x.requires_grad]
     while stack:
         if (node := stack.pop()) is not None and node not in found and node not in stop_at:
             found[node] = None

@@ -77,9 +77,7 @@ def check_grad(
                 report = _with_second_order(report, subject, mode)
             report = replace(report, notes=(*subject.journal.notes, *report.notes))
     except WouldCommunicate as error:
-        reason = f"{error}, and ranks need different numbers of runs. Check the part before that"
-        unchecked = (Unchecked("fn", reason),)
-        report = GradientReport(verdict="undecided", mode=mode, order=1, unchecked=unchecked)
+        report = GradientReport(verdict="undecided", mode=mode, order=1, unchecked=error.unchecked)
     if raise_exception:
         report.raise_if_failed()
     return report

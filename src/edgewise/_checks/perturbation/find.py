@@ -53,8 +53,7 @@ def find_perturbation(
         with journal.alone():
             report = _compare(backend.variants(journal))
     except WouldCommunicate as error:
-        reason = f"{error}, and ranks need different numbers of runs. Check the part before that"
-        report = PerturbationReport(changed=None, unchecked=(Unchecked("fn", reason),))
+        report = PerturbationReport(changed=None, unchecked=error.unchecked)
     return replace(report, notes=journal.notes)
 
 

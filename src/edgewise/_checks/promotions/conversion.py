@@ -1,11 +1,10 @@
 """What the observers of both frameworks report, and how they are run."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from edgewise._core.journal import Journal
 from edgewise._core.location import Site
-from edgewise._core.ops import Observer
 from edgewise._core.report import Unchecked, could_not_follow
 
 # "mixed": it met another dtype. "integer": the operation works in floating point only.
@@ -31,7 +30,7 @@ class Conversion:
     cause: Operand | None = None
 
 
-def observe(journal: Journal, observer: Observer) -> list[Unchecked]:
+def observe(journal: Journal, observer: Any) -> list[Unchecked]:
     """Runs fn for an observer. An error comes through only if fn raises without one too."""
     try:
         with journal.undoing():

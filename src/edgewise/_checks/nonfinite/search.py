@@ -1,0 +1,137 @@
+"""Explains the results of a plain run that were not finite, from a second run that is followed.
+
+The two runs may differ, since the second is not compiled. A result is explained only by the labels
+of those elements that are bad in both.
+"""
+
+from contextlib import suppress
+from copy import copy
+from dataclasses import replace
+
+import numpy as np
+
+from edgewise._checks.nonfinite.follower import Follower
+from edgewise._checks.nonfinite.origins import compiled_origin, first_origin
+from edgewise._checks.nonfinite.report import NonfiniteReport
+from edgewise._checks.nonfinite.tracker import BORN_HERE, Result
+from edgewise._core.backend import Backend
+from edgewise._core.call import Call
+from edgewise._core.loss import Grad
+from edgewise._core.outputs import collect
+from edgewise._core.report import Unchecked, could_not_follow
+
+
+class Search:
+    def __init__(self, backend: Backend, call: Call, grad: Grad) -> None:
+        self.backend, self.journal, self.grad = backend, backend.Journal(call), grad
+
+    def run(self, follower: Follower | None = None) -> tuple[list[Result], list[Unchecked]]:
+        """The outputs that are not finite, and what could not be opened."""
+        journal, arrays = self.journal, self.backend.arrays
+        with journal.undoing():
+            if self.grad:
+                outputs = self.backend.differentiate(journal, self.grad, follower)
+            else:
+                outputs = collect(journal, journal.execute(journal.invoke, follower))
+            bad = [
+                Result(
+                    *(name, np.array(arrays.host(item)), arrays.dtype_of(item)),
+                    follower.labels_of_output(item) if follower else BORN_HERE,
+                    *(role, arrays.is_array(item)),
+                )
+                for name, (item, role, _) in outputs.named.items()
+                if not arrays.is_finite(item)
+            ]
+            if follower:
+                for loss in journal.losses:
+                    follower.tracker.note_loss(follower.labels_of_output(loss))
+        return bad, outputs.unchecked
+
+    def finished(self, report: NonfiniteReport, unchecked: list[Unchecked]) -> NonfiniteReport:
+        notes = (*self.journal.notes, *report.notes)
+        return replace(report, unchecked=(*report.unchecked, *unchecked), notes=notes)
+
+    def without_gradient(self) -> NonfiniteReport | None:
+        """The report on the forward pass alone, if that has an origin."""
+        if self.grad and not self.journal.communicates:
+            forward = copy(self)
+            forward.grad = False
+            with suppress(Exception):
+                plain, unchecked = forward.run()
+                if plain and (report := forward.explain(plain)).origin:
+                    return self.finished(report, unchecked)
+        return None
+
+    def explain(self, plain: list[Result]) -> NonfiniteReport:
+        follower = Follower(self.backend, self.journal)
+        try:
+            followed = {result.name: result for result in self.run(follower)[0]}
+        except Exception as error:
+            # fn has just run, so the finding stands, even if its origin cannot be had.
+            reason = f"it is not finite, and {could_not_follow(error)}"
+            return NonfiniteReport(unchecked=tuple(Unchecked(r.name, reason) for r in plain[:1]))
+        masks, unexplained, unchecked = [], [], []
+        for result in plain:
+            twin = followed.get(result.name)
+            if twin is None or twin.values.shape != result.values.shape:
+                unexplained.append(result)
+                continue
+            # Op by op, other elements may be bad than those that the user sees.
+            is_bad = ~np.isfinite(result.values)
+            labels = np.broadcast_to(twin.labels, is_bad.shape)[is_bad & ~np.isfinite(twin.values)]
+            if origin := first_origin(follower.tracker, labels, result):
+                return NonfiniteReport(origin)
+            # As in `self.best = math.inf`.
+            is_spelled_out = result.role == "state" and not result.is_array
+            if (labels <= 1).any() and not (is_spelled_out and not np.isnan(result.values).any()):
+                reason = (
+                    "it is not finite, and was written where no operation could be seen, as by "
+                    "NumPy or a kernel"
+                )
+                unchecked.append(Unchecked(result.name, reason))
+            elif (result.values != twin.values)[is_bad].any():
+                unexplained.append(result)
+            else:
+                masks.append(result.name)
+        if unexplained:
+            return self._not_repeated(unexplained[0])
+        notes = [f"The infinities in {_listed(masks)} were put there on purpose."] if masks else []
+        return NonfiniteReport(unchecked=tuple(unchecked), notes=tuple(notes))
+
+    def _not_repeated(self, result: Result) -> NonfiniteReport:
+        """The compiler is blamed only if it ran, and if nothing else differs between runs."""
+        journal, again = self.journal, []
+        if journal.is_compiled and not journal.captured_iterators and not journal.communicates:
+            with suppress(Exception):
+                again = [other.values.tobytes() for other in self.run()[0]]
+        if result.values.tobytes() in again:
+            return NonfiniteReport(compiled_origin(journal.call, result), True)
+        reason = (
+            "it was not finite in the first run, but was in the next. fn may read something that "
+            "cannot be put back, such as a captured iterator, a file or the clock"
+        )
+        return NonfiniteReport(unchecked=(Unchecked(result.name, reason),))
+
+    def explain_error(self, error: Exception) -> NonfiniteReport:
+        """Traces the last bad value that fn tested, or that an operation refused."""
+        follower, name = Follower(self.backend, self.journal), type(error).__name__
+        reason = f"it raises {name}, but not when it is run again"
+        try:
+            with self.journal.alone():
+                self.run(follower)
+        except Exception as again:
+            reason = could_not_follow(again)
+            # Compiled code wraps an error that comes out of a callback.
+            if type(again) is type(error) or self.journal.is_compiled:
+                refused = Result(f"the {name} that fn raises", np.zeros(()), "")
+                if origin := first_origin(follower.tracker, follower.tested, refused):
+                    return NonfiniteReport(origin)
+            if type(again) is type(error):
+                reason = f"it raises {name}, and no NaN or infinity was seen to cause that"
+        return NonfiniteReport(unchecked=(Unchecked("fn", reason),))
+
+
+def _listed(names: list[str]) -> str:
+    return (
+        ", ".join(names) if len(names) < 5 else f"{', '.join(names[:3])} and {len(names) - 3} more"
+    )
