@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
-from types import FrameType
+from types import FrameType, MethodType
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
@@ -89,6 +89,24 @@ def profiled(hook: Any, function: Callable[[], Result]) -> Result:
             sys.settrace(debugger)
         # Before Python 3.12, cProfile holds the hook with an object that only it can install.
         getattr(profiler, "enable", lambda: sys.setprofile(profiler))()
+
+
+class Unprofiled:
+    """Spares the hook, within a run, a block in which no code of the user's runs."""
+
+    __slots__ = ("_hook",)
+    # From Python 3.12, taking the hook away and back would re-instrument every function that
+    # runs next. `slice` is a cheap built-in that takes a hook's three arguments.
+    _IDLE: Any = slice if sys.version_info >= (3, 12) else None
+
+    def __enter__(self) -> None:
+        self._hook = sys.getprofile()
+        if isinstance(self._hook, MethodType):
+            sys.setprofile(self._IDLE)
+
+    def __exit__(self, *_: object) -> None:
+        if isinstance(self._hook, MethodType):
+            sys.setprofile(self._hook)
 
 
 @contextmanager

@@ -9,7 +9,6 @@ each backend adds the memory of its own arrays.
 """
 
 import random
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -168,14 +167,15 @@ class Journal(Reach):
         if not by_id:
             return
         # A tuple is rebuilt, so it goes before whatever holds it.
-        snapshots = list(self.saved.values())[::-1]
-        tuples = [snapshot for snapshot in snapshots if issubclass(snapshot.kind, tuple)]
-        for snapshot in (*tuples, *snapshots):
-            self._stored.update(snapshot.substitute(self._substitutes))
+        with guards.Unprofiled():
+            snapshots, replaced = list(self.saved.values())[::-1], self._substitutes.keys()
+            tuples = [snapshot for snapshot in snapshots if issubclass(snapshot.kind, tuple)]
+            for snapshot in (*tuples, *snapshots):
+                if not replaced.isdisjoint(snapshot.held):
+                    self._stored.update(snapshot.substitute(self._substitutes))
 
     def is_replaceable(self, item: Any) -> bool:
-        holders = self.saved.values()
-        return any(item is part for s in holders for part in (*s.values, *s.attributes.values()))
+        return any(id(item) in snapshot.held for snapshot in self.saved.values())
 
     def current(self, item: Any) -> Any:
         return self._substitutes.get(id(item), item)
@@ -190,14 +190,10 @@ class Journal(Reach):
 
     def _draw(self, iterator: Any) -> Drawn:
         """What an iterator does to yield an item is not part of the run. The item is older."""
-        hook = sys.getprofile()
-        sys.setprofile(None)
-        try:
+        with guards.Unprofiled():
             with self.outside(), self.keeping_changes():
                 item = next(iterator, END)
             self.add([("", item)])
-        finally:
-            sys.setprofile(hook)
         return item, partial(self._set_generators, [get() for get, _ in self._generators])
 
     # What a run did
@@ -226,13 +222,9 @@ class Journal(Reach):
         """What the run stored in older objects."""
         stand_ins = set(map(id, self._substitutes.values()))
         for old in self.changed():
-            had = {*map(id, old.values), *map(id, old.attributes.values()), *stand_ins}
             for step, value in Snapshot(old.item).parts():
-                if (
-                    step
-                    and id(value) not in had
-                    and (step[0] != "." or self.is_ours(old, step[1:]))
-                ):
+                is_new = step and id(value) not in old.held and id(value) not in stand_ins
+                if is_new and (step[0] != "." or self.is_ours(old, step[1:])):
                     yield self._place_in(old, step), value
 
     def _place_in(self, holder: Snapshot, step: str) -> Place:

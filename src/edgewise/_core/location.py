@@ -51,6 +51,11 @@ def is_users(filename: str) -> bool:
     return is_installed(filename) or not path.is_relative_to(_standard_library())
 
 
+def is_own(filename: str) -> bool:
+    """Whether it is the user's in the narrow sense, which leaves out installed packages too."""
+    return is_users(filename) and not is_installed(filename)
+
+
 def is_in_package(filename: str, package: str) -> bool:
     return any(map(filename.startswith, _folders_of(package)))
 

@@ -28,7 +28,7 @@ from types import (
 from typing import Any, NamedTuple
 
 from edgewise._core.bytecode import mentions
-from edgewise._core.location import is_installed, is_library
+from edgewise._core.location import is_installed, is_library, is_own
 
 # They hold nothing.
 ATOMS = {str, bytes, int, bool, float, complex, type(None), range, slice, object, CodeType}
@@ -43,7 +43,10 @@ _LEFT_ALONE = {
 }
 _CONTAINERS = (OrderedDict, dict, list, deque, set, tuple, frozenset, bytearray)
 _PLAIN = {OrderedDict, dict, list, set, tuple}
-_WRAPPERS = (partial, property, staticmethod, classmethod, MappingProxyType, type(lru_cache(len)))
+_WRAPPERS = (partial, property, staticmethod, classmethod, MappingProxyType)
+_CACHE = type(lru_cache(len))
+# Their objects describe code, and lead only to more descriptions.
+_DESCRIPTIONS = ("typing", "typing_extensions", "dataclasses", "inspect")
 
 
 def is_left_alone(module_name: object) -> bool:
@@ -86,7 +89,7 @@ def traits(kind: type) -> Traits:
         },
         any("__dict__" in vars(base) for base in bases),
         any("__next__" in vars(base) for base in bases) and "_io" not in modules,
-        any(map(is_left_alone, modules)),
+        any(map(is_left_alone, modules)) or kind.__module__ in _DESCRIPTIONS,
         None
         if kind in public and modules[0].startswith("torch")
         else frozenset().union(*inherited),
@@ -147,6 +150,10 @@ def wrapped(item: Any) -> list[Any]:
         return [vars(item)]
     if kind is partial:
         return [item.func, item.args, item.keywords]
+    if kind is _CACHE:
+        # It may hand out a model of the user's. A package's cache holds no such state.
+        code = getattr(inspect.unwrap(item), "__code__", None)
+        return gc.get_referents(item) if code and is_own(code.co_filename) else []
     return gc.get_referents(item) if issubclass(kind, _WRAPPERS) else []
 
 
@@ -168,12 +175,20 @@ class Namespace:
 class Snapshot:
     """The attributes and the items that one object has now. It copies nothing that they hold."""
 
-    __slots__ = ("attributes", "item", "keys", "kind", "values")
+    __slots__ = ("_held", "attributes", "item", "keys", "kind", "values")
 
     def __init__(self, item: Any) -> None:
         self.kind: type = type(item)
         self.item, self.attributes = item, attributes(item)
         self.keys, self.values = contents(item)
+        self._held: set[int] | None = None
+
+    @property
+    def held(self) -> set[int]:
+        """The ids of its attributes and items."""
+        if self._held is None:
+            self._held = {*map(id, self.values), *map(id, self.attributes.values())}
+        return self._held
 
     def parts(self) -> Iterator[tuple[str, Any]]:
         """All that it held, each with the step that leads there: ``.name``, ``[0]``, ``['w']``."""
@@ -228,7 +243,7 @@ class Snapshot:
 
     def adopt_changes_since(self, earlier: "Snapshot") -> None:
         """Takes what has changed since `earlier` to have been so all along."""
-        now = Snapshot(self.item)
+        now, self._held = Snapshot(self.item), None
         for name, value in now.attributes.items():
             if earlier.attributes.get(name, _MISSING) is not value:
                 self.attributes[name] = value

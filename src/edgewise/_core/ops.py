@@ -25,6 +25,10 @@ class Op(Protocol):
         """Arrays and Python values, flat."""
 
     @property
+    def read(self) -> Sequence[Any]:
+        """The operands, less any last ones that only receive a result."""
+
+    @property
     def written(self) -> Sequence[Any]:
         """The operands that it changes."""
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from edgewise._core import objects
 from edgewise._core.bytecode import mentions
 from edgewise._core.call import Call
-from edgewise._core.location import is_installed, is_users
+from edgewise._core.location import is_own
 from edgewise._core.objects import ATOMS, Snapshot, traits
 
 _TABLES = r"\._(?:modules|parameters|buffers)"
@@ -105,7 +105,7 @@ def first_of_each(types: dict[str, type], call: Call) -> dict[str, str]:
         kind: type = type(item)
         if kind is FunctionType:
             yield from objects.variables(item)
-            if is_users(item.__code__.co_filename) and not is_installed(item.__code__.co_filename):
+            if is_own(item.__code__.co_filename):
                 names = sorted(mentions(item.__code__).names)
                 yield from ((name, item.__globals__.get(name)) for name in names)
         if not traits(kind).is_left_alone and not objects.is_library_code(item):

@@ -24,7 +24,7 @@ from edgewise._core import objects
 from edgewise._core.bulk import Bulk, is_bulky
 from edgewise._core.bytecode import mentions
 from edgewise._core.guards import Interrupts
-from edgewise._core.location import is_installed, is_library, is_users
+from edgewise._core.location import is_installed, is_library, is_own, is_users
 from edgewise._core.objects import ATOMS, Namespace, Snapshot, is_left_alone, traits
 
 # An object, with the name of the last attribute or variable on the way to it.
@@ -105,7 +105,7 @@ class Reach:
             if kind is FunctionType:
                 yield from self._variables(item)
                 # Once it is compiled, its code never runs.
-                if _is_own(item.__code__):
+                if is_own(item.__code__.co_filename):
                     yield from self._enter(item.__code__, item.__globals__)
             elif kind is not own.container:
                 yield from ((name, part) for part in (kind, *objects.wrapped(item)))
@@ -163,7 +163,7 @@ class Reach:
         self._stored |= mentioned.stored
         self._computes_names |= bool(mentioned.computed)
         # A package's `data` is seldom the user's, and its own bulk is found from its `self`.
-        self._edited |= mentioned.edited if _is_own(code) else set()
+        self._edited |= mentioned.edited if is_own(code.co_filename) else set()
         yield from self._opened(b for b in self._bulks.values() if b.name in self._edited)
 
         new = sorted({*mentioned.names, code.co_name} - self._names)
@@ -283,7 +283,3 @@ def _is_users_module(names: dict[str, Any]) -> bool:
 
 def _is_users_code(code: CodeType, names: dict[str, Any]) -> bool:
     return is_users(code.co_filename) and not is_left_alone(names.get("__name__"))
-
-
-def _is_own(code: CodeType) -> bool:
-    return is_users(code.co_filename) and not is_installed(code.co_filename)

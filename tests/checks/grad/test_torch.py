@@ -350,3 +350,21 @@ def test_a_backward_that_views_its_cotangent_says_why_it_raised():
     flat = Torch().with_backward(torch.clone, lambda g, x: g.view(-1).view(x.shape))
     with pytest.raises(RuntimeError, match="not row-major"):
         check(flat, randn(2, 3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("mode", ["reverse", "forward"])
+def test_the_padding_row_of_an_embedding_is_no_fault_and_hides_none(dtype, mode):
+    torch.manual_seed(0)
+    table, ids = nn.Embedding(4, 3, padding_idx=1, dtype=dtype), torch.tensor([1, 2, 1])
+
+    def tied(table, spoil=lambda weight: weight):
+        return table(ids).exp() @ spoil(table.weight).T
+
+    def cut_padding_row(weight):
+        return torch.cat([weight[:1], weight[1:2].detach(), weight[2:]])
+
+    report = check(tied, table, mode=mode)
+    assert report.verdict == "ok", str(report)
+    assert any("padding_idx" in note for note in report.notes) == (mode == "reverse")
+    assert check(tied, table, cut_padding_row, mode=mode).mismatches[0].index[0] == 1

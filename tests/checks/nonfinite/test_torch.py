@@ -171,3 +171,12 @@ def test_a_gradient_penalty_through_abs():
 
     origin = find_nonfinite(step, tensor(0.0, 2.0)).origin
     assert (origin.phase, line_of(origin)) == ("backward", marked_lines(Root))
+
+
+def test_a_stale_nan_in_a_buffer_that_is_only_written_is_no_origin():
+    def into_buffer(x, buffer):
+        roots = x.sqrt()  # <- here
+        return torch.mul(roots, 2, out=buffer)
+
+    report = find_nonfinite(into_buffer, torch.tensor([1.0, -1.0]), torch.full((2,), torch.nan))
+    assert [(report.origin.filename, report.origin.lineno)] == marked_lines(into_buffer)

@@ -24,8 +24,14 @@ def differentiate(journal: JaxJournal, grad: Grad, observer: Observer | None) ->
         return summed(grad, found), traced
 
     varied = {i: arguments.arrays[i] for i in arguments.differentiated()}
+
+    def both_passes() -> tuple[dict[int, Any], dict[str, Any]]:
+        # The seed of jax.grad would be on one device, where the loss may be on a mesh.
+        total, pull_back, values = jax.vjp(loss, varied, has_aux=True)
+        return pull_back(jax.numpy.ones_like(total))[0], values
+
     with compat.without_donation():
-        gradients, values = journal.execute(lambda: jax.grad(loss, has_aux=True)(varied), observer)
+        gradients, values = journal.execute(both_passes, observer)
     for name, value in values.items():
         outputs.named[name] = outputs.named[name]._replace(item=value)
     for position, gradient in gradients.items():

@@ -130,7 +130,7 @@ class _Subject:
         return self.undone(lambda: jax.jvp(run, (self.arrays,), (tangents,))[0])
 
     def undone(self, run: Callable[[], Arrays]) -> Vector:
-        with self.journal.undoing(), compat.without_donation() if self.donates else nullcontext():
+        with compat.without_donation() if self.donates else nullcontext(), self.journal.undoing():
             return _to_vector(self.journal.execute(run))
 
     @cached_property

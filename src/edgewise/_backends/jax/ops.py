@@ -103,6 +103,10 @@ class Op:
         return self.name not in _FRAGILE and self.name not in FOREIGN
 
     @property
+    def read(self) -> list[Any]:
+        return self.operands
+
+    @property
     def written(self) -> list[Any]:
         return self.operands[:1] if self.name in _WRITE_A_REF else []
 

@@ -20,6 +20,7 @@ from edgewise._backends.jax.arrays import is_array, is_floating
 from edgewise._backends.jax.interpreter import Interpreter
 from edgewise._backends.jax.jaxprs import opened
 from edgewise._backends.jax.ops import Op, bind
+from edgewise._core.guards import Unprofiled
 from edgewise._core.ops import Observer
 
 
@@ -36,7 +37,9 @@ class Stream(Interpreter):
         name, source = primitive.name, compat.current_source()
         if jaxpr := compat.expansion(primitive, params, lambda: list(map(jax.typeof, operands))):
             name, params = "closed_call", {"call_jaxpr": jaxpr}
-        return self.enter(Op(name, params, source, [*operands], partial(bind, primitive, params)))
+        op = Op(name, params, source, [*operands], partial(bind, primitive, params))
+        with Unprofiled():
+            return self.enter(op)
 
     def apply(self, op: Op) -> list[Any]:
         if op.name in ("scan", "while", "cond", "shard_map"):

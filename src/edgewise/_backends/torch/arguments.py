@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from edgewise._backends.torch import compat, sources
+from edgewise._backends.torch import compat, padding, sources
 from edgewise._backends.torch.arrays import dtype_of, is_plain, tensors_in
 from edgewise._backends.torch.journal import TorchJournal
 from edgewise._backends.torch.ops import Op
@@ -32,6 +32,7 @@ class Census:
         # How many booleans or floats it read into Python.
         self.tests_read = 0
         self.draws: dict[Draw, torch.dtype] = {}
+        self.padding_rows: list[Tensor] = []
 
     def __call__(self, op: Op) -> Any:
         made = self._journal.storages.made
@@ -39,6 +40,8 @@ class Census:
             if (key := compat.storage_id(tensor)) not in made or not key:
                 self.read[id(tensor)] = tensor
         result = op.run()
+        if (row := padding.row_read_by(op)) is not None:
+            self.padding_rows.append(row.clone())
         self.tests_read += isinstance(result, bool | float)
         for tensor in tensors_in(result):
             self.dtypes.add(dtype_of(tensor))

@@ -92,8 +92,9 @@ def is_scripted(item: Any) -> bool:
 class Schema(NamedTuple):
     name: str
     parameters: tuple[str, ...]
-    # The parameters that it writes to.
+    # The parameters that it writes to, and those of them that it does not read.
     written: tuple[str, ...]
+    outs: tuple[str, ...]
     # Whether it returns or edits its first argument, and whether its results are new memory.
     aliases: bool
     allocates: bool
@@ -105,7 +106,7 @@ class Schema(NamedTuple):
 @cache
 def schema(func: Any) -> Schema:
     if not hasattr(func, "_schema"):
-        return Schema(func.name(), (), (), False, False, True, (), "higher_order")
+        return Schema(func.name(), (), (), (), False, False, True, (), "higher_order")
     name, arguments = func.overloadpacket.__name__.strip("_"), func._schema.arguments
     written = tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
     # These two kinds do not declare what they write.
@@ -117,7 +118,8 @@ def schema(func: Any) -> Schema:
     aliases = bool(arguments and arguments[0].alias_info) and name != "lift_fresh"
     is_new = not any(result.alias_info for result in func._schema.returns) and "unsafe" not in name
     return Schema(
-        *(name, tuple(a.name for a in arguments), written, aliases),
+        *(name, tuple(a.name for a in arguments), written),
+        *(tuple(a.name for a in arguments if a.is_out), aliases),
         is_new and func.namespace == "aten",
         any("Tensor" in str(argument.type) for argument in arguments),
         *(func.tags, func.namespace),

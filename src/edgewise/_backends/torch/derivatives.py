@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from edgewise._backends.torch import compat, ranks, sources
+from edgewise._backends.torch import compat, padding, ranks, sources
 from edgewise._backends.torch.arguments import FlatCall
 from edgewise._backends.torch.arrays import dtype_of
 from edgewise._backends.torch.journal import TorchJournal
+from edgewise._backends.torch.ops import Op
 from edgewise._backends.torch.shadow import Widen, wider_dtypes
 from edgewise._backends.torch.vectors import cotangent_for, tensor_like, to_vector
 from edgewise._core.backend import Mode, Program, Subject
@@ -47,6 +48,11 @@ def subject(call: Call, mode: Mode) -> Iterator[Subject]:
         flat = FlatCall(journal)
         if journal.ranks.has_skipped_ddp or sharded:
             journal.note("This is the gradient of this rank's batch, before ranks are averaged.")
+        if mode == "forward":
+            # A tangent does go through such a row.
+            flat.census.padding_rows.clear()
+        elif flat.census.padding_rows:
+            journal.note(padding.NOTE)
         for saved in journal.tensors.values():
             if saved.node:
                 # A history is not part of fn, even where fn gets no stand-in for its tensor.
@@ -248,7 +254,7 @@ class _Program:
             def function(tensors: Sequence[Tensor] = inputs) -> list[Tensor]:
                 return subject.function(tensors, constants)
 
-            results = journal.execute(lambda: transform(inputs, function), observer)
+            results = journal.execute(lambda: transform(inputs, function), self._padded(observer))
             if self.widens and observer.has_substituted and subject.mode == "forward":
                 raise RuntimeError("fn keeps a weight where no tangent can be given to it")
             if read:
@@ -256,6 +262,14 @@ class _Program:
             # A result may lie in memory that is about to be put back.
             is_lost = any(journal.storages.was_written(compat.storage_id(r)) for r in results)
             return to_vector(results, copy=is_lost)
+
+    def _padded(self, observer: Any) -> Any:
+        flat = self.subject.flat
+        # With an observer, the function as it is would no longer run compiled.
+        is_free = self.widens or not (observer or flat.journal.is_compiled)
+        if flat.census.padding_rows and is_free:
+            return partial(padding.held_at, flat.census.padding_rows, observer or Op.run)
+        return observer
 
     @cached_property
     def _constants(self) -> list[tuple[Tensor, Tensor]]:

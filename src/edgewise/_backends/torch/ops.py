@@ -83,8 +83,12 @@ class Op:
 
     @cached_property
     def operands(self) -> list[Any]:
-        arguments = (*self.args, *self.kwargs.values())
-        return [x for a in arguments for x in (a if type(a) in (list, tuple) else [a])]
+        return _flat([*self.args, *self.kwargs.values()])
+
+    @property
+    def read(self) -> list[Any]:
+        outs = _flat([self.kwargs[name] for name in self.schema.outs if name in self.kwargs])
+        return self.operands[: -len(outs)] if outs else self.operands
 
     @cached_property
     def written(self) -> list[Tensor]:
@@ -160,6 +164,10 @@ class Op:
         args = tuple(map(like, self.args))
         kwargs = {name: like(value) for name, value in self.kwargs.items()}
         return Op(self.func, args, kwargs, self.schema, self.sites)
+
+
+def _flat(arguments: list[Any]) -> list[Any]:
+    return [x for a in arguments for x in (a if type(a) in (list, tuple) else [a])]
 
 
 def written_by(schema: compat.Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """Runs PyTorch code in wider arithmetic than it asks for."""
 
+import math
 from functools import cache
 from typing import Any
 
@@ -14,6 +15,7 @@ from edgewise._core.dtypes import PRECISIONS, Precision, wider
 # An op and the shape of its result.
 Draw = tuple[Any, torch.Size]
 
+_FLOAT32_MAX = torch.finfo(torch.float32).max
 # Their draws depend on the dtype of their first tensor, and have its shape.
 _SAMPLERS = {
     *("bernoulli", "cauchy", "exponential", "geometric", "log_normal", "normal", "rand_like"),
@@ -56,6 +58,11 @@ class Widen:
             # A view or an in-place op must get the very tensor that it was called on.
             args = (*args[:kept], *map(self._operand, args[kept:]))
             kwargs = {k: v if k == "out" else self._operand(v) for k, v in kwargs.items()}
+        elif any(type(x) is float and _FLOAT32_MAX < abs(x) < math.inf for x in args):
+            # As in full(shape, finfo(x.dtype).min), where only the widening made x float64.
+            kwargs = (
+                kwargs | {"dtype": torch.float64} if "dtype" in op.schema.parameters else kwargs
+            )
         result = op.func(*args, **kwargs)
         return result if kept else self._result(result)
 

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from edgewise._backends.torch import compat
 from edgewise._backends.torch.arrays import tensors_in
 from edgewise._backends.torch.ops import Op, Sites, written_by
+from edgewise._core.guards import Unprofiled
 from edgewise._core.ops import Observer
 
 if TYPE_CHECKING:
@@ -73,7 +74,9 @@ class Stream(compat.DispatchMode):
             is_fake = any(map(compat.is_fake, types))
             return func(*args, **(kwargs or {})) if is_fake else NotImplemented
         kwargs, schema, journal = kwargs or {}, compat.schema(func), self.journal
-        with compat.without_function_modes():
+        # An op of another namespace may be written in Python.
+        unprofiled = Unprofiled() if schema.namespace == "aten" else nullcontext()
+        with unprofiled, compat.without_function_modes():
             if not schema.allocates or schema.written or "generator" in schema.parameters:
                 self._save(func, schema, args, kwargs)
             if self._locates:

@@ -45,7 +45,7 @@ class Follower:
         # An integer operand is never to blame, but is worth showing, as a count of zero is.
         shown = [
             i
-            for i, x in enumerate(op.operands)
+            for i, x in enumerate(op.read)
             if arrays.is_floating(x) or (op.is_pointwise and arrays.is_whole(x))
         ]
         labels = [self._labels_of(op.operands[i], op) for i in shown]
