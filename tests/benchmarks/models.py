@@ -8,7 +8,7 @@ from flax import linen
 VOCABULARY, WIDTH, BATCH = 1000, 128, (8, 65)
 
 
-def torch_transformer(activation="gelu"):
+def torch_transformer(activation="gelu", batch=BATCH):
     """The model, and its loss on a fixed batch as a function of it."""
     torch.manual_seed(0)
     layer = torch.nn.TransformerEncoderLayer(WIDTH, 4, 512, activation=activation, batch_first=True)
@@ -17,7 +17,7 @@ def torch_transformer(activation="gelu"):
         torch.nn.TransformerEncoder(layer, 4, enable_nested_tensor=False),
         torch.nn.Linear(WIDTH, VOCABULARY),
     )
-    tokens = torch.randint(VOCABULARY, BATCH)
+    tokens = torch.randint(VOCABULARY, batch)
 
     def loss(model):
         logits = model(tokens[:, :-1])
@@ -36,9 +36,9 @@ class Transformer(linen.Module):
         return linen.Dense(VOCABULARY)(x)
 
 
-def jax_transformer():
+def jax_transformer(batch=BATCH):
     """The parameters, and the loss on a fixed batch as a function of them."""
-    tokens = jax.random.randint(jax.random.key(0), BATCH, 0, VOCABULARY)
+    tokens = jax.random.randint(jax.random.key(0), batch, 0, VOCABULARY)
     model = Transformer()
 
     def loss(parameters):

@@ -10,12 +10,15 @@ import torch
 import edgewise as ew
 from tests.benchmarks import memory, models
 from tests.benchmarks.nan_peers import report_of
-from tests.benchmarks.timing import medians, verdict
+from tests.benchmarks.timing import medians, seconds, verdict
+
+# About half a second a step.
+LONG_BATCH = {"PyTorch": (56, 65), "JAX": (96, 65)}
 
 
-def torch_step(offset):
+def torch_step(offset, batch=models.BATCH):
     """An AdamW step. With an offset of zero, a root at zero spoils every gradient."""
-    model, loss = models.torch_transformer()
+    model, loss = models.torch_transformer(batch=batch)
     optimizer = torch.optim.AdamW(model.parameters())
 
     def step(model, optimizer, offset):
@@ -30,8 +33,8 @@ def torch_step(offset):
     return step, args, lambda: step(model, optimizer, 1.0), None
 
 
-def jax_step(offset):
-    parameters, loss = models.jax_transformer()
+def jax_step(offset, batch=models.BATCH):
+    parameters, loss = models.jax_transformer(batch)
     optimizer = optax.adamw(1e-3)
 
     def total(parameters, offset):
@@ -61,38 +64,66 @@ def row(framework, task, own, base_name, base, limit=None):
     return [framework, task, *times, f"{limit}: {verdict(own / base <= limit)}" if limit else ""]
 
 
-def time_rows(framework):
-    step, args, plain, _ = STEPS[framework](1.0)
+def nonfinite_rows(framework, batch, has_targets):
+    step, args, plain, _ = STEPS[framework](1.0, batch)
     clean = medians(
-        15,
+        9,
         plain=plain,
         own=lambda: ew.find_nonfinite(step, *args),
         peer=lambda: report_of(SWITCHES[framework], plain),
     )
+    step, args, plain, _ = STEPS[framework](0.0, batch)
+    start = seconds(lambda: ew.find_nonfinite(step, *args))
+    assert ew.find_nonfinite(step, *args).origin.phase == "backward"
+    located = medians(5, plain=plain, own=lambda: ew.find_nonfinite(step, *args))
+    located |= medians(3, peer=lambda: report_of(SWITCHES[framework], lambda: step(*args)))
+    peer = "`detect_anomaly`" if framework == "PyTorch" else "`jax_debug_nans`"
+    tasks = [
+        ("`find_nonfinite`, clean", clean["own"], clean["plain"], 1.5),
+        (f"{peer}, clean", clean["peer"], clean["plain"], None),
+        ("`find_nonfinite`, a NaN", located["own"], located["plain"], 10),
+        ("the same, the first time", start, located["plain"], None),
+        (f"{peer}, a NaN", located["peer"], located["plain"], None),
+    ]
+    return [
+        row(framework, task, own, "a plain step", base, limit if has_targets else None)
+        for task, own, base, limit in tasks
+    ]
+
+
+def promotion_row(framework):
+    step, args, plain, _ = STEPS[framework](1.0)
     unjitted = getattr(step, "__wrapped__", None)
 
     def trace():
         # A new function each time, or JAX would answer from its cache.
         return jax.make_jaxpr(lambda *args: unjitted(*args))(*args)
 
-    promotions = medians(
+    times = medians(
         5,
         base=trace if unjitted else plain,
         own=lambda: ew.find_promotions(lambda *args: (unjitted or step)(*args), *args),
     )
-    step, args, plain, eager = STEPS[framework](0.0)
-    assert ew.find_nonfinite(step, *args).origin.phase == "backward"
-    located = medians(5, eager=eager or plain, own=lambda: ew.find_nonfinite(step, *args))
-    stopped = medians(3, peer=lambda: report_of(SWITCHES[framework], lambda: step(*args)))
-    peer = "`detect_anomaly`" if framework == "PyTorch" else "`jax_debug_nans`"
-    base = "a trace" if unjitted else "a plain run"
-    return [
-        row(framework, "`find_nonfinite`, clean", clean["own"], "a plain run", clean["plain"], 1.5),
-        row(framework, f"{peer}, clean", clean["peer"], "a plain run", clean["plain"]),
-        row(framework, "`find_nonfinite`, a NaN", located["own"], "eager", located["eager"], 10),
-        row(framework, f"{peer}, a NaN", stopped["peer"], "eager", located["eager"]),
-        row(framework, "`find_promotions`", promotions["own"], base, promotions["base"], 3),
-    ]
+    base = "a trace" if unjitted else "a plain step"
+    return row(framework, "`find_promotions`", times["own"], base, times["base"], 3)
+
+
+class Trainer:
+    def __init__(self, framework, records):
+        self.train, self.arguments, *_ = STEPS[framework](1.0)
+        self.dataset = [{"tokens": [i], "label": i % 2} for i in range(records)]
+
+    def step(self):
+        return self.train(*self.arguments)
+
+
+def unread_row(framework):
+    trainers = {"none": Trainer(framework, 0), "many": Trainer(framework, 1_000_000)}
+    name = framework.lower().removeprefix("py")
+    calls = {n: partial(ew.find_nonfinite, t.step, framework=name) for n, t in trainers.items()}
+    times = medians(15, **calls)
+    task = "`find_nonfinite`, beside a million unread records"
+    return row(framework, task, times["many"], "beside none", times["none"], 1.1)
 
 
 def print_memory(framework, locates):
@@ -118,11 +149,11 @@ def scan_rows():
 
 
 def run():
+    header = ["Framework", "Task", "Time", "Against", "Ratio", "Target"]
     return [
-        (
-            ["Framework", "Task", "Time", "Against", "Ratio", "Target"],
-            [row for framework in STEPS for row in time_rows(framework)],
-        ),
+        (header, [row for name in STEPS for row in nonfinite_rows(name, LONG_BATCH[name], True)]),
+        (header, [row for name in STEPS for row in nonfinite_rows(name, models.BATCH, False)]),
+        (header, [measure(name) for measure in (unread_row, promotion_row) for name in STEPS]),
         (
             ["Framework", "Memory to locate a NaN", "Of an eager run", "Ratio", "Target of 3"],
             [memory_row(framework) for framework in STEPS],
