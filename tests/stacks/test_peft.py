@@ -48,7 +48,7 @@ class Lora(Run):
             base.enable_input_require_grads()
         config = LoraConfig(
             task_type="CAUSAL_LM",
-            r=2,
+            r=4,
             target_modules=["q_proj", "v_proj"],
             lora_dropout=0.1,
             # By default B starts at zero, and so does the gradient of A.

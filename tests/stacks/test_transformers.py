@@ -109,6 +109,8 @@ def printing(x):
     return x
 
 
+# torch.compile warns of its own code as it traces the mask of transformers 4.
+@pytest.mark.filterwarnings("ignore:.*should not be instantiated:DeprecationWarning")
 @pytest.mark.parametrize("name", ["gpt2", "vit"])
 def test_a_print_in_a_compiled_model_is_found_and_cleared(name):
     model, batch, _ = planted(name, printing)
@@ -140,8 +142,16 @@ def test_sound_generation_is_ok_and_goes_on_as_its_twin(name, do_sample):
     assert model.generate(**options).tolist() == expected.tolist()
 
 
+def with_nan_logits(name):
+    # Not in the queries, for which the CPU's fused attention returns zeros.
+    model, batch = ARCHITECTURES[name].build()
+    *_, last_norm = (m for m in model.modules() if type(m).__name__.endswith("Norm"))
+    faults.plant(faults.nan_in_forward, last_norm)
+    return model, batch
+
+
 def test_a_nan_in_the_logits_of_greedy_generation_is_traced_to_its_line():
-    model, batch, _ = planted("llama", faults.nan_in_forward)
+    model, batch = with_nan_logits("llama")
     options = prompt(batch, do_sample=False, return_dict_in_generate=True, output_logits=True)
     assert has_nan(model.eval().generate(**options).logits)
     with untouched(model):
@@ -150,7 +160,7 @@ def test_a_nan_in_the_logits_of_greedy_generation_is_traced_to_its_line():
 
 @pytest.mark.parametrize("name", ["llama", "t5"])
 def test_a_nan_that_makes_sampling_raise_is_traced_to_its_line(name):
-    model, batch, _ = planted(name, faults.nan_in_forward)
+    model, batch = with_nan_logits(name)
     options = prompt(batch, do_sample=True)
     with pytest.raises(RuntimeError, match="probability tensor"):
         model.eval().generate(**options)

@@ -52,6 +52,10 @@ class Op(Protocol):
         """It brings in an array that the program spells out."""
 
     @property
+    def is_collective(self) -> bool:
+        """It exchanges values with other processes."""
+
+    @property
     def is_uninitialized(self) -> bool:
         """Its results hold whatever was in their memory."""
 

@@ -105,7 +105,7 @@ class Reach:
             if kind is FunctionType:
                 yield from self._variables(item)
                 # Once it is compiled, its code never runs.
-                if is_own(item.__code__.co_filename):
+                if is_own(item.__code__.co_filename) and _is_users_module(item.__globals__):
                     yield from self._enter(item.__code__, item.__globals__)
             elif kind is not own.container:
                 yield from ((name, part) for part in (kind, *objects.wrapped(item)))
@@ -282,4 +282,5 @@ def _is_users_module(names: dict[str, Any]) -> bool:
 
 
 def _is_users_code(code: CodeType, names: dict[str, Any]) -> bool:
-    return is_users(code.co_filename) and not is_left_alone(names.get("__name__"))
+    # The methods that a dataclass generates have no file, so only their globals tell.
+    return is_users(code.co_filename) and _is_users_module(names)

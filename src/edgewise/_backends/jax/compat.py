@@ -136,6 +136,11 @@ def expansion(primitive: Any, params: dict[str, Any], types: Callable[[], list[A
     return jax.make_jaxpr(lambda *args: primitive.to_lojax(*args, **params))(*types())
 
 
+def callback_module(params: dict[str, Any]) -> str | None:
+    """Where the function that a callback calls is from."""
+    return getattr(getattr(params.get("callback"), "callback_func", None), "__module__", None)
+
+
 def scan_sizes(params: dict[str, Any]) -> tuple[int, int]:
     """How many operands are constants, and how many are the carry."""
     if "num_consts" in params:  # before 0.11

@@ -48,7 +48,7 @@ class Op:
     equation: Any = None
     is_move: bool = False
 
-    is_view = is_literal = False
+    is_view = is_literal = is_collective = False
 
     @classmethod
     def of(

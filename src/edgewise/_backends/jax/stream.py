@@ -16,9 +16,9 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from edgewise._backends.jax import compat
-from edgewise._backends.jax.arrays import is_array, is_floating
+from edgewise._backends.jax.arrays import is_floating
 from edgewise._backends.jax.interpreter import Interpreter
-from edgewise._backends.jax.jaxprs import opened
+from edgewise._backends.jax.jaxprs import AnyJaxpr, opened
 from edgewise._backends.jax.ops import Op, bind
 from edgewise._core.guards import Unprofiled
 from edgewise._core.ops import Observer
@@ -29,6 +29,8 @@ class Stream(Interpreter):
         super().__init__(observer)
         # By id: the scalars that were made under differentiation and never read, as a loss is.
         self.unread: dict[int, Any] = {}
+        # A jaxpr knows only the shape of a mesh. These have the devices.
+        self.meshes: dict[Any, Any] = {}
 
     def running(self) -> AbstractContextManager[object]:
         return compat.intercepting(self._intercepted, self.run)
@@ -41,19 +43,36 @@ class Stream(Interpreter):
         with Unprofiled():
             return self.enter(op)
 
+    def run(
+        self, jaxpr: AnyJaxpr, args: Sequence[Any], parent: Op | None = None, step: Any = None
+    ) -> list[Any]:
+        for array in (*args, *opened(jaxpr)[1]) if step is None else ():
+            mesh = getattr(getattr(array, "sharding", None), "mesh", None)
+            if isinstance(mesh, jax.sharding.Mesh):
+                self.meshes[mesh.abstract_mesh] = mesh
+        return super().run(jaxpr, args, parent, step)
+
     def apply(self, op: Op) -> list[Any]:
         if op.name in ("scan", "while", "cond", "shard_map"):
             return getattr(self, f"_{op.name}")(op)  # type: ignore[no-any-return]
         return self._observe(op)
 
     def _observe(self, op: Op) -> list[Any]:
-        with op.equation.ctx.manager if op.equation else nullcontext():
+        with op.equation.ctx.manager if op.equation else nullcontext(), self._on_its_mesh(op):
             results: list[Any] = self.observer(op)
         for operand in op.operands if self.unread else ():
             self.unread.pop(id(operand), None)
         if "jvp" in op.transforms and not op.is_backward:
             self.unread |= {id(x): x for x in results if is_floating(x) and not np.ndim(x)}
         return results
+
+    def _on_its_mesh(self, op: Op) -> AbstractContextManager[object]:
+        """Within a jit, a constant can be made on the mesh of the arguments without naming it."""
+        for variable in op.equation.outvars if self.meshes and op.equation else ():
+            shape = getattr(getattr(variable.aval, "sharding", None), "mesh", None)
+            if shape in self.meshes and not any(getattr(x, "committed", 0) for x in op.operands):
+                return jax.set_mesh(self.meshes[shape])
+        return nullcontext()
 
     def _move(self, op: Op, move: Callable[..., Any], *operands: Any) -> Any:
         """A part of a loop that only rearranges values, which the observer must see too."""
@@ -110,7 +129,7 @@ class Stream(Interpreter):
         return [self._move(op, choose, *pair) for pair in zip(new, old, strict=True)]
 
     def _shard_map(self, op: Op) -> list[Any]:
-        devices = _Lockstep(self.observer, op)
+        devices = _Lockstep(self, op)
         blocks = map(devices.split, op.operands, op.params["in_specs"])
         results = devices.run(op.params["jaxpr"], list(blocks), op)
         self.unread |= devices.unread
@@ -120,17 +139,14 @@ class Stream(Interpreter):
 class _Lockstep(Stream):
     """Runs the body of a ``shard_map``. Each array has a first axis more, for the devices."""
 
-    def __init__(self, observer: Observer, op: Op) -> None:
-        super().__init__(observer)
+    def __init__(self, outer: Stream, op: Op) -> None:
+        super().__init__(outer.observer)
         mesh, axes = op.params["mesh"], compat.manual_axes(op.params)
         if isinstance(mesh, jax.sharding.AbstractMesh):
-            meshes = [getattr(x.sharding, "mesh", None) for x in op.operands if is_array(x)]
-            mesh = next(
-                (m for m in meshes if m and m.abstract_mesh == mesh), jax.sharding.get_mesh()
-            )
+            mesh = outer.meshes.get(mesh) or jax.sharding.get_mesh()
         self._op, self._size = op, int(np.prod([mesh.shape[axis] for axis in axes]))
         self._each = PartitionSpec(tuple(axis for axis in mesh.axis_names if axis in axes))
-        self._mapped = partial(_mapped, mesh, axes)
+        self._mapped, self._is_typed = partial(_mapped, mesh, axes), op.params["check_vma"]
 
     def split(self, array: Any, spec: Any) -> Any:
         return self._move(self._op, self._mapped(_with_axis, spec, self._each), array)
@@ -149,10 +165,10 @@ class _Lockstep(Stream):
     def apply(self, op: Op) -> list[Any]:
         if op.name in ("scan", "while", "cond"):
             return super().apply(op)
-        # These only change the type, which is not checked here.
+        # These only mark a value as one that differs by device, as all do here.
         if op.name in ("pvary", "pbroadcast"):
             return op.operands
-        compute = self._mapped(_Local(op.equation), self._each, self._each)
+        compute = self._mapped(_Local(op.equation), self._each, self._each, self._is_typed)
         return self._observe(replace(op, compute=compute, equation=None))
 
     def _row(self, op: Op, array: Any, step: int) -> Any:
@@ -180,8 +196,10 @@ class _Local:
 
 
 @lru_cache(1024)
-def _mapped(mesh: Any, axes: Any, function: Any, in_spec: Any, out_spec: Any) -> Any:
-    options = {"mesh": mesh, "axis_names": axes, "check_vma": False}
+def _mapped(
+    mesh: Any, axes: Any, function: Any, in_spec: Any, out_spec: Any, check_vma: bool = False
+) -> Any:
+    options = {"mesh": mesh, "axis_names": axes, "check_vma": check_vma}
     compiled = jax.jit(
         jax.shard_map(lambda *xs: function(*xs), in_specs=in_spec, out_specs=out_spec, **options)
     )

@@ -7,12 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from edgewise._backends.torch import compat, padding, sources
+from edgewise._backends.torch import compat, padding
 from edgewise._backends.torch.arrays import dtype_of, is_plain, tensors_in
 from edgewise._backends.torch.journal import TorchJournal
 from edgewise._backends.torch.ops import Op
 from edgewise._backends.torch.shadow import Draw
-from edgewise._backends.torch.stream import ReachedBackward, graph_nodes, leaves_among
+from edgewise._backends.torch.stream import (
+    ReachedBackward,
+    custom_functions,
+    graph_nodes,
+    leaves_among,
+)
 from edgewise._backends.torch.vectors import to_vector
 from edgewise._core.dtypes import PRECISIONS
 from edgewise._core.guards import patched
@@ -133,7 +138,7 @@ class FlatCall:
                 [path for path, tensor in results.items() if tensor.requires_grad],
                 leaves_among(nodes),
                 {key for key, node in older.items() if node in entered},
-                sources.custom_functions(tensors),
+                custom_functions(graph_nodes(tensors)),
                 journal.stream.has_spent(tensors),
             )
 

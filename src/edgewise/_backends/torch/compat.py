@@ -64,6 +64,17 @@ def uncompiled() -> AbstractContextManager[object]:
     return stance
 
 
+def unprofiled_compiler() -> AbstractContextManager[object]:
+    """What torch.compile does as it compiles is no state of the user's, and is slow to follow."""
+
+    def compile_frame(original: Any, *args: Any, **kwargs: Any) -> Any:
+        with guards.Unprofiled():
+            return original(*args, **kwargs)
+
+    module = sys.modules.get("torch._dynamo.convert_frame")
+    return guards.patched(module, "_compile", compile_frame) if module else nullcontext()
+
+
 def starts_compiled_code(code: CodeType) -> bool:
     return code.co_name == "compile_wrapper" and "_dynamo" in code.co_filename
 

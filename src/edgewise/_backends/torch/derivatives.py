@@ -178,7 +178,8 @@ class _Subject:
 
     def custom_rules(self) -> list[Location]:
         method = "backward" if self.mode == "reverse" else "jvp"
-        return list(filter(None, (sources.rule_location(f, method) for f in self.flat.functions)))
+        functions = dict.fromkeys(self.flat.functions) | self.flat.journal.nested_functions
+        return list(filter(None, (sources.rule_location(f, method) for f in functions)))
 
     def cuts(self) -> dict[Location, Callable[[], Program]]:
         detaches = sources.Detaches()

@@ -47,6 +47,8 @@ class TorchJournal(Journal):
         self._passing: dict[int, SavedTensor] = {}
         self.storages, self.ranks = Storages(), Ranks()
         self.stream = Stream(self, None)
+        # Each custom Function that shows only during a backward pass, as in a reentrant checkpoint.
+        self.nested_functions: dict[type, None] = {}
         self.is_exposed = self._is_running = False
         self._cut: dict[int, tuple[Tensor, Tensor]] = {}
         self._generator_ids: set[int] = set()

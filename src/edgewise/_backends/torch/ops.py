@@ -117,6 +117,10 @@ class Op:
         return self.name == "lift_fresh"
 
     @property
+    def is_collective(self) -> bool:
+        return self.schema.namespace in compat.COLLECTIVES
+
+    @property
     def is_uninitialized(self) -> bool:
         return self.name in _UNINITIALIZED
 
@@ -130,14 +134,12 @@ class Op:
     def site(self) -> Site:
         site = self.sites.here(self.name)
         # DDP communicates from within the backward pass, but that is no derivative.
-        return replace(site, op=self.name) if self.schema.namespace in compat.COLLECTIVES else site
+        return replace(site, op=self.name) if self.is_collective else site
 
     def run(self) -> Any:
         result = self.func(*self.args, **self.kwargs)
         # A send or a receive may be waiting for an op that comes later.
-        if self.schema.namespace in compat.COLLECTIVES and not self.name.startswith(
-            ("send", "recv")
-        ):
+        if self.is_collective and not self.name.startswith(("send", "recv")):
             compat.wait_for(result)
         return result
 

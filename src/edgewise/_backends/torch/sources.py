@@ -2,22 +2,16 @@
 
 import inspect
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from edgewise._backends.torch import compat
-from edgewise._backends.torch.stream import CallObserver, graph_nodes
+from edgewise._backends.torch.stream import CallObserver
 from edgewise._core.location import Location, definition, is_users
 
 _DETACHES = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
-
-
-def custom_functions(outputs: Sequence[Tensor]) -> list[type]:
-    """Each ``autograd.Function`` in the graph of `outputs`."""
-    return list(dict.fromkeys(filter(None, map(compat.custom_function_of, graph_nodes(outputs)))))
 
 
 def rule_location(function: type, method: str) -> Location | None:

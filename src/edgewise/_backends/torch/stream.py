@@ -57,6 +57,8 @@ class Stream(compat.DispatchMode):
         with ExitStack() as exits:
             if self._observer or self._calls:
                 exits.enter_context(compat.uncompiled())
+            else:
+                exits.enter_context(compat.unprofiled_compiler())
             # A GPU's backward pass has a thread of its own, which no hook of this one would see.
             exits.enter_context(torch.autograd.set_multithreading_enabled(False))
             exits.enter_context(compat.intercepting_backward(self._backward))
@@ -125,6 +127,8 @@ class Stream(compat.DispatchMode):
             nodes = graph_nodes(losses)
             for leaf in leaves_among(nodes) if accumulates else ():
                 journal.save_tensor(leaf)
+        if not is_outermost:
+            journal.nested_functions.update(dict.fromkeys(custom_functions(nodes)))
         self.spent.update(nodes if accumulates else ())
         # Part of the graph may be the caller's, who still needs it.
         keeps = keeps or any(saved.node in nodes for saved in journal.tensors.values())
@@ -147,6 +151,10 @@ def graph_nodes(outputs: Sequence[Tensor], stop_at: Sequence[Any] = ()) -> dict[
             found[node] = None
             stack += [parent for parent, _ in node.next_functions]
     return found
+
+
+def custom_functions(nodes: dict[Any, None]) -> list[type]:
+    return list(dict.fromkeys(filter(None, map(compat.custom_function_of, nodes))))
 
 
 def leaves_among(nodes: dict[Any, None]) -> list[Tensor]:

@@ -36,6 +36,7 @@ class Follower:
         self._read_out: Labels | None = None
         self._last_scalar: Labels | None = None
         self._last_array: tuple[Array, Labels] | None = None
+        self._received: int | None = None
 
     def __call__(self, op: Op) -> Any:
         arrays = self._arrays
@@ -106,6 +107,7 @@ class Follower:
         for value, own in zip(values, found, strict=True):
             if value is not None and own is not None:
                 self._last_array = value, own
+                self._received = int(np.min(own)) if op.is_collective else None
                 self._last_scalar = self._last_scalar if value.ndim else own
         return found
 
@@ -149,7 +151,8 @@ class Follower:
         # As after a round trip through NumPy.
         if self._last_array and is_same_array(values, self._last_array[0]):
             return self._last_array[1]
-        return self.tracker.given(values, dtype, (None, "a constant"))
+        # While a collective is awaited, gloo copies its result out of a buffer of its own.
+        return self._received or self.tracker.given(values, dtype, (None, "a constant"))
 
     def _place_of(self, values: Array) -> tuple[int | None, str] | None:
         """An input is known by its values, since a framework may copy it on the way in."""

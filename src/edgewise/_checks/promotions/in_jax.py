@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 
+from edgewise._backends.jax import compat
 from edgewise._backends.jax.arrays import is_array
 from edgewise._backends.jax.interpreter import Interpreter
 from edgewise._backends.jax.jaxprs import FOREIGN, AnyJaxpr, inner_jaxprs, opened
@@ -170,8 +171,7 @@ class _Conversions(Interpreter):
 
 def _only_raises(op: Op) -> bool:
     """Equinox's ``error_if``, which diffrax and lineax use, is a callback that computes nothing."""
-    filename = op.site().lines[0].filename
-    return is_in_package(filename, "equinox") and filename.endswith("_errors.py")
+    return compat.callback_module(op.params) == "equinox._errors"
 
 
 def _in_flax(frame: Frame) -> bool:
