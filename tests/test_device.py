@@ -1,5 +1,7 @@
 """Results live on the device that --device names."""
 
+import queue
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -29,14 +31,15 @@ def test_a_product_and_its_gradient_are_on_the_device(device):
 
 @pytest.mark.parametrize("diagnostic", [ew.check_grad, ew.find_nonfinite, ew.find_promotions])
 def test_a_diagnostic_runs_fn_on_the_device(diagnostic, device):
-    seen = set()
+    # A set would be put back.
+    seen = queue.SimpleQueue()
 
     def fn(x):
-        seen.update(devices_of(x.sin()))
+        seen.put(devices_of(x.sin()))
         return x.sin()
 
     diagnostic(fn, torch.ones(3, requires_grad=True))
-    assert seen == {device}
+    assert {name for _ in range(seen.qsize()) for name in seen.get()} == {device}
 
 
 def test_the_frameworks_share_the_card(device):

@@ -28,14 +28,14 @@ def error(first, rest, batch, weight):
 PURE = """
 
 def initial_params():
-    first, last = np.random.normal(size=(3, 4)), np.random.normal(size=(4, 2))
+    first, last = np.random.normal(size=(3, 9)), np.random.normal(size=(9, 2))
     return {"first": jnp.array(first, jnp.float32), "last": jnp.array(last, jnp.float32)}
 
 
 {decorator}
 def update(params, moments, key, batch, weight):
     key, own = jax.random.split(key)
-    noise = jax.random.uniform(own, (4,), jnp.float32, 0.5, 1.5)
+    noise = jax.random.uniform(own, (9,), jnp.float32, 0.5, 1.5)
 
     def loss_of(p):
         first, rest = lambda x: x @ p["first"], lambda h: jnp.tanh(h * noise) @ p["last"]
@@ -52,9 +52,9 @@ from flax import nnx
 
 class Net(nnx.Module):
     def __init__(self, rngs):
-        self.first = nnx.Linear(3, 4, use_bias=False, rngs=rngs)
-        self.norm, self.dropout = nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.25, rngs=rngs)
-        self.last = nnx.Linear(4, 2, rngs=rngs)
+        self.first = nnx.Linear(3, 9, use_bias=False, rngs=rngs)
+        self.norm, self.dropout = nnx.BatchNorm(9, rngs=rngs), nnx.Dropout(0.25, rngs=rngs)
+        self.last = nnx.Linear(9, 2, rngs=rngs)
 
     def rest(self, hidden):
         return self.last(jnp.tanh(self.dropout(self.norm(hidden))))

@@ -21,7 +21,7 @@ detach = torch.detach
 class Net(nn.Module):
     def __init__(self, middle):
         super().__init__()
-        self.first, self.middle, self.last = nn.Linear(3, 4, bias=False), middle, nn.Linear(4, 2)
+        self.first, self.middle, self.last = nn.Linear(3, 14, bias=False), middle, nn.Linear(14, 2)
         self.register_buffer("scale", torch.full((3,), 1.5))
         self.register_buffer("compiled_calls", torch.tensor(0))
 
@@ -36,9 +36,9 @@ class Net(nn.Module):
 """
 MIDDLES = [
     "nn.Identity()",
-    "nn.BatchNorm1d(4)",
+    "nn.BatchNorm1d(14)",
     "nn.Dropout(0.25)",
-    "nn.Sequential(nn.BatchNorm1d(4, momentum=None), nn.Dropout(0.25))",
+    "nn.Sequential(nn.BatchNorm1d(14, momentum=None), nn.Dropout(0.25))",
 ]
 OPTIMIZERS = [
     "SGD(model.parameters(), 0.05, momentum=0.9)",

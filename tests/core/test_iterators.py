@@ -160,3 +160,8 @@ def test_a_data_loader_with_workers_goes_on_in_order():
     for diagnose in EAGER.values():
         assert_ok(diagnose(step_on_next, nn.Linear(1, 1), batches))
     assert [batch.item() for batch in batches] == list(range(5, 21))
+
+
+def test_a_captured_iterator_that_one_run_advances_gets_a_note():
+    batches = iter([torch.ones(2), torch.zeros(2)])
+    assert notes_an_iterator(find_nonfinite(lambda x: x * next(batches), torch.ones(2)))

@@ -83,3 +83,43 @@ def test_memory_grows_no_faster_than_a_chain_of_objects():
     # The first call also imports.
     peak(1)
     assert peak(4000) < 6 * peak(1000)
+
+
+class Replay:
+    """Each method writes one row of an array that is too large to be copied on sight."""
+
+    def __init__(self):
+        self.rows = np.zeros((2**19, 4))
+        self.by_name, self.listed = {"rows": self.rows}, [[self.rows]]
+
+    def by_attribute(self):
+        self.rows[0] = 1
+
+    def by_getattr(self):
+        for name in ["rows"]:
+            getattr(self, name)[0] = 1
+
+    def by_key(self):
+        self.by_name["rows"][:1] += 1
+
+    def by_loop(self):
+        for rows in self.by_name.values():
+            rows[0] = 1
+
+    def by_position(self):
+        self.listed[0][0][0] = 1
+
+
+@pytest.mark.parametrize("way", [name for name in vars(Replay) if name.startswith("by_")])
+def test_a_write_to_bulk_data_is_put_back_whatever_else_the_step_calls_it(way):
+    buffer = Replay()
+    write, alias = getattr(buffer, way), buffer.rows
+
+    def step(x):
+        write()
+        return x * alias[1, 0]
+
+    assert find_nonfinite(step, torch.ones(2)).ok
+    assert not alias.any()
+    write()
+    assert alias.any()

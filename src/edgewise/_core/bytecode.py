@@ -18,7 +18,7 @@ _EDITING_METHODS = {
     *("pop", "popitem", "popleft", "put", "remove", "reverse", "setdefault", "sort", "update"),
 }
 _EDITING_CALLS = {"at", "copyto", "fill_diagonal", "out", "place", "putmask", "setattr", "shuffle"}
-_BY_STRING = {"getattr", "setattr", "delattr", "vars", "globals", "__dict__"}
+BY_STRING = {"getattr", "setattr", "delattr", "vars", "globals", "__dict__"}
 
 
 class Mentions(NamedTuple):
@@ -49,11 +49,14 @@ def mentions(code: CodeType) -> Mentions:
         lines[_start(instruction)[0]].update(_names(instruction))
 
     edited = {name for line in lines.values() if line & _EDITING_CALLS for name in line}
-    edited.update(*(chains[_start(i)] for i in instructions if _edits(i)))
+    for edit in filter(_edits, instructions):
+        # The object in ``getattr(self, name)[i] = x`` does not start where the target does.
+        is_computed = chains[_start(edit)] & BY_STRING
+        edited |= lines[_start(edit)[0]] if is_computed else chains[_start(edit)]
     aliases = [i for i in instructions if "STORE_FAST" in i.opname and edited & {*_names(i)}]
     edited.update(*(lines[_start(i)[0]] for i in aliases))
 
-    by_string = {number for number, line in lines.items() if line & _BY_STRING}
+    by_string = {number for number, line in lines.items() if line & BY_STRING}
     literal = {_start(i)[0] for i in instructions if i.opcode in dis.hasconst and any(_names(i))}
     formatted = {_start(i)[0] for i in instructions if i.opname.startswith("FORMAT")}
     stored = {i.argval for i in instructions if i.opname in _STORES}

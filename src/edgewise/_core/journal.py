@@ -24,7 +24,7 @@ from edgewise._core.objects import Snapshot
 from edgewise._core.ops import Observer
 from edgewise._core.places import Place, roots, walk
 from edgewise._core.reach import Reach
-from edgewise._core.report import Unchecked
+from edgewise._core.report import Unchecked, count
 
 # How to read the state of a random generator, and how to set it.
 Generator = tuple[Callable[[], Any], Callable[[Any], object]]
@@ -39,6 +39,14 @@ class WouldCommunicate(RuntimeError):
         return (Unchecked("fn", reason),)
 
 
+def _numpys_state() -> dict[str, Any]:
+    state = np.random.get_state(legacy=False)
+    if "key" in state["state"]:
+        # It is set after each run, which is ten times faster from a list.
+        state["state"]["key"] = state["state"]["key"].tolist()
+    return dict(state)
+
+
 class Journal(Reach):
     def __init__(self, call: Call) -> None:
         super().__init__()
@@ -47,6 +55,10 @@ class Journal(Reach):
         # Of the last run: what it differentiated, and whether compiled code ran.
         self.losses: list[Any] = []
         self.is_compiled = False
+        # Whether a loss scaler skipped a step, and whether later runs do without the scaler.
+        self.has_skipped_step = self.ignores_scaler = False
+        # The names of outputs that a check has found to be no results, such as timers.
+        self.ignored: set[str] = set()
         self._notes: dict[str, None] = {}
         self._generators: list[Generator] = []
         self._first_states: list[Any] = []
@@ -55,7 +67,7 @@ class Journal(Reach):
         self._places: tuple[int, dict[int, Place]] = (0, {})
         with guards.TURN:
             self.add_generator(random.getstate, random.setstate)
-            self.add_generator(partial(np.random.get_state, legacy=False), np.random.set_state)
+            self.add_generator(_numpys_state, np.random.set_state)
             self.add(("", item) for item in (call.args, call.kwargs, call.fn))
         self._replays = {
             key: Replay(iterator, self._draw)
@@ -168,14 +180,18 @@ class Journal(Reach):
             return
         # A tuple is rebuilt, so it goes before whatever holds it.
         with guards.Unprofiled():
-            snapshots, replaced = list(self.saved.values())[::-1], self._substitutes.keys()
+            snapshots, replaced = self._holders[::-1], self._substitutes.keys()
             tuples = [snapshot for snapshot in snapshots if issubclass(snapshot.kind, tuple)]
             for snapshot in (*tuples, *snapshots):
                 if not replaced.isdisjoint(snapshot.held):
                     self._stored.update(snapshot.substitute(self._substitutes))
 
     def is_replaceable(self, item: Any) -> bool:
-        return any(id(item) in snapshot.held for snapshot in self.saved.values())
+        return any(id(item) in snapshot.held for snapshot in self._holders)
+
+    @property
+    def _holders(self) -> list[Snapshot]:
+        return [snapshot for key, snapshot in self.saved.items() if key not in self._bulks]
 
     def current(self, item: Any) -> Any:
         return self._substitutes.get(id(item), item)
@@ -255,8 +271,8 @@ class Journal(Reach):
             if replay._drawn
         ]
         advanced = [
-            f"fn ran {self.runs} times, and `{name}`, an iterator that it can reach, was not "
-            "rewound. As an argument, an iterator advances only once."
-            for name in (self.captured_iterators if self.runs > 1 else ())
+            f"fn ran {count(self.runs, 'time')}, and `{name}`, an iterator that it can reach, was "
+            "not rewound. To keep its items, draw them outside of fn."
+            for name in self.captured_iterators
         ]
         return (*replayed, *advanced, *self._notes)

@@ -66,6 +66,7 @@ def collect(journal: Journal, returned: Any) -> Outputs:
         outputs.add(f"the gradient of {name}", Output(gradient, "gradient"))
     for item in (item for place, item in changed if not place):
         outputs.add("a captured array", Output(item, "state"))
+    outputs.named = {name: x for name, x in outputs.named.items() if name not in journal.ignored}
     return outputs
 
 

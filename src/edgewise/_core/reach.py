@@ -22,7 +22,7 @@ import numpy as np
 
 from edgewise._core import objects
 from edgewise._core.bulk import Bulk, is_bulky
-from edgewise._core.bytecode import mentions
+from edgewise._core.bytecode import BY_STRING, Mentions, mentions
 from edgewise._core.guards import Interrupts
 from edgewise._core.location import is_installed, is_library, is_own, is_users
 from edgewise._core.objects import ATOMS, Namespace, Snapshot, is_left_alone, traits
@@ -191,11 +191,14 @@ class Reach:
             inner = [self.saved.get(id(held[n])) for n in mentioned.computed & held.keys()]
             for snapshot in filter(None, [holder, *inner]):
                 yield from self._attributes(snapshot, None)
-        if self._bulks:
-            edited = [scope[name] for name in mentioned.edited if name in scope]
-            for holder in filter(None, [self.saved.get(id(item)) for item in edited]):
-                edited += [holder.attributes.get(name) for name in mentioned.edited]
+        if self._bulks and mentioned.edited:
+            edited = [scope.get(name, frame.f_globals.get(name)) for name in mentioned.edited]
+            for _ in range(_EDIT_DEPTH):
+                holders = [self.saved.get(id(x)) for x in edited if id(x) not in self._bulks]
+                edited += [x for s in holders if s for x in _edited_parts(s, mentioned)]
+                edited = list({id(item): item for item in edited}.values())
             yield from self._opened(b for b in self._bulks.values() if b.is_among(edited))
+        if self._bulks:
             yield from self._records_among(scope.values())
 
     def _records_among(self, items: Iterable[Any]) -> list[Lead]:
@@ -275,6 +278,18 @@ class Reach:
 
 # In place of a name, for bulk that is to be opened whatever leads to it.
 _NOW = "*"
+# How many steps from a variable an edit is looked for: ``self.buffer.data["obs"][i] = x`` has 3.
+_EDIT_DEPTH = 4
+
+
+def _edited_parts(holder: Snapshot, code: Mentions) -> list[Any]:
+    """Those that the code names. All of them, if it finds them by a loop or a computed name."""
+    is_computed = not code.edited.isdisjoint(BY_STRING)
+    parts = [x for name, x in holder.attributes.items() if is_computed or name in code.edited]
+    items = zip(holder.keys or (), holder.values, strict=False)
+    return parts + (
+        [x for key, x in items if type(key) is str and key in code.edited] or holder.values
+    )
 
 
 def _is_users_module(names: dict[str, Any]) -> bool:

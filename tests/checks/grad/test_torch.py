@@ -15,6 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from edgewise.recipes.torch import linear
+from tests.cases.casebook import marked_lines
+from tests.core.diagnostics import needs_inductor
 from tests.frameworks import Torch, both_modes, check
 
 doubled = Torch().with_slope(lambda x: x.clone(), lambda x: 2.0)
@@ -368,3 +370,42 @@ def test_the_padding_row_of_an_embedding_is_no_fault_and_hides_none(dtype, mode)
     assert report.verdict == "ok", str(report)
     assert any("padding_idx" in note for note in report.notes) == (mode == "reverse")
     assert check(tied, table, cut_padding_row, mode=mode).mismatches[0].index[0] == 1
+
+
+@pytest.mark.parametrize("has_own_weights", [False, True])
+def test_a_second_backward_pass_is_unchecked_if_it_reaches_other_weights(has_own_weights):
+    critic, x = nn.Linear(2, 1), torch.ones(3, 2)
+    second = nn.Linear(2, 1) if has_own_weights else critic
+
+    def step():
+        critic(x).square().mean().backward()
+        second(2 * x).mean().backward()
+
+    report = check(step)
+    assert report.verdict == ("undecided" if has_own_weights else "ok"), str(report)
+    assert ("later backward" in str(report)) == has_own_weights
+
+
+def test_a_target_under_no_grad_is_named_as_the_cut():
+    model, x = nn.Linear(2, 1), torch.tensor([[1.0, 2.0]])
+
+    def loss(model):
+        with torch.no_grad():  # <- here
+            target = 1 + model(3 * x)
+        return (model(x) - target).square().sum()
+
+    mismatch = check(loss, model).mismatches[0]
+    assert mismatch.pattern == "stop gradient"
+    assert [(cut.filename, cut.lineno) for cut in mismatch.cuts] == marked_lines(loss)
+
+
+@needs_inductor
+def test_dropout_that_inductor_draws_is_not_compared_with_the_eager_draws():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 16), nn.Dropout(0.1), nn.Linear(16, 32))
+    # The loss then hardly shows which units were dropped.
+    nn.init.normal_(model[2].weight, std=0.002)
+    compiled, x, y = torch.compile(model), torch.randn(32, 16), torch.randint(32, (32,))
+    report = check(lambda: nn.functional.cross_entropy(compiled(x), y))
+    assert report.verdict == "ok", str(report)
+    assert any("uncompiled" in note for note in report.notes)

@@ -180,3 +180,21 @@ def test_a_stale_nan_in_a_buffer_that_is_only_written_is_no_origin():
 
     report = find_nonfinite(into_buffer, torch.tensor([1.0, -1.0]), torch.full((2,), torch.nan))
     assert [(report.origin.filename, report.origin.lineno)] == marked_lines(into_buffer)
+
+
+def test_a_nan_that_the_scaler_hides_at_any_scale_has_an_origin():
+    model, device = nn.Linear(2, 2), torch.get_default_device().type
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler(device)
+
+    def step(x):
+        loss = (0 * model(x)).sqrt().sum()  # <- here
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+    report = find_nonfinite(step, torch.ones(3, 2))
+    assert line_of(report.origin) == marked_lines(step)
+    assert "GradScaler" in report.notes[0]
+    assert scaler.get_scale() == 65536
+    assert model.weight.isfinite().all()

@@ -1,5 +1,6 @@
 import itertools
 import shutil
+import time
 from importlib import import_module
 
 import jax
@@ -249,3 +250,15 @@ def test_a_torch_function_that_varies():
 def test_a_print_without_source_is_unchecked():
     report = find_perturbation(eval("lambda x: print(x) or x + 1"), torch.ones(2))
     assert (report.changed, report.ok, len(report.unchecked)) == (None, False, 1)
+
+
+def test_a_timer_that_the_step_stores_is_left_out_with_a_note():
+    timers = {}
+
+    def step(x):
+        timers["last"] = time.perf_counter()
+        return float(jax.jit(jnp.sum)(x))
+
+    report = find_perturbation(step, jnp.ones(3))
+    assert report.ok, str(report)
+    assert "timers['last']" in report.notes[0]

@@ -20,7 +20,7 @@ from edgewise._backends.torch.stream import (
 )
 from edgewise._backends.torch.vectors import to_vector
 from edgewise._core.dtypes import PRECISIONS
-from edgewise._core.guards import patched
+from edgewise._core.guards import Unprofiled
 from edgewise._core.outputs import results_in
 from edgewise._core.places import place_name, result_name
 from edgewise._core.report import Unchecked
@@ -68,6 +68,7 @@ class Trial(NamedTuple):
     histories: set[int]
     functions: list[type]
     is_spent: bool
+    passes: list[set[object]]
 
 
 class FlatCall:
@@ -84,6 +85,11 @@ class FlatCall:
         if first.is_spent:
             self._stops_at_backward = True
             journal.note("fn calls backward, so its result was taken to be that first loss.")
+            if not all(later <= first.passes[0] for later in first.passes):
+                reason = "they reach weights or rules that the first does not. Check each loss"
+                self.unchecked.append(Unchecked("the later backward passes of fn", reason))
+            # The scale of a loss is no part of its derivative, and would overflow float16.
+            journal.ignores_scaler = True
             first = self._trial()
         second = self._trial()
         self.census, self.functions = second.census, second.functions
@@ -140,6 +146,7 @@ class FlatCall:
                 {key for key, node in older.items() if node in entered},
                 custom_functions(graph_nodes(tensors)),
                 journal.stream.has_spent(tensors),
+                journal.stream.passes,
             )
 
     def _differentiated(
@@ -177,17 +184,19 @@ class FlatCall:
         journal = self.journal
         if self._stops_at_backward:
             journal.stream.stops_at_backward = True
-            # The scale of a loss is no part of its derivative, and would overflow float16.
-            unscaled = patched(torch.amp.GradScaler, "scale", lambda _, scaler, loss: loss)
-            with suppress(ReachedBackward), unscaled:
+            with suppress(ReachedBackward):
                 journal.invoke(inputs=inputs)
             journal.stream.stops_at_backward = False
             returned = next(iter(journal.stream.accumulated), None)
         else:
             returned = journal.invoke(inputs=inputs)
+        with Unprofiled():
+            return self._tensors_in(returned)
+
+    def _tensors_in(self, returned: Any) -> dict[str, Tensor]:
         closed: list[Unchecked] = []
         results = {}
-        for path, item in results_in(journal, returned, closed):
+        for path, item in results_in(self.journal, returned, closed):
             if isinstance(item, Tensor) and dtype_of(item) in PRECISIONS:
                 if item.is_nested or compat.is_wrapper(type(item)):
                     reason = "only the slopes of plain tensors can be measured"

@@ -19,6 +19,8 @@ ENGINE = torch.autograd.graph._engine_run_backward.__code__
 # GradScaler's test of the gradients. Its second argument receives the answer.
 SCALER_TEST = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 
+SET_GRAD_MODE = torch._C._set_grad_enabled
+
 current_node = torch._C._current_autograd_node
 without_function_modes = torch._C.DisableTorchFunction
 without_dispatch_modes = _disable_current_modes

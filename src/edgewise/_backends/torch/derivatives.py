@@ -48,6 +48,8 @@ def subject(call: Call, mode: Mode) -> Iterator[Subject]:
         flat = FlatCall(journal)
         if journal.ranks.has_skipped_ddp or sharded:
             journal.note("This is the gradient of this rank's batch, before ranks are averaged.")
+        if flat.census.draws and journal.is_compiled:
+            journal.note("Compiled code makes other random draws, so fn was checked uncompiled.")
         if mode == "forward":
             # A tangent does go through such a row.
             flat.census.padding_rows.clear()
@@ -255,7 +257,9 @@ class _Program:
             def function(tensors: Sequence[Tensor] = inputs) -> list[Tensor]:
                 return subject.function(tensors, constants)
 
-            results = journal.execute(lambda: transform(inputs, function), self._padded(observer))
+            results = journal.execute(
+                lambda: transform(inputs, function), self._observing(observer)
+            )
             if self.widens and observer.has_substituted and subject.mode == "forward":
                 raise RuntimeError("fn keeps a weight where no tangent can be given to it")
             if read:
@@ -264,11 +268,13 @@ class _Program:
             is_lost = any(journal.storages.was_written(compat.storage_id(r)) for r in results)
             return to_vector(results, copy=is_lost)
 
-    def _padded(self, observer: Any) -> Any:
+    def _observing(self, observer: Any) -> Any:
         flat = self.subject.flat
-        # With an observer, the function as it is would no longer run compiled.
-        is_free = self.widens or not (observer or flat.journal.is_compiled)
-        if flat.census.padding_rows and is_free:
+        # With an observer, the function as it is no longer runs compiled.
+        if flat.census.draws and flat.journal.is_compiled:
+            observer = observer or Op.run
+        is_observed = observer or not flat.journal.is_compiled
+        if flat.census.padding_rows and is_observed and not self.observer:
             return partial(padding.held_at, flat.census.padding_rows, observer or Op.run)
         return observer
 

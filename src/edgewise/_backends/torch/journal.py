@@ -17,7 +17,7 @@ from edgewise._backends.torch.memory import SavedTensor, Storages
 from edgewise._backends.torch.ranks import Ranks
 from edgewise._backends.torch.stream import Stream
 from edgewise._core.call import Call
-from edgewise._core.guards import Interrupts
+from edgewise._core.guards import Interrupts, Unprofiled
 from edgewise._core.iterators import Replay
 from edgewise._core.journal import Journal
 from edgewise._core.location import is_library
@@ -27,10 +27,6 @@ from edgewise._core.places import Place
 
 # These hand memory to code whose writes are not seen.
 _RAW_ACCESS = {"numpy", "data_ptr", "resize_"}
-_SKIPPED = (
-    "GradScaler found an infinity in the scaled gradients and skipped this step, as it is meant "
-    "to now and then. If it does so at every step, look for the origin with the scaler disabled."
-)
 
 
 # These are called in the middle of compiled steps.
@@ -132,8 +128,9 @@ class TorchJournal(Journal):
     @contextmanager
     def streaming(self, observer: Observer | None) -> Iterator[None]:
         self.stream = Stream(self, observer)
-        with compat.unobserved():
-            self._back_up(self.tensors.values() if self.is_exposed else ())
+        if self.is_exposed:
+            with compat.unobserved():
+                self._back_up(self.tensors.values())
         with ExitStack() as exits:
             # Ctrl-C can strike between a switch and the block that would switch it back.
             exits.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
@@ -151,9 +148,12 @@ class TorchJournal(Journal):
 
     def invoke(self, call: Call | None = None, inputs: dict[int, Tensor] | None = None) -> Any:
         """`inputs` has tensors that fn gets in place of others, by the ids of those."""
-        with_history = [saved for saved in self.tensors.values() if saved.node]
-        given = {id(s.tensor): self._without_history(s.tensor) for s in with_history}
-        self.substitute((inputs or {}) | _copies_with_history(with_history, given | (inputs or {})))
+        with Unprofiled():
+            inputs = inputs or {}
+            if with_history := [saved for saved in self.tensors.values() if saved.node]:
+                given = {id(s.tensor): self._without_history(s.tensor) for s in with_history}
+                inputs = inputs | _copies_with_history(with_history, given | inputs)
+            self.substitute(inputs)
         return super().invoke(call)
 
     def _without_history(self, tensor: Tensor) -> Tensor:
@@ -194,7 +194,7 @@ class TorchJournal(Journal):
 
     def gradients(self) -> Iterator[tuple[Tensor, Tensor]]:
         if any(flag.item() for flag in self.stream.scaler_flags):
-            self.note(_SKIPPED)
+            self.has_skipped_step = True
             return
         for saved in (self.tensors | self._passing).values():
             gradient = saved.tensor.grad if saved.has_grad and saved.tensor.is_leaf else None

@@ -100,7 +100,11 @@ class Op:
 
     @property
     def is_random(self) -> bool:
-        return torch.Tag.nondeterministic_seeded in self.schema.tags
+        if torch.Tag.nondeterministic_seeded not in self.schema.tags:
+            return False
+        # Fused attention has the tag also without dropout.
+        named = dict(zip(self.schema.parameters, self.args, strict=False)) | self.kwargs
+        return "dropout_p" not in self.schema.parameters or bool(named.get("dropout_p"))
 
     @property
     def is_pointwise(self) -> bool:

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from types import FrameType
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from edgewise._backends.torch import compat
 from edgewise._backends.torch.stream import CallObserver
-from edgewise._core.location import Location, definition, is_users
+from edgewise._core.location import Location, definition, is_users, live_frames
 
 _DETACHES = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
 
@@ -23,7 +24,7 @@ def rule_location(function: type, method: str) -> Location | None:
 
 
 class Detaches(CallObserver):
-    """Lists the user's ``detach`` and ``.data``, and skips those of one line."""
+    """Lists the user's ``detach``, ``.data`` and ``no_grad``, and skips those of one line."""
 
     def __init__(self, skipped: Location | None = None) -> None:
         super().__init__()
@@ -31,10 +32,18 @@ class Detaches(CallObserver):
         self.found: list[Location] = []
 
     def __call__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if func in _DETACHES and args and args[0].requires_grad and torch.is_grad_enabled():
-            caller = sys._getframe(2)
-            if is_users(caller.f_code.co_filename):
-                self.found.append(Location(caller.f_code.co_filename, caller.f_lineno))
-                if self.found[-1] == self.skipped:
-                    return args[0]
+        if func in _DETACHES and args and args[0].requires_grad:
+            if self._is_skipped(sys._getframe(2)):
+                return args[0]
+        elif func is compat.SET_GRAD_MODE and not args[0]:
+            # no_grad may be a block or a decorator.
+            callers = (f for f in live_frames() if is_users(f.f_code.co_filename))
+            if self._is_skipped(next(callers, sys._getframe())):
+                return None
         return func(*args, **kwargs)
+
+    def _is_skipped(self, caller: FrameType) -> bool:
+        if not torch.is_grad_enabled() or not is_users(caller.f_code.co_filename):
+            return False
+        self.found.append(Location(caller.f_code.co_filename, caller.f_lineno))
+        return self.found[-1] == self.skipped

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from edgewise._backends.torch import compat
 from edgewise._backends.torch.arrays import tensors_in
 from edgewise._backends.torch.ops import Op, Sites, written_by
-from edgewise._core.guards import Unprofiled
+from edgewise._core.guards import Unprofiled, patched
 from edgewise._core.ops import Observer
 
 if TYPE_CHECKING:
@@ -50,6 +50,8 @@ class Stream(compat.DispatchMode):
         # What `backward` was called on, and the nodes that it ran.
         self.accumulated: list[Tensor] = []
         self.spent: set[Any] = set()
+        # The weights, by id, and the custom Functions of each such call.
+        self.passes: list[set[object]] = []
         self.scaler_flags: list[Tensor] = []
 
     @contextmanager
@@ -62,6 +64,8 @@ class Stream(compat.DispatchMode):
             # A GPU's backward pass has a thread of its own, which no hook of this one would see.
             exits.enter_context(torch.autograd.set_multithreading_enabled(False))
             exits.enter_context(compat.intercepting_backward(self._backward))
+            if self.journal.ignores_scaler:
+                exits.enter_context(patched(torch.amp.GradScaler, "scale", _unscaled))
             exits.enter_context(self._calls or nullcontext())
             exits.enter_context(self)
             yield
@@ -87,6 +91,8 @@ class Stream(compat.DispatchMode):
                 result = self._observer(Op(func, args, kwargs, schema, self.sites))
             else:
                 result = func(*args, **kwargs)
+            if func is compat.SCALER_TEST:
+                self.scaler_flags.append(args[1].zero_() if journal.ignores_scaler else args[1])
             if schema.allocates:
                 journal.storages.made.update(map(compat.storage_id, tensors_in(result)))
         return result
@@ -104,8 +110,6 @@ class Stream(compat.DispatchMode):
         for generator in arguments if "generator" in schema.parameters else ():
             if isinstance(generator, torch.Generator):
                 journal.save_generator(generator)
-        if func is compat.SCALER_TEST:
-            self.scaler_flags.append(args[1])
 
     def _backward(
         self,
@@ -127,6 +131,9 @@ class Stream(compat.DispatchMode):
             nodes = graph_nodes(losses)
             for leaf in leaves_among(nodes) if accumulates else ():
                 journal.save_tensor(leaf)
+        if is_outermost and accumulates:
+            weights = [leaf for leaf in leaves_among(nodes) if id(leaf) in journal.tensors]
+            self.passes.append({*map(id, weights), *custom_functions(nodes)})
         if not is_outermost:
             journal.nested_functions.update(dict.fromkeys(custom_functions(nodes)))
         self.spent.update(nodes if accumulates else ())
@@ -140,6 +147,12 @@ class Stream(compat.DispatchMode):
         """Whether fn has called backward itself, and left nothing in `results` to differentiate."""
         nodes = graph_nodes(results).keys() - {n for n in self.spent if hasattr(n, "variable")}
         return bool(self.accumulated) and not (nodes and self.spent.isdisjoint(nodes))
+
+
+def _unscaled(scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
+    # The first call sets the scaler up.
+    scale(scaler, outputs)
+    return outputs
 
 
 def graph_nodes(outputs: Sequence[Tensor], stop_at: Sequence[Any] = ()) -> dict[Any, None]:

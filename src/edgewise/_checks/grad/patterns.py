@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
@@ -115,14 +116,18 @@ class Diagnosis:
         return Pattern(
             "nonfinite",
             "The function is finite here, but the rule's derivative is not. `find_nonfinite` with "
-            "`grad=True` names the line where that begins.",
+            "`grad=True` names the line where that begins. If this is a whole training step in "
+            "JAX, its optimizer was differentiated too: check the loss instead.",
         )
 
     def _cut(self) -> Pattern | None:
-        uncut = {
-            line: self.rule.at(replace(self.rule.point, program=program()))
-            for line, program in self.subject.cuts().items()
-        }
+        uncut = {}
+        for line, program in self.subject.cuts().items():
+            # A cut may be one that the code needs, as before a write to a Ref or a weight.
+            with suppress(Exception):
+                rule = self.rule.at(replace(self.rule.point, program=program()))
+                self._entry(rule)
+                uncut[line] = rule
         gap = abs(self.finding.claimed - self.finding.measured)
         lines = [line for line, rule in uncut.items() if self._mends_element(rule)] or [
             line
@@ -131,8 +136,8 @@ class Diagnosis:
         ]
         advice = (
             "The derivative is cut on purpose or by mistake at the line below. A straight-through "
-            "estimator does this, and is not the derivative of its function: check the code "
-            "around it, and test the estimator against the values that you intend."
+            "estimator or a learning target does this, and is then not the derivative of its "
+            "function: check the code around it, or pass what is cut off as a constant."
         )
         return Pattern("stop gradient", advice, tuple(lines)) if lines else None
 

@@ -63,6 +63,9 @@ def find_nonfinite(
         vars(error)["report"] = report
         error.add_note(f"\n{report}")
         raise
-    # A rank whose own results are finite must still make the second run with the others.
-    is_bad = search.journal.on_any_rank(bool(plain))
-    return search.finished(search.explain(plain) if is_bad else NonfiniteReport(), unchecked)
+    # A rank whose own results are finite must still make the next run with the others.
+    if search.journal.on_any_rank(bool(plain)):
+        return search.finished(search.explain(plain), unchecked)
+    if search.journal.on_any_rank(search.journal.has_skipped_step):
+        return search.finished(search.explain_skipped_step(), unchecked)
+    return search.finished(NonfiniteReport(), unchecked)

@@ -86,7 +86,7 @@ class Search:
             if (labels <= 1).any() and not (is_spelled_out and not np.isnan(result.values).any()):
                 reason = (
                     "it is not finite, and was written where no operation could be seen, as by "
-                    "NumPy or a kernel"
+                    "Python, NumPy or a kernel"
                 )
                 unchecked.append(Unchecked(result.name, reason))
             elif (result.values != twin.values)[is_bad].any():
@@ -97,6 +97,23 @@ class Search:
             return self._not_repeated(unexplained[0])
         notes = [f"The infinities in {_listed(masks)} were put there on purpose."] if masks else []
         return NonfiniteReport(unchecked=tuple(unchecked), notes=tuple(notes))
+
+    def explain_skipped_step(self) -> NonfiniteReport:
+        """A scaler hides any bad gradient, and only those that its scale causes are harmless."""
+        self.journal.ignores_scaler = True
+        plain = self.run()[0]
+        if not self.journal.on_any_rank(bool(plain)):
+            note = (
+                "GradScaler found an infinity in the scaled gradients and skipped this step, as it "
+                "is meant to now and then. Without its scale they are finite."
+            )
+            return NonfiniteReport(notes=(note,))
+        report = self.explain(plain)
+        note = (
+            "GradScaler skipped this step, which hides that. The gradients are not finite without "
+            "its scale either, so it will skip every such step."
+        )
+        return replace(report, notes=(*report.notes, note))
 
     def _not_repeated(self, result: Result) -> NonfiniteReport:
         """The compiler is blamed only if it ran, and if nothing else differs between runs."""

@@ -9,7 +9,7 @@ from edgewise._checks.perturbation.compare import are_same, differences
 from edgewise._checks.perturbation.report import PerturbationReport, Statement
 from edgewise._core.backend import Variants, backend_for
 from edgewise._core.call import describe_call
-from edgewise._core.journal import WouldCommunicate
+from edgewise._core.journal import Journal, WouldCommunicate
 from edgewise._core.location import Site
 from edgewise._core.notebook import show
 from edgewise._core.outputs import Outputs
@@ -51,13 +51,13 @@ def find_perturbation(
     journal = backend.Journal(call)
     try:
         with journal.alone():
-            report = _compare(backend.variants(journal))
+            report = _compare(backend.variants(journal), journal)
     except WouldCommunicate as error:
         report = PerturbationReport(changed=None, unchecked=error.unchecked)
     return replace(report, notes=journal.notes)
 
 
-def _compare(variants: Variants) -> PerturbationReport:
+def _compare(variants: Variants, journal: Journal) -> PerturbationReport:
     statements = [_statement(site) for site in variants.statements]
     report = PerturbationReport(
         changed=None, statements=tuple(statements), unchecked=tuple(variants.unchecked)
@@ -69,12 +69,19 @@ def _compare(variants: Variants) -> PerturbationReport:
     silent, printed = without.run(), with_all.run()
     if not silent.named and not silent.unchecked:
         raise TypeError("fn must return or change at least one array, so that runs can be compared")
-    for first, again in ((silent, variants.run_afresh), (printed, with_all.run)):
-        if varying := tuple(differences(first, again())):
+    pairs = (silent, variants.run_afresh()), (printed, with_all.run())
+    eager = variants.run_eagerly()
+    timers = [d.output for d in differences(*pairs[0]) if _is_stored_float(silent, d.output)]
+    if 0 < len(timers) < len(silent.named):
+        journal.note(f"Left out, since they change as a timer does: {', '.join(timers)}.")
+        journal.ignored.update(timers)
+        for outputs in (*pairs[0], *pairs[1], eager):
+            outputs.named = {name: x for name, x in outputs.named.items() if name not in timers}
+    for pair in pairs:
+        if varying := tuple(differences(*pair)):
             reason = "it differs from run to run, with the same arguments and random draws"
             return replace(report, differences=varying, unchecked=(Unchecked("fn", reason),))
 
-    eager = variants.run_eagerly()
     report = replace(
         report,
         changed=not are_same(silent, printed),
@@ -90,6 +97,15 @@ def _compare(variants: Variants) -> PerturbationReport:
     culprits = tuple(statements[i] for i in _to_blame(variants, silent))
     causes = (name for name, one, other in variants.experiments(printed) if are_same(one, other))
     return replace(report, culprits=culprits, cause=next(causes, "unknown"))
+
+
+def _is_stored_float(outputs: Outputs, name: str) -> bool:
+    found = outputs.named.get(name)
+    return found is not None and (found.role, found.dtype, found.item.ndim) == (
+        "state",
+        "float64",
+        0,
+    )
 
 
 def _statement(site: Site) -> Statement:

@@ -13,7 +13,10 @@ _CAUSES = {
     "excess precision": "When XLA may not keep extra digits, the statements change nothing.",
     "fused multiply-add": "With the machine code unoptimized, the statements change nothing.",
     "fused reduction": "When no reduction goes to a library kernel, the statements change nothing.",
-    "graph break": "An empty `print()` in the same places gives the same results.",
+    "graph break": (
+        "An empty `print()` in the same places gives the same results. A break also changes the "
+        "random draws of compiled code, as in dropout."
+    ),
     "kernel fusion": "With each operation in a kernel of its own, the statements change nothing.",
     "loop inlining": "When XLA does not simplify loops, the statements change nothing.",
     "several": "No one optimization explains it, but with all the known ones off it goes away.",
