@@ -119,7 +119,7 @@ def mutants(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """Time the diagnostics beside their peers. Takes the names of benchmarks, and --save."""
+    """Run the benchmarks. Takes their names, --save and --check."""
     install(session, "cpu", "bench")
     session.run("python", "-m", "tests.benchmarks", *session.posargs)
 

@@ -10,8 +10,8 @@ permissions: {}
 
 jobs:
   newest:
-    runs-on: ubuntu-latest
-    timeout-minutes: 90
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
     permissions:
       contents: read
     env:
@@ -24,7 +24,9 @@ jobs:
         with:
           python-version: "3.12"
       - run: nox -s newest -- --record "$RUNNER_TEMP/record"
+      # The real stacks run last, and may fail after the site has saved its record.
       - uses: actions/upload-artifact@v7
+        if: ${{ !cancelled() }}
         with:
           name: record
           path: ${{ runner.temp }}/record

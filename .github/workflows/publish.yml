@@ -4,18 +4,13 @@ name: Publish
 on:
   push:
     branches: [main]
-  schedule:
-    - cron: "17 3 * * *"
+  workflow_call:
   workflow_dispatch:
 
 permissions: {}
 
 concurrency:
   group: publish
-
-env:
-  EDGEWISE_REPOSITORY: ${{ github.server_url }}/${{ github.repository }}
-  EDGEWISE_SITE_URL: ${{ vars.SITE_URL || format('https://{0}.github.io/{1}/', github.repository_owner, github.event.repository.name) }}
 
 jobs:
   gpu:
@@ -29,20 +24,25 @@ jobs:
         with:
           persist-credentials: false
       - uses: ./.github/actions/setup
+      - uses: ./.github/actions/addresses
+        with:
+          site-url: ${{ vars.SITE_URL }}
       - run: nox -s docs -- --device gpu --record "$RUNNER_TEMP/record"
       - uses: actions/upload-artifact@v7
         with:
           name: record
           path: ${{ runner.temp }}/record
-      - run: nox -s tests -- --device gpu
+      # Also after a failed build, so that one run shows every fault.
+      - if: ${{ !cancelled() }}
+        run: nox -s tests -- --device gpu
       - uses: actions/upload-pages-artifact@v5
         with:
           path: docs/_build/html
 
   cpu:
     if: github.ref == 'refs/heads/main' && vars.GPU_RUNNER == ''
-    runs-on: ubuntu-latest
-    timeout-minutes: 45
+    runs-on: ubuntu-24.04
+    timeout-minutes: 75
     permissions:
       contents: read
     env:
@@ -52,6 +52,9 @@ jobs:
         with:
           persist-credentials: false
       - uses: ./.github/actions/setup
+      - uses: ./.github/actions/addresses
+        with:
+          site-url: ${{ vars.SITE_URL }}
       - run: nox -s pinned
       - uses: actions/upload-pages-artifact@v5
         with:
@@ -61,7 +64,7 @@ jobs:
     needs: [gpu, cpu]
     # One of the two is always skipped. A failed GPU build is not replaced by a CPU one.
     if: ${{ !cancelled() && contains(needs.*.result, 'success') }}
-    runs-on: ubuntu-latest
+    runs-on: ubuntu-24.04
     timeout-minutes: 15
     permissions:
       id-token: write

@@ -10,6 +10,7 @@ concurrency:
   group: pull-request-${{ github.ref }}
   cancel-in-progress: true
 
+# Empty for a fork, which gets no variables. The setup action then makes room for the CUDA wheels.
 env:
   PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_CPU_INDEX }}
 
@@ -18,9 +19,9 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, tests, stacks, workflows]
-    runs-on: ubuntu-latest
-    timeout-minutes: 45
+        session: [lint, tests, stacks]
+    runs-on: ubuntu-24.04
+    timeout-minutes: 75
     permissions:
       contents: read
     steps:
@@ -30,9 +31,22 @@ jobs:
       - uses: ./.github/actions/setup
       - run: nox -s ${{ matrix.session }}
 
+  workflows:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 15
+    permissions:
+      contents: read
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: ./.github/actions/setup
+      - uses: mamba-org/setup-micromamba@v3
+      - run: nox -s workflows
+
   site:
-    runs-on: ubuntu-latest
-    timeout-minutes: 45
+    runs-on: ubuntu-24.04
+    timeout-minutes: 75
     permissions:
       contents: read
     steps:
