@@ -249,12 +249,17 @@ class TestNoFalseAlarm:
         report = check(lambda x: function(fw.xp, x), fw.array(at))
         assert report.verdict == "ok", str(report)
 
-    def test_rounding_in_an_ill_conditioned_function_is_a_note(self, fw):
+    def test_an_ill_conditioned_determinant(self, fw):
         a = normal(6, 6)
         a[5] = a[4] + 0.01 * a[5]
         report = check(lambda a: fw.xp.linalg.slogdet(a @ a.T)[1], fw.array(a))
         assert report.verdict == "ok", str(report)
-        assert "away from the exact one" in report.notes[0]
+
+    def test_rounding_in_an_ill_conditioned_function_is_a_note(self, fw):
+        # Any device rounds this sum alike, and by more than the 6% that a GPU is allowed for TF32.
+        report = check(lambda x: fw.xp.log(x[0] + x[1] - x[2]), fw.array([2**20, 0.44, 2**20]))
+        assert report.verdict == "ok", str(report)
+        assert "12.0% away from the exact one" in report.notes[0]
 
     def test_a_solver_that_stops_at_a_tolerance(self):
         import jax
