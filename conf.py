@@ -49,14 +49,17 @@ sphinx_gallery_conf = {
 }
 
 autodoc_member_order = "bysource"
-autodoc_typehints = "none"
-napoleon_use_ivar = True
+autodoc_typehints = "description"
+autodoc_typehints_description_target = "documented_params"
+python_use_unqualified_type_names = True
+toc_object_entries = False
 
 html_theme = "pydata_sphinx_theme"
 html_baseurl = os.getenv("EDGEWISE_SITE_URL", "")
 html_title = "edgewise"
 html_static_path = ["docs/_static"]
 html_css_files = ["edgewise.css"]
+html_js_files = ["narrow-tables.js"]
 html_show_sourcelink = False
 html_domain_indices = False
 html_context = {"default_mode": "auto"}

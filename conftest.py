@@ -39,7 +39,9 @@ def arrays_are_on_the_device(request, monkeypatch):
     if not request.node.get_closest_marker("any_device"):
         monkeypatch.setattr(Journal, "__init__", checked_start)
     if isinstance(request.node, pytest.DoctestItem):
-        request.node.dtest.globs["require_device"] = require
+        # A reader who copies an example does not have the names of its module.
+        request.node.dtest.globs.clear()
+        request.node.dtest.globs.update(__name__="__main__", require_device=require)
         request.node.dtest.examples.append(doctest.Example("require_device(globals())", ""))
     yield
     require({})

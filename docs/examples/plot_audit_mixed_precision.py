@@ -1,6 +1,6 @@
 """
-Audit a mixed-precision model
-=============================
+Audit a mixed-precision model (PyTorch)
+=======================================
 
 A PyTorch model has bfloat16 weights, but two float32 tables widen its activations in every block.
 A cast at the end of the block hides that from any check of its output.

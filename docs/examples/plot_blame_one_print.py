@@ -1,6 +1,6 @@
 """
-Find the one print that matters
-===============================
+Find the one print that matters (JAX)
+=====================================
 
 A JAX pipeline makes two dozen debug prints, and gives other bins than it does without
 them. Find the one that is to blame, and keep the rest.

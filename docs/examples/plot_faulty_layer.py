@@ -1,6 +1,6 @@
 """
-Trace a wrong gradient to its layer
-===================================
+Trace a wrong gradient to its layer (JAX)
+=========================================
 
 One activation in a JAX network has a hand-written derivative with a term missing. A gradient
 flows backwards, so every layer before the fault is wrong and every layer after it is right.

@@ -1,6 +1,6 @@
 """
-Mend a NaN gradient
-===================
+Mend a NaN gradient (JAX)
+=========================
 
 Lay out points so that their distances match a table. The loss is finite, and its gradient is NaN
 for every point: each is at distance zero from itself, where a square root is infinitely steep.

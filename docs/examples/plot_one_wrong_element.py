@@ -1,6 +1,6 @@
 """
-Find one wrong gradient in a million
-====================================
+Find one wrong gradient in a million (PyTorch)
+==============================================
 
 A PyTorch backward kernel works in blocks and forgets the remainder. On a million elements that
 leaves one gradient at zero, which no loss curve would show.

@@ -1,6 +1,6 @@
 """
-See a debug print pick another winner
-=====================================
+See a debug print pick another winner (JAX)
+===========================================
 
 Candidates that point the same way tie in cosine similarity, so rounding picks the winner. A
 ``jax.debug.print`` changes the rounding, and with it the answer.

@@ -1,6 +1,6 @@
 """
-Watch a print move a training curve
-===================================
+Watch a print move a training curve (JAX)
+=========================================
 
 Logging the denominator of RMSProp changes how one division is rounded. Training magnifies that
 last bit until the two runs part, so a run with logging does not reproduce one without.

@@ -1,6 +1,6 @@
 """
-Follow a promotion through a network
-====================================
+Follow a promotion through a network (JAX)
+==========================================
 
 One normalization with float32 statistics turns the rest of a bfloat16 network into float32.
 ``jax.eval_shape`` shows where, without computing anything.

@@ -1,6 +1,6 @@
 """
-Find the NaN in a training step
-===============================
+Find the NaN in a training step (PyTorch)
+=========================================
 
 A PyTorch run goes well for a hundred steps, and then its loss is NaN. Test the gradients of each
 step, and replay the first bad one with the random draws that it had.

@@ -1,6 +1,6 @@
 """
-Keep clipped weights trainable
-==============================
+Keep clipped weights trainable (PyTorch)
+========================================
 
 Weights that are clipped after each step land exactly on a bound. Whether they can leave it again
 depends on the gradient that the clip has there.

@@ -1,6 +1,6 @@
 """
-Trace a NaN to the optimizer
-============================
+Trace a NaN to the optimizer (JAX)
+==================================
 
 An optimizer passes its trees to ``jax.tree.map`` in the wrong order. The pattern of the first
 NaNs gives it away: they lie exactly where the gradient is negative.

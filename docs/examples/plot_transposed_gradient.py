@@ -1,6 +1,6 @@
 """
-Catch a transposed gradient before you train
-============================================
+Catch a transposed gradient before you train (PyTorch)
+======================================================
 
 A PyTorch layer with a square weight returns the transpose of its gradient. No shape check
 objects, so the only sign is the loss, unless you call ``gradcheck``.

@@ -48,12 +48,14 @@ def claim(
             installed than every build has.
         program: A program that must be on the path, such as ``"g++"``.
 
+    >>> from edgewise import claim
     >>> total = 0.1 + 0.2
     >>> claim(f"0.1 + 0.2 is {total}.", total > 0.3)
     0.1 + 0.2 is 0.30000000000000004.
 
     Outside its limits a claim is not checked, and says so:
 
+    >>> from edgewise import claim
     >>> claim("`np.float` exists.", lambda: False, versions="numpy<1.24")  # doctest: +ELLIPSIS
     `np.float` exists. [not run: needs numpy<1.24, and this is numpy ...]
     """
@@ -75,6 +77,7 @@ def raises(expected: type[Exception], match: str) -> AbstractContextManager[None
 
     The start of the real message is shown.
 
+    >>> from edgewise import raises
     >>> with raises(ZeroDivisionError, "by zero"):
     ...     1 / 0
     This raises `ZeroDivisionError`:
@@ -89,6 +92,7 @@ def warns(expected: type[Warning], match: str) -> AbstractContextManager[None]:
     Other warnings from the block are passed on.
 
     >>> import warnings
+    >>> from edgewise import warns
     >>> with warns(UserWarning, "last"):
     ...     warnings.warn("the last call")
     This warns with `UserWarning`:

@@ -15,6 +15,7 @@ __all__ = ["show_source", "show_table"]
 def show_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
     """Show `rows` under `header`. Backticks mark code; everything else is shown as written.
 
+    >>> from edgewise import show_table
     >>> show_table(["n", "square"], [(n, n * n) for n in (3, 12)])
     n   square
     3   9
@@ -35,6 +36,7 @@ def show_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> No
 def show_source(*definitions: Any) -> None:
     """Show the source of functions or classes, without their docstrings.
 
+    >>> from edgewise import show_source
     >>> show_source(show_source)  # doctest: +ELLIPSIS
     def show_source(*definitions: Any) -> None:
         code = ...

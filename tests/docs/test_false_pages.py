@@ -60,8 +60,17 @@ GUIDES = {
     "constant_claim": (cell("claim('Anything.', 1 == 1)  # HERE"), "cannot fail"),
     "dead_kernel": (cell("import os  # HERE\nos._exit(0)"), "Kernel died"),
     "hidden_name": (tagged("remove-input", "y = 3") + cell("x + y  # HERE"), "`y` comes from a"),
+    "hidden_name_that_is_a_parameter_too": (
+        cell("def f(y):\n    return y") + tagged("remove-input", "y = 3") + cell("f(y)  # HERE"),
+        "`y` comes from a",
+    ),
+    "name_changed_in_hiding": (
+        cell("def f():\n    return x") + tagged("remove-input", "x = 3") + cell("z = f()  # HERE"),
+        "`x` comes from a",
+    ),
+    "bare_value": (cell("y = x + 1\ny  # HERE"), "`print` the value"),
     "no_alt_text": (
-        cell("from IPython.display import SVG  # HERE\nSVG('<svg></svg>')"),
+        cell("from IPython.display import SVG  # HERE\ndisplay(SVG('<svg></svg>'))"),
         "needs alt text",
     ),
     "other_device": (
@@ -99,10 +108,11 @@ def build(shared_site):
         shared_site.guide(name, START + cell("1 / 0"), front_matter)
     for name, (code, _) in EXAMPLES.items():
         shared_site.example(name, code)
-    shared_site.guide("no_claim", cell("1 + 1"))
+    shared_site.guide("no_claim", cell("print(1 + 1)"))
     shared_site.example("plot_no_claim", "plt.plot([1, 2])")
     shared_site.example("plot_no_figure", "x = 2\nclaim('Two.', x == 2)")
     shared_site.example("plot_no_alt_text", FINE + "# sphinx_gallery_alt_text = ''")
+    shared_site.example("plot_no_framework", FINE + "import torch")
     shared_site.write("docs/examples/folder/plot_unlisted.py", '"""\nTitle\n=====\n"""\n1 / 0')
     return shared_site.sphinx()
 
@@ -134,6 +144,10 @@ def test_a_false_example_fails_at_its_line(shared_site, build, name):
 )
 def test_a_fault_of_the_whole_page_is_named(build, name, message):
     assert message in build.error_at(name, 1)
+
+
+def test_an_example_names_its_framework(build):
+    assert "end it with (PyTorch)" in build.error_at("examples/plot_no_framework.py", 2)
 
 
 def test_a_guide_that_is_not_a_notebook_fails(site):

@@ -80,12 +80,13 @@ def test_the_wheel_is_typed_and_holds_only_the_library(sources, folder):
 
 @pytest.mark.parametrize("source", ["git", "wheel"])
 @pytest.mark.parametrize(("extra", "other"), [("jax", "torch"), ("torch", "jax")])
-def test_one_framework_is_enough(python_with, extra, other, source, tmp_path):
+def test_one_framework_is_enough(python_with, extra, other, source, folder, tmp_path):
     python = python_with(extra, source)
     checks = "ew.check_grad, ew.find_nonfinite, ew.find_promotions"
     code = f"{USES[extra]}; import edgewise as ew; print([f(fn, x).ok for f in ({checks})])"
     assert run(python, "-c", code, cwd=tmp_path) == "[True, True, True]\n"
     assert f"recipes/{extra}.py ." in run(python, *DOCTESTS, cwd=tmp_path)
+    assert f"recipes/{extra}.py ." in run(python, *DOCTESTS, cwd=folder / "clone")
     for misuse in (f"import edgewise.recipes.{other}", f"ew.check_grad(abs, framework={other!r})"):
         message = run(
             python, "-c", f"import edgewise as ew; {misuse}", cwd=tmp_path, succeeds=False

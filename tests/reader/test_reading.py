@@ -1,12 +1,9 @@
-"""Every page, and the ways to an answer: a symptom on the front page, or a search."""
+"""Every page, and the way to an answer from a symptom on the front page."""
 
 from functools import cache
 from urllib.parse import unquote, urldefrag
 
-import jax
-import jax.numpy as jnp
 import pytest
-import torch
 from bs4 import BeautifulSoup
 from playwright.sync_api import expect
 
@@ -31,6 +28,11 @@ LOWEST_CONTRAST = """() => {
     })
     .sort((a, b) => a[0] - b[0])[0] ?? [21, ""];
 }"""
+# What is wider than the screen, or scrolls within itself.
+OVERFLOWING = """all => all
+  .filter((node) => node.scrollWidth > node.clientWidth + 1
+    || node.getBoundingClientRect().right > innerWidth)
+  .map((node) => node.textContent.slice(0, 100))"""
 
 
 @cache
@@ -43,6 +45,7 @@ def test_a_page_works_on_a_phone_in_the_dark(visit, base_url, name):
     page = visit(name, PHONE, color_scheme="dark")
     expect(page.locator("html")).to_have_attribute("data-theme", "dark")
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+    assert page.eval_on_selector_all("article :is(table, dt.sig)", OVERFLOWING) == []
     contrast, element = page.evaluate(LOWEST_CONTRAST)
     assert contrast >= 4.5, element
 
@@ -68,74 +71,6 @@ def test_each_symptom_is_one_click_from_an_answer_on_the_first_screen(visit, bas
     assert sorted(reached) == [name for name in PAGES_THAT_RAN if name.startswith("guides/")]
 
 
-def edited_in_place():
-    y = torch.ones(7, 5, dtype=torch.float64, requires_grad=True).exp()
-    y.mul_(2).sum().backward()
-
-
-def anomaly():
-    with torch.autograd.set_detect_anomaly(True):
-        (torch.zeros(3, requires_grad=True) * torch.nan).sum().backward()
-
-
-def failed_gradcheck():
-    torch.autograd.gradcheck(lambda x: x * x.detach(), torch.rand(3).double().requires_grad_())
-
-
-def forward_over_custom_vjp():
-    double = jax.custom_vjp(lambda x: 2 * x)
-    double.defvjp(lambda x: (2 * x, None), lambda _, grad: (2 * grad,))
-    jax.jvp(double, (1.0,), (1.0,))
-
-
-# Other programs than the guides have, so the shapes, names and dtypes in the messages differ.
-FAULTS = [
-    (edited_in_place, "torch-custom-function"),
-    (anomaly, "hunt-a-nan"),
-    (failed_gradcheck, "check-a-gradient"),
-    (forward_over_custom_vjp, "jax-custom-derivatives"),
-    (lambda: torch.ones(3).sum().backward(), "frozen-weights"),
-    (lambda: torch.nn.Linear(9, 9)(torch.ones(2, 9).double()), "type-promotion"),
-    (lambda: torch.ones(40)[torch.tensor([77])], "out-of-range"),
-    (lambda: jax.lax.mul(jnp.ones(2), jnp.ones(2, int)), "type-promotion"),
-    (lambda: jax.lax.scan(lambda acc, x: (acc + x, x), jnp.int8(0), jnp.ones(3)), "type-promotion"),
-    (jax.debug_nans(True)(lambda: jnp.sqrt(-jnp.ones(2))), "hunt-a-nan"),
-]
-
-
-def search(visit, text):
-    page = visit("index")
-    page.get_by_role("button", name="Search").first.click()
-    page.locator("dialog input[type=search]").fill(text)
-    page.keyboard.press("Enter")
-    expect(page.locator(".search-summary")).not_to_be_empty()
-    return page
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("provoke", "guide"), FAULTS, ids=range(len(FAULTS)))
-def test_a_pasted_error_finds_its_guide(visit, provoke, guide):
-    with pytest.raises(Exception) as error:  # noqa: PT011
-        provoke()
-    page = search(visit, f'File "train.py", line 12, in step {error.exconly()}')
-    page.locator("#error-matches a").first.click()
-    assert f"/guides/{guide}.html#claim-" in page.url
-    expect(page.locator(".claim:target")).to_be_in_viewport()
-
-
-@pytest.mark.parametrize(
-    ("words", "guide"), [("TF32", "on-a-gpu"), ("layernorm epsilon", "porting")]
-)
-def test_plain_words_find_their_guide(visit, words, guide):
-    page = search(visit, words)
-    expect(page.locator(f"#search-results a[href*='guides/{guide}.html']").first).to_be_visible()
-
-
-def test_an_error_that_no_guide_explains_matches_none(visit):
-    page = search(visit, "<img src=x> CUDA out of memory. Tried to allocate 20.00 MiB")
-    expect(page.locator("#error-matches")).to_have_count(0)
-
-
 def test_a_claim_opens_to_show_its_check_and_where_it_held(visit):
     claim = visit("guides/kinks").locator(".claim-held").first
     expect(claim.locator("pre")).to_be_hidden()
@@ -149,7 +84,7 @@ def test_a_claim_opens_to_show_its_check_and_where_it_held(visit):
     [
         ("guides/kinks", "import jax\n"),
         ("gallery/plot_stuck_at_bound", "import matplotlib.pyplot as plt\n"),
-        ("reference/api", "import torch\n"),
+        ("reference/api", "import torch\nfrom edgewise import check_grad\n"),
         ("install", 'pip install "edgewise[jax] @ git+'),
     ],
 )

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 # By name: every kernel imports this package, and should not pay for importing Sphinx.
 PARTS = (
-    *("verification", "guides", "examples", "unexecuted"),
+    *("verification", "guides", "examples", "unexecuted", "api_links"),
     *("where_held", "downloads", "error_search", "figures", "mathml", "speed"),
 )
 

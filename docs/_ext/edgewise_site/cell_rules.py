@@ -1,7 +1,7 @@
 """What a guide's cells may not contain or show, because it would mislead a reader."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from nbformat import NotebookNode
 from edgewise._core.notebook import CLAIM_KEY
 from edgewise_site.claim_rules import check_claims
 from edgewise_site.failure import PageError
+from edgewise_site.hidden_code import Statement, hidden_behind, statements_of
 
 FRONT_MATTER = {"file_format", "kernelspec", "source_map"}
 TAGS = {"hide-cell", "hide-input", "hide-output", "remove-cell", "remove-input", "remove-output"}
@@ -25,6 +26,10 @@ class Cell:
     def has_tag(self, *tags: str) -> bool:
         return not set(tags).isdisjoint(self.node.metadata.get("tags", ()))
 
+    @property
+    def is_hidden(self) -> bool:
+        return self.has_tag("remove-cell", "remove-input")
+
     def page_line(self, cell_line: int) -> int:
         return self.first_line + cell_line - 1
 
@@ -39,12 +44,16 @@ def code_cells(notebook: NotebookNode, page: str) -> Iterator[Cell]:
             yield Cell(node, next((i for i in later if lines[i] == opening), fence_line) + 1)
 
 
+def statements_in(cells: Iterable[Cell]) -> list[Statement]:
+    return [s for c in cells for s in statements_of(c.node.source, c.first_line, c.is_hidden)]
+
+
 def check_notebook(notebook: NotebookNode, page: str) -> None:
     _check_front_matter(notebook)
     cells = list(code_cells(notebook, page))
     for cell in cells:
         _check_cell(cell)
-    _check_copyable(cells)
+    _check_copyable(statements_in(cells))
 
 
 def claims_shown(cell: Cell) -> list[dict[str, Any]]:
@@ -56,6 +65,9 @@ def claims_shown(cell: Cell) -> list[dict[str, Any]]:
             raise PageError(cell.first_line, f"the cell wrote to stderr: {output.text}")
         if output.output_type == "error":
             raise PageError(cell.first_line, f"the cell showed {output.ename}: {output.evalue}")
+        if output.output_type == "execute_result" and not cell.is_hidden:
+            last = cell.page_line(ast.parse(cell.node.source).body[-1].lineno)
+            raise PageError(last, "copied into a file, this shows nothing: `print` the value")
         is_figure = any(kind.startswith("image/") for kind in output.get("data", ()))
         if is_figure and not cell.node.metadata.get("mystnb", {}).get("image", {}).get("alt"):
             advice = 'give the cell the option mystnb: {image: {alt: "..."}}'
@@ -94,26 +106,10 @@ def _check_cell(cell: Cell) -> None:
         raise PageError(cell.page_line(error.lineno or 1), message) from None
 
 
-def _check_copyable(cells: list[Cell]) -> None:
-    """A reader copies only the code that is shown, so it may not need a name from the rest."""
-    shown: set[str] = set()
-    hidden: set[str] = set()
-    for cell in cells:
-        syntax = list(ast.walk(ast.parse(cell.node.source)))
-        is_hidden = cell.has_tag("remove-cell", "remove-input")
-        (hidden if is_hidden else shown).update(filter(None, map(_name_bound, syntax)))
-        for node in syntax:
-            if not is_hidden and isinstance(node, ast.Name) and node.id in hidden - shown:
-                message = f"`{node.id}` comes from a hidden cell, so this code fails when copied"
-                raise PageError(cell.page_line(node.lineno), message)
-
-
-def _name_bound(node: ast.AST) -> str | None:
-    match node:
-        case ast.Name(id=name, ctx=ast.Store()) | ast.arg(arg=name):
-            return name
-        case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
-            return name
-        case ast.alias(name=name, asname=alias):
-            return alias or name.partition(".")[0]
-    return None
+def _check_copyable(statements: list[Statement]) -> None:
+    """A reader copies only the code that is shown, so it may not need a value from the rest."""
+    for position, statement in enumerate(statements):
+        if not statement.is_hidden:
+            for name in hidden_behind(statement, statements[:position]).values():
+                message = f"`{name}` comes from a hidden cell, so this code fails when copied"
+                raise PageError(statement.lines.start, message)

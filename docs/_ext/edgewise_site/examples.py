@@ -1,5 +1,6 @@
 """Runs every gallery example in a clean state, and collects and styles its claims."""
 
+import ast
 import atexit
 import faulthandler
 import os
@@ -23,6 +24,8 @@ from edgewise_site.device import DeviceError
 from edgewise_site.failure import PageError, fail
 from edgewise_site.fingerprints import with_fingerprints
 from edgewise_site.records import Claim
+
+FRAMEWORKS = {"jax": "JAX", "torch": "PyTorch"}
 
 
 @dataclass
@@ -123,9 +126,19 @@ def _check_examples(app: Sphinx) -> None:
                 raise PageError(1, "the example draws no figure")
             if not figures.alt_text(path):
                 raise PageError(1, 'the figure needs alt text: # sphinx_gallery_alt_text = "..."')
+            _check_title(code)
             verification.record(app, path, with_fingerprints(run.claims, [(1, code)]))
         except PageError as error:
             fail(app, path, error.line, str(error))
+
+
+def _check_title(code: str) -> None:
+    """The title is all that a card of the gallery shows."""
+    title = (ast.get_docstring(ast.parse(code)) or "").partition("\n")[0]
+    imported = set(re.findall(r"^(?:import|from) (jax|torch)\b", code, re.MULTILINE))
+    for package, name in FRAMEWORKS.items():
+        if imported == {package} and name not in title:
+            raise PageError(2, f"the title must name the framework: end it with ({name})")
 
 
 def _located(traceback: str, path: Path) -> PageError:

@@ -16,11 +16,13 @@ from nbformat import NotebookNode
 from sphinx.application import Sphinx
 from sphinx.config import Config
 
+from edgewise._core.notebook import CLAIM_KEY
 from edgewise_site import pages, verification
-from edgewise_site.cell_rules import Cell, check_notebook, claims_shown, code_cells
+from edgewise_site.cell_rules import Cell, check_notebook, claims_shown, code_cells, statements_in
 from edgewise_site.execution import Kernels, Outcome
 from edgewise_site.failure import PageError, fail
 from edgewise_site.fingerprints import with_fingerprints
+from edgewise_site.hidden_code import with_whole_check
 
 
 def setup(app: Sphinx) -> None:
@@ -91,7 +93,17 @@ def _executed(app: Sphinx, path: Path, wait: Callable[[], Outcome]) -> NotebookN
     claims = [claim for cell in cells for claim in claims_shown(cell)]
     blocks = [(cell.first_line, cell.node.source) for cell in cells]
     verification.record(app, path, with_fingerprints(claims, blocks))
+    _complete_marks(cells)
     return outcome.notebook
+
+
+def _complete_marks(cells: list[Cell]) -> None:
+    page = statements_in(cells)
+    for cell in cells:
+        for output in cell.node.outputs:
+            if claim := output.get("metadata", {}).get(CLAIM_KEY):
+                markup, line = output.data["text/html"], cell.page_line(claim["line"])
+                output.data["text/html"] = with_whole_check(markup, claim["check"], line, page)
 
 
 def _located(outcome: Outcome, cells: list[Cell]) -> PageError:

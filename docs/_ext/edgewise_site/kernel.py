@@ -1,11 +1,16 @@
 """The kernel that runs a guide: ``python -m edgewise_site.kernel DEVICE -f CONNECTION_FILE``."""
 
+import ast
 import sys
 from typing import Any
 
 from ipykernel.kernelapp import IPKernelApp
+from IPython.display import display
 
+from edgewise._core.report import Report
 from edgewise_site import device, placement, speed, strict_warnings
+
+_PRINT = "_print_report"
 
 
 def main(device_name: str, *kernel_arguments: str) -> None:
@@ -19,7 +24,29 @@ def main(device_name: str, *kernel_arguments: str) -> None:
     # Not sooner: the kernel adds filters of its own, and on some Pythons it warns as it starts.
     app.shell.events.register("pre_run_cell", lambda _: strict_warnings.enable())
     app.shell.events.register("post_run_cell", lambda _: _check_placement(device_name, app.shell))
+    app.shell.push({_PRINT: _print_report}, interactive=False)
+    app.shell.ast_transformers.append(_PrintReports())
     app.start()
+
+
+class _PrintReports(ast.NodeTransformer):
+    """A cell prints a report, so that a copy of it does. The page shows the same words as HTML.
+
+    `print` itself stays as it is, since torch.compile and find_perturbation look for it.
+    """
+
+    def visit_Expr(self, statement: ast.Expr) -> ast.Expr:
+        match statement.value:
+            case ast.Call(ast.Name("print") as name, [ast.Name() | ast.Call()], []):
+                name.id = _PRINT
+        return statement
+
+    def visit_FunctionDef(self, function: ast.FunctionDef) -> ast.FunctionDef:
+        return function
+
+
+def _print_report(value: object) -> None:
+    (display if isinstance(value, Report) else print)(value)
 
 
 def _check_placement(device_name: str, shell: Any) -> None:

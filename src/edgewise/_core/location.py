@@ -28,7 +28,12 @@ _INSTALLED = re.compile(r".*[\\/](?:site|dist)-packages[\\/]")
 
 @dataclass(frozen=True)
 class Location:
-    """A line of source code, given by its `filename` and `lineno`."""
+    """A line of source code.
+
+    Attributes:
+        filename: The file, as Python knows it.
+        lineno: The line, counted from 1.
+    """
 
     filename: str
     lineno: int

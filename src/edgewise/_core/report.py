@@ -22,7 +22,12 @@ class Paragraph(NamedTuple):
 
 @dataclass(frozen=True)
 class Unchecked:
-    """Says `what` could not be analysed, and the `reason`."""
+    """Something that a diagnostic could not look at.
+
+    Attributes:
+        what: Its name, such as that of an argument or a result.
+        reason: Why not, and what to do about it.
+    """
 
     what: str
     reason: str

@@ -51,6 +51,9 @@ def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> Ar
         weight: Shape ``(out, in)``.
         bias: Shape ``(out,)``, or None.
 
+    >>> import jax
+    >>> import jax.numpy as jnp
+    >>> from edgewise.recipes.jax import linear
     >>> x = jnp.array([[1.0, 2.0], [3.0, 4.0]])
     >>> weight = jnp.array([[1.0, 0.0], [0.0, -1.0], [2.0, 1.0]])
     >>> bias = jnp.array([0.5, 0.0, 0.0])
@@ -82,6 +85,9 @@ def clip(x: ArrayLike, low: ArrayLike, high: ArrayLike, *, at_bounds: float = 1.
         at_bounds: The derivative, from 0 to 1, where `x` equals a bound. A bound that is
             differentiated too gets the rest, ``1 - at_bounds``.
 
+    >>> import jax
+    >>> import jax.numpy as jnp
+    >>> from edgewise.recipes.jax import clip
     >>> x = jnp.array([-1.0, 0.0, 0.5, 1.0, 2.0])
     >>> clip(x, 0.0, 1.0).tolist()
     [0.0, 0.0, 0.5, 1.0, 1.0]
@@ -132,6 +138,8 @@ def batch_norm(
         scale: Multiplies the normalized values. None leaves them.
         epsilon: Keeps a zero variance from dividing by zero.
 
+    >>> import jax.numpy as jnp
+    >>> from edgewise.recipes.jax import batch_norm
     >>> x = jnp.array([[1.0, 20.0], [5.0, 40.0]], dtype=jnp.bfloat16)
     >>> mean, variance = jnp.array([3.0, 10.0]), jnp.array([4.0, 100.0])
     >>> y = batch_norm(x, mean, variance, axis=-1)
@@ -170,6 +178,7 @@ def map_by_name(fn: Callable[..., Any], **trees: PyTree) -> PyTree:
     The order of the trees does not matter, and a name that `fn` lacks is a ``TypeError``.
     All trees must have the same structure.
 
+    >>> from edgewise.recipes.jax import map_by_name
     >>> def step(weight, gradient):
     ...     return weight - 0.5 * gradient
     >>> map_by_name(step, gradient={"a": 2.0, "b": [4.0]}, weight={"a": 10.0, "b": [10.0]})
@@ -226,6 +235,9 @@ def scale_by_distance_over_gradients(
         eps: :math:`\epsilon`, which keeps a zero gradient from dividing by zero.
         global_scale: :math:`s`. To descend, pass -1 or chain with ``optax.scale(-1)``.
 
+    >>> import jax.numpy as jnp
+    >>> import optax
+    >>> from edgewise.recipes.jax import scale_by_distance_over_gradients
     >>> optimizer = optax.chain(scale_by_distance_over_gradients(0.25), optax.scale(-1))
     >>> params = {"w": jnp.zeros(2, jnp.bfloat16), "b": jnp.float32(3.0)}
     >>> grads = {"w": jnp.array([0.0, -2.0], jnp.bfloat16), "b": jnp.float32(-8.0)}

@@ -61,6 +61,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         weight: Shape ``(out, in)``.
         bias: Shape ``(out,)``, or None.
 
+    >>> import torch
+    >>> from edgewise.recipes.torch import linear
     >>> x = torch.tensor([[1.0, 2.0], [3.0, 4.0]])
     >>> weight = torch.tensor([[1.0, 0.0], [0.0, -1.0], [2.0, 1.0]], requires_grad=True)
     >>> bias = torch.tensor([0.5, 0.0, 0.0], requires_grad=True)
@@ -71,6 +73,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     >>> weight.grad.tolist(), bias.grad.tolist()
     ([[4.0, 6.0], [4.0, 6.0], [4.0, 6.0]], [2.0, 2.0, 2.0])
 
+    >>> import torch
+    >>> from edgewise.recipes.torch import linear
     >>> shapes = [(2, 5, 3), (4, 3), (4,)]
     >>> inputs = [torch.randn(s, dtype=torch.float64, requires_grad=True) for s in shapes]
     >>> torch.autograd.gradcheck(linear, inputs, check_forward_ad=True)
@@ -95,6 +99,8 @@ def clip(x: Tensor, low: Tensor | float, high: Tensor | float, *, at_bounds: flo
         at_bounds: The derivative, from 0 to 1, where `x` equals a bound. A bound that is
             differentiated too gets the rest, ``1 - at_bounds``.
 
+    >>> import torch
+    >>> from edgewise.recipes.torch import clip
     >>> x = torch.tensor([-1.0, 0.0, 0.5, 1.0, 2.0], requires_grad=True)
     >>> clip(x, 0.0, 1.0).tolist()
     [0.0, 0.0, 0.5, 1.0, 1.0]
@@ -146,6 +152,8 @@ def batch_norm(
         scale: Multiplies the normalized values. None leaves them.
         epsilon: Keeps a zero variance from dividing by zero.
 
+    >>> import torch
+    >>> from edgewise.recipes.torch import batch_norm
     >>> x = torch.tensor([[1.0, 20.0], [5.0, 40.0]], dtype=torch.bfloat16)
     >>> mean, variance = torch.tensor([3.0, 10.0]), torch.tensor([4.0, 100.0])
     >>> y = batch_norm(x, mean, variance, axis=-1)

@@ -1,3 +1,4 @@
+import gc
 import itertools
 import shutil
 import time
@@ -250,6 +251,20 @@ def test_a_torch_function_that_varies():
 def test_a_print_without_source_is_unchecked():
     report = find_perturbation(eval("lambda x: print(x) or x + 1"), torch.ones(2))
     assert (report.changed, report.ok, len(report.unchecked)) == (None, False, 1)
+
+
+def test_a_print_that_the_collector_has_frozen_is_unchecked():
+    def printing(x):
+        print(x)
+        return x + 1
+
+    gc.freeze()
+    try:
+        report = find_perturbation(printing, torch.ones(2))
+    finally:
+        gc.unfreeze()
+    assert report.changed is None
+    assert "gc.freeze" in report.unchecked[0].reason
 
 
 def test_a_timer_that_the_step_stores_is_left_out_with_a_note():

@@ -39,8 +39,17 @@ def find_prints(run: Callable[[], Any]) -> tuple[Any, list[Site], set[str]]:
 
 
 def can_edit(line: Location) -> bool:
-    tree = _parsed(line.filename)
-    return any(_is_print(node) and node.lineno == line.lineno for node in ast.walk(tree))  # type: ignore[attr-defined]
+    calls = (node for node in ast.walk(_parsed(line.filename)) if isinstance(node, ast.Call))
+    if not any(_is_print(call) and call.lineno == line.lineno for call in calls):
+        return False
+    # After gc.freeze(), the collector no longer lists the function that holds the print.
+    codes = (code for found in _functions_in({line.filename}) for code in nested(found.__code__))
+    return any(lineno == line.lineno for code in codes for *_, lineno in code.co_lines())
+
+
+def _functions_in(files: set[str]) -> list[FunctionType]:
+    functions = (item for item in gc.get_objects() if type(item) is FunctionType)
+    return [function for function in functions if function.__code__.co_filename in files]
 
 
 @contextmanager
@@ -53,11 +62,7 @@ def edited(files: set[str], edits: Mapping[Location, Edit]) -> Iterator[None]:
         flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         for code in nested(compile(tree, filename, "exec", flags, dont_inherit=True)):
             codes.setdefault(_key(code), []).append(code)
-    originals = [
-        (item, item.__code__)
-        for item in gc.get_objects()
-        if type(item) is FunctionType and item.__code__.co_filename in files
-    ]
+    originals = [(function, function.__code__) for function in _functions_in(files)]
     try:
         for function, old in originals:
             # Lambdas on one line share a key, and differ in what they read.

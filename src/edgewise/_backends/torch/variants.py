@@ -24,7 +24,10 @@ class TorchVariants:
             run = partial(_outputs, journal, journal.call.fn)
             self._eager, self.statements, self.files = prints.find_prints(run)
         self._lines = [statement.lines[0] for statement in self.statements]
-        reason = "it can be removed only where it is called as `print`, in source that can be read"
+        reason = (
+            "it can be removed only where it is called as `print`, in source that can be read, "
+            "and not after `gc.freeze()`"
+        )
         self.unchecked = [
             Unchecked(f"the print at {line}", reason)
             for line in self._lines

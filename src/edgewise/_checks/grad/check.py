@@ -52,6 +52,7 @@ def check_grad(
         GradientError: The derivative is wrong, or could not be checked in full.
 
     >>> import torch
+    >>> from edgewise import check_grad
     >>> x = torch.tensor([0.5, 2.0], requires_grad=True)
     >>> check_grad(torch.sin, x).verdict
     'ok'

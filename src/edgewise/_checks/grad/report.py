@@ -75,9 +75,13 @@ class Mismatch(_Entry):
 class Kink(_Entry):
     """An element at which the function has no derivative, and the rule's choice is defensible.
 
-    It has `argnum`, `path`, `index`, `part`, `output` and `claimed`, as a `Mismatch` does.
-
     Attributes:
+        argnum: As in a `Mismatch`.
+        path: As in a `Mismatch`.
+        index: As in a `Mismatch`.
+        part: As in a `Mismatch`.
+        output: As in a `Mismatch`.
+        claimed: The slope that the rule gives.
         kind: ``"corner"``, ``"cusp"``, ``"edge"``, ``"jump"`` or ``"tie"``.
         left: The slope from below. NaN if that side is outside the function's domain.
         right: The slope from above.
@@ -123,7 +127,7 @@ class GradientError(ReportError):
 
 @dataclass(frozen=True, kw_only=True)
 class GradientReport(Report):
-    """The answer of `check_grad`. Print it, or leave it as the last line of a notebook cell.
+    """The answer of `check_grad`.
 
     Attributes:
         verdict: ``"ok"``, ``"kink"``, ``"wrong"`` or ``"undecided"``.

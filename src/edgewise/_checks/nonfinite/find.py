@@ -35,6 +35,7 @@ def find_nonfinite(
         framework: ``"jax"`` or ``"torch"``, for when the arguments do not show it.
 
     >>> import jax.numpy as jnp
+    >>> from edgewise import find_nonfinite
     >>> def root(x):
     ...     return jnp.where(x > 0, jnp.sqrt(x), 0.0)
     >>> x = jnp.array([4.0, -1.0])

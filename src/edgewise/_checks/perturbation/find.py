@@ -37,6 +37,7 @@ def find_perturbation(
         framework: ``"jax"`` or ``"torch"``, for when the arguments do not show it.
 
     >>> import jax
+    >>> from edgewise import find_perturbation
     >>> def ratio(x, squared):
     ...     norm = jax.numpy.sqrt(squared)
     ...     jax.debug.print("{}", norm)

@@ -26,9 +26,11 @@ _CAUSES = {
 
 @dataclass(frozen=True)
 class Statement(Location):
-    """A debug statement, given by its `filename` and `lineno`.
+    """A debug statement.
 
     Attributes:
+        filename: The file.
+        lineno: The line.
         callers: In JAX, the `Location` of each call that leads there, innermost first.
     """
 

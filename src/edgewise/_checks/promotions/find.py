@@ -31,6 +31,7 @@ def find_promotions(
 
     >>> import jax.numpy as jnp
     >>> import numpy as np
+    >>> from edgewise import find_promotions
     >>> x = jnp.ones(3, jnp.bfloat16)
     >>> [(p.op, p.before, p.after) for p in find_promotions(lambda x: x / np.sqrt(2), x).promotions]
     [('div', 'bfloat16', 'float32')]

@@ -11,9 +11,11 @@ _SHOWN = 5
 
 @dataclass(frozen=True)
 class Promotion(Location):
-    """A line, given by `filename` and `lineno`, that converts an array without being asked to.
+    """A line that converts an array without being asked to.
 
     Attributes:
+        filename: The file.
+        lineno: The line.
         op: The operation.
         before: The dtype of the data that is converted, such as ``"bfloat16"``.
         after: The dtype that it becomes.
