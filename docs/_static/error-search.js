@@ -1,45 +1,49 @@
 // Sphinx's search needs every word of a query to be on the page. A pasted error has the reader's
-// own shapes, names and paths in it, so this matches it loosely, by pairs of neighbouring words.
-(() => {
-  const SHARE_NEEDED = 0.6;
-  // No more than this many pairs count as the whole: long messages end in hints that vary.
-  const ENOUGH_PAIRS = 10;
+// own shapes, names and paths in it, so this looks for the known errors inside the query.
+const matchErrors = (() => {
+  // Words count as shared only in runs this long, since a traceback has most words somewhere.
+  const RUN = 3;
+  const SHARE_NEEDED = 0.75;
+  // This many shared words are enough, however long the message is.
+  const ENOUGH_WORDS = 12;
+  const VALUE = /\d|^(half|float|double|long|int|bool)(tensor)?$/;
 
-  function pairs(text) {
-    const words = text.toLowerCase().match(/[a-z]+/g) ?? [];
-    return new Set(words.slice(1).map((word, i) => `${words[i]} ${word}`));
+  const words = (text) => (text.toLowerCase().match(/[a-z0-9]+/g) ?? []).filter((w) => !VALUE.test(w));
+  const phrase = (list) => ` ${list.join(" ")} `;
+
+  // "a … b" is in a query that has a, and later b.
+  function hasWording(query, wording) {
+    const parts = wording.split("…").map((part) => `\\b${words(part).join(" ")}\\b`);
+    return new RegExp(parts.join(".*")).test(query);
   }
 
-  function bestOfEachPage(query, entries) {
-    const asked = pairs(query);
-    const countAsked = (known) => [...known].filter((pair) => asked.has(pair)).length;
-    const matches = entries
-      .map((entry) => {
-        const known = pairs(entry.message);
-        const whole = Math.min(asked.size, known.size, ENOUGH_PAIRS);
-        // Later lines hold values, which say nothing about the kind of error.
-        const rank = countAsked(pairs(entry.message.split("\n")[0]));
-        return { ...entry, shared: countAsked(known), whole, rank };
-      })
-      .filter(({ shared, whole }) => shared > 0 && shared >= SHARE_NEEDED * whole)
-      .sort((a, b) => b.rank - a.rank);
-    return matches.filter((match, i) => matches.findIndex((m) => m.title === match.title) === i);
+  // The first sentence says what the error is. Values and advice follow it.
+  function sharedWords(query, message) {
+    const known = words(message.split(/\n|[.!] /)[0]);
+    const shared = new Set();
+    for (let start = 0; start + RUN <= known.length; start++) {
+      if (query.includes(phrase(known.slice(start, start + RUN)))) {
+        for (let i = start; i < start + RUN; i++) shared.add(i);
+      }
+    }
+    return shared.size >= Math.min(SHARE_NEEDED * known.length, ENOUGH_WORDS) ? shared.size : 0;
   }
 
-  function element(tag, properties, ...children) {
-    const node = Object.assign(document.createElement(tag), properties);
-    node.append(...children);
-    return node;
-  }
+  // Returns the errors that the text has whole, and those that it is a part of, best first.
+  return (text, { messages, wordings }) => {
+    const query = phrase(words(text));
+    const provoked = messages
+      .map((message) => ({ ...message, shared: sharedWords(query, message.text) }))
+      .filter(({ shared }) => shared)
+      .sort((a, b) => b.shared - a.shared);
+    // Several pages may show an error. The page of errors says which one explains it.
+    const listed = wordings
+      .filter((wording) => hasWording(query, wording.text))
+      .sort((a, b) => b.text.length - a.text.length)
+      .map((wording) => provoked.find(({ section }) => section === wording.section) ?? wording);
 
-  const query = new URLSearchParams(location.search).get("q") ?? "";
-  const entries = JSON.parse(document.getElementById("error-messages").textContent);
-  const items = bestOfEachPage(query, entries).map(({ address, title, message }) =>
-    element("li", {}, element("a", { href: address }, title), element("samp", {}, message)),
-  );
-  if (items.length) {
-    const heading = element("h2", {}, "Guides that show this error");
-    const section = element("section", { id: "error-matches" }, heading, element("ul", {}, ...items));
-    document.getElementById("search-results").before(section);
-  }
+    const typed = words(text.replace(/^\s*[\w.]*(Error|Warning):/, ""));
+    const hasTyped = (known) => typed.length >= RUN && phrase(words(known.text)).includes(phrase(typed));
+    return { whole: [...listed, ...provoked], partial: [...wordings, ...messages].filter(hasTyped) };
+  };
 })();
