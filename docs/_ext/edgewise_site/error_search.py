@@ -89,7 +89,7 @@ def _introduction(section: nodes.section, before: list[nodes.Element]) -> nodes.
     if not paragraphs:
         return section
     *between, paragraph = before[1 : paragraphs[-1] + 1]
-    is_prose = not any(isinstance(block, nodes.container | nodes.literal_block) for block in between)
+    is_prose = not any(isinstance(b, nodes.container | nodes.literal_block) for b in between)
     return section if is_prose and sum(len(b.astext()) for b in between) <= NEAR else paragraph
 
 
