@@ -15,6 +15,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Or what a diagnostic prints would depend on the speed of the machine.
+    os.environ["EDGEWISE_PROGRESS"] = "0"
     if "PYTEST_XDIST_WORKER" in os.environ:
         # The workers fill the cores already.
         os.environ.setdefault("OMP_NUM_THREADS", "1")

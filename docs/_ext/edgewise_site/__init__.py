@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -19,6 +20,8 @@ PARTS = (
 def setup(app: Sphinx) -> ExtensionMetadata:
     app.add_config_value("edgewise_device", "cpu", "env")
     app.add_config_value("edgewise_only", "", "env")
+    # A slow diagnostic would write to stderr, which fails a page. The kernels inherit this.
+    os.environ["EDGEWISE_PROGRESS"] = "0"
     for part in PARTS:
         import_module(f"{__name__}.{part}").setup(app)
     # JAX hangs in a worker that was forked after the gallery used it.
