@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 # By name: every kernel imports this package, and should not pay for importing Sphinx.
 PARTS = (
     *("verification", "guides", "examples", "unexecuted", "api_links"),
-    *("where_held", "downloads", "search", "figures", "mathml", "speed"),
+    *("where_held", "downloads", "search", "figures", "mathml", "speed", "needs"),
 )
 
 

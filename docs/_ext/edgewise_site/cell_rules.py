@@ -12,7 +12,7 @@ from edgewise_site.claim_rules import check_claims
 from edgewise_site.failure import PageError
 from edgewise_site.hidden_code import Statement, hidden_behind, statements_of
 
-FRONT_MATTER = {"file_format", "kernelspec", "source_map"}
+FRONT_MATTER = {"file_format", "kernelspec", "needs", "source_map"}
 TAGS = {"hide-cell", "hide-input", "hide-output", "remove-cell", "remove-input", "remove-output"}
 RENDERING_OPTIONS = {"code_prompt_hide", "code_prompt_show", "figure", "image"}
 

@@ -1,10 +1,9 @@
 """Checks and runs the MyST pages, and turns any fault into an error at the page's line."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
-from multiprocessing.pool import AsyncResult
 from pathlib import Path
 
 import nbformat
@@ -17,11 +16,12 @@ from sphinx.application import Sphinx
 from sphinx.config import Config
 
 from edgewise._core.notebook import CLAIM_KEY
-from edgewise_site import pages, verification
+from edgewise_site import needs, pages, unrun_claims, verification
 from edgewise_site.cell_rules import Cell, check_notebook, claims_shown, code_cells, statements_in
 from edgewise_site.execution import Kernels, Outcome
 from edgewise_site.failure import PageError, fail
 from edgewise_site.fingerprints import with_fingerprints
+from edgewise_site.going_on import FALSE_CLAIM_KEY
 from edgewise_site.hidden_code import with_whole_check
 
 
@@ -32,8 +32,12 @@ def setup(app: Sphinx) -> None:
         return Kernels(app.config.edgewise_device, app.config.nb_execution_timeout, paths)
 
     @cache
-    def started(path: Path) -> "AsyncResult[Outcome]":
-        return kernels().start(read(path))
+    def started(path: Path) -> Callable[[], Outcome]:
+        notebook = read(path)
+        if lacking := _lacking(app, notebook):
+            unrun_claims.fill_notebook(notebook, lacking)
+            return lambda: Outcome(notebook)
+        return kernels().start(notebook).get
 
     def start_all(app: Sphinx, config: Config) -> None:
         for path in pages.that_run(app.srcdir):
@@ -49,7 +53,7 @@ def setup(app: Sphinx) -> None:
                 if path.suffix == ".md" and not is_myst_markdown_notebook(inputstring):
                     MystParser().parse(inputstring, document)
                 else:
-                    notebook = _executed(app, path, lambda: started(path).get())
+                    notebook = _executed(app, path, lambda: started(path)())
                     super().parse(nbformat.writes(notebook), document)
             except PageError as error:
                 fail(app, path, error.line, str(error))
@@ -83,18 +87,36 @@ def read(path: Path) -> NotebookNode:
     return notebook
 
 
+def _lacking(app: Sphinx, notebook: NotebookNode) -> list[str]:
+    return needs.missing(app, notebook.metadata.get("needs", []))
+
+
 def _executed(app: Sphinx, path: Path, wait: Callable[[], Outcome]) -> NotebookNode:
     if not verification.is_selected(app.config, path):
         return read(path)
     outcome = wait()
     cells = list(code_cells(outcome.notebook, path.read_text(encoding="utf-8")))
-    if outcome.stop:
-        raise _located(outcome, cells)
+    faults = [*_false_claims(cells), *([_located(outcome, cells)] if outcome.stop else [])]
+    for fault in faults[:-1]:
+        fail(app, path, fault.line, str(fault))
+    if faults:
+        raise faults[-1]
     claims = [claim for cell in cells for claim in claims_shown(cell)]
     blocks = [(cell.first_line, cell.node.source) for cell in cells]
+    if "needs" in outcome.notebook.metadata:
+        unrun_claims.require_readable(claims, blocks)
+    if lacking := _lacking(app, outcome.notebook):
+        needs.not_run[app.env.docname] = needs.reason(lacking)
     verification.record(app, path, with_fingerprints(claims, blocks))
     _complete_marks(cells)
     return outcome.notebook
+
+
+def _false_claims(cells: list[Cell]) -> Iterator[PageError]:
+    for cell in cells:
+        for output in cell.node.outputs:
+            if fault := output.get("metadata", {}).get(FALSE_CLAIM_KEY):
+                yield PageError(cell.page_line(fault[0]), fault[1])
 
 
 def _complete_marks(cells: list[Cell]) -> None:

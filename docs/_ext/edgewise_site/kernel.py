@@ -8,7 +8,7 @@ from ipykernel.kernelapp import IPKernelApp
 from IPython.display import display
 
 from edgewise._core.report import Report
-from edgewise_site import device, placement, speed, strict_warnings
+from edgewise_site import device, going_on, placement, speed, strict_warnings
 
 _PRINT = "_print_report"
 
@@ -26,6 +26,7 @@ def main(device_name: str, *kernel_arguments: str) -> None:
     app.shell.events.register("post_run_cell", lambda _: _check_placement(device_name, app.shell))
     app.shell.push({_PRINT: _print_report}, interactive=False)
     app.shell.ast_transformers.append(_PrintReports())
+    going_on.install(app.shell)
     app.start()
 
 

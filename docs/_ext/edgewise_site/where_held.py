@@ -9,7 +9,7 @@ from sphinx.application import Sphinx
 from sphinx.util.docutils import SphinxDirective
 
 from edgewise._core.notebook import inline_html
-from edgewise_site import records, verification
+from edgewise_site import needs, records, verification
 from edgewise_site.records import Claim, Run
 
 SUMMARY_PAGE = "reference/verified"
@@ -47,8 +47,9 @@ def _fill_in(app: Sphinx, doctree: nodes.document, name: str) -> None:
     for node, claim in zip(shown, claims, strict=True):
         node[:] = [nodes.Text(_annotated(node.astext(), claim, runs))]
     statuses = Counter(claim["status"] for claim in claims)
+    verb = "was not run" if name in needs.not_run else "ran"
     footer = (
-        f"This page ran on: {escape(_place(runs[0]))}. Claims that held: {statuses['held']}. "
+        f"This page {verb} on: {escape(_place(runs[0]))}. Claims that held: {statuses['held']}. "
         f"Not run: {statuses['not run']}. "
     )
     if SUMMARY_PAGE in app.env.found_docs:
