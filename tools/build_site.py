@@ -36,7 +36,12 @@ def parse_arguments(arguments: list[str]) -> argparse.Namespace:
 
 
 def succeeds(*arguments: str) -> bool:
-    return subprocess.run([sys.executable, *arguments], cwd=ROOT).returncode == 0
+    process = subprocess.Popen([sys.executable, *arguments], cwd=ROOT)
+    try:
+        return process.wait() == 0
+    finally:
+        # After Ctrl-C, Sphinx and pytest still report the failures that they have seen.
+        process.wait()
 
 
 def source_of(name: str) -> str:
