@@ -86,12 +86,12 @@ RIVALS = {
         "`gradcheck`": judged(plain_gradcheck),
         "`gradcheck`, tuned": judged(tuned_gradcheck),
         "`gradcheck`, tuned, `fast_mode`": judged(partial(tuned_gradcheck, fast_mode=True)),
-        "`check_grad`, PyTorch": own,
+        "**edgewise** `check_grad`, PyTorch": own,
     },
     "jax": {
         "`check_grads`": judged(plain_check_grads),
         "`check_grads`, tuned": judged(tuned_check_grads),
-        "`check_grad`, JAX": own,
+        "**edgewise** `check_grad`, JAX": own,
     },
 }
 

@@ -70,13 +70,13 @@ RIVALS = {
     "torch": {
         "`detect_anomaly`": partial(with_switch, torch.autograd.detect_anomaly),
         "`detect_anomaly`, forward checked too": partial(with_switch, anomaly_and_forward),
-        "`find_nonfinite`, PyTorch": own,
+        "**edgewise** `find_nonfinite`, PyTorch": own,
     },
     "jax": {
         "`jax_debug_nans`": partial(with_switch, partial(jax.debug_nans, True)),
         "`jax_debug_nans`, no `jit`": partial(with_switch, partial(nans_op_by_op, False)),
         "`jax_debug_infs` too, no `jit`": partial(with_switch, partial(nans_op_by_op, True)),
-        "`find_nonfinite`, JAX": own,
+        "**edgewise** `find_nonfinite`, JAX": own,
     },
 }
 

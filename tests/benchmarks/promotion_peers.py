@@ -33,7 +33,7 @@ def own(case, fn, args):
 RIVALS = {
     "strict promotion": strict,
     "strict promotion, tuned": partial(strict, is_tuned=True),
-    "`find_promotions`, JAX": own,
+    "**edgewise** `find_promotions`, JAX": own,
 }
 
 
