@@ -36,6 +36,18 @@ class Op(Protocol):
     def is_backward(self) -> bool: ...
 
     @property
+    def is_derivative(self) -> bool:
+        """It is a step of a built-in derivative in the backward pass, which nobody wrote."""
+
+    @property
+    def is_forward_mode(self) -> bool:
+        """Slopes are computed along with values here, so it may be a step of either."""
+
+    @property
+    def function(self) -> str:
+        """The function of the framework that it is a step of, or nothing if that is not known."""
+
+    @property
     def is_pointwise(self) -> bool:
         """Each element of a result depends on that same element of every operand."""
 
@@ -56,6 +68,10 @@ class Op(Protocol):
         """It exchanges values with other processes."""
 
     @property
+    def is_opaque(self) -> bool:
+        """It is a custom kernel or a callback, whose steps cannot be seen."""
+
+    @property
     def is_uninitialized(self) -> bool:
         """Its results hold whatever was in their memory."""
 
@@ -69,6 +85,9 @@ class Op(Protocol):
 
     def outputs(self, result: Any) -> list[Any]:
         """The arrays and numbers in a result, and the operands that were written."""
+
+    def positions_for(self, output: int) -> Sequence[int]:
+        """Which operands go into one output. An optimizer may treat many arrays in one op."""
 
     def preserved(self) -> list[Any]:
         """The operands, with a copy for each that `run` will change."""

@@ -134,3 +134,10 @@ def test_prints_are_not_repeated(capsys):
     find_nonfinite(fn, -jnp.ones(2))
     jax.effects_barrier()
     assert capsys.readouterr().out == "seen\n"
+
+
+def test_a_forward_fault_goes_first_though_an_earlier_result_has_a_backward_one():
+    def fn(x):
+        return jax.grad(root)(x), jnp.log(x - 1)
+
+    assert find_nonfinite(fn, jnp.zeros(())).origin.op == "log"

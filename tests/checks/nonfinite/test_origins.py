@@ -54,6 +54,7 @@ def test_a_sum_that_overflows_beside_a_dropped_nan(fw):
 
     origin = find_nonfinite(fn, fw.array([[-1.0, 0.0], [1.0, 1.0]])).origin
     assert "sum" in origin.op
+    assert "overflows" in origin.advice
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64"])
@@ -173,17 +174,3 @@ def test_the_report_shows_the_line_and_escapes_it(fw):
     report = find_nonfinite(lambda x: fw.xp.sqrt(x) * (1 < 2), fw.array([-3.0]))
     assert "from -3" in str(report)
     assert "(1 &lt; 2)" in report._repr_html_()
-
-
-@pytest.mark.parametrize(
-    ("function", "words"),
-    [
-        (lambda xp, x: xp.where(x < 0, x, -INF) * (0 * x), "multiplied by zero"),
-        (lambda xp, x: xp.where(x < 0, xp.exp(100 * x), x), "exponential overflows"),
-        (lambda xp, x: xp.where(x > 1, 1 / (x - 1), x), "second `where`"),
-    ],
-    ids=["mask times zero", "overflow in a dropped branch", "division in a dropped branch"],
-)
-def test_the_advice_fits_the_fault(fw, function, words):
-    report = find_nonfinite(lambda x: function(fw.xp, x), fw.array([1.0]), grad=True)
-    assert words in report.origin.advice

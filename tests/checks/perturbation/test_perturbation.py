@@ -2,6 +2,7 @@ import gc
 import itertools
 import shutil
 import time
+from functools import partial
 from importlib import import_module
 
 import jax
@@ -19,12 +20,11 @@ from tests.cases.casebook import cases_about, marked_lines
 variants = import_module("edgewise._backends.jax.variants")
 
 CAUSES = {
-    # From JAX 0.12.1, only switching fusion off removes some multiply-adds.
-    "fma": {"fused multiply-add", "kernel fusion"},
-    "reciprocal": {"algebraic rewrite"},
-    "rsqrt": {"algebraic rewrite"},
-    "loop_inlining": {"loop inlining"},
-    "library_fusion": {"fused reduction"},
+    "fma": "fused multiply-add",
+    "reciprocal": "algebraic rewrite",
+    "rsqrt": "algebraic rewrite",
+    "loop_inlining": "loop inlining",
+    "library_fusion": "fused reduction",
 }
 X = np.arange(1, 257, dtype=np.float32)
 
@@ -33,10 +33,39 @@ def blamed(report):
     return [(culprit.filename, culprit.lineno) for culprit in report.culprits]
 
 
-def compiled_bytes(case, fn, args):
+def values_of(case, fn, args):
+    """Each result, in float64, which holds every narrower value exactly."""
     if case.framework == "jax":
-        return [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(jax.jit(fn)(*args))]
-    return torch.compile(fn)(*args).contiguous().view(torch.uint8).tolist()
+        return [np.asarray(leaf, np.float64) for leaf in jax.tree.leaves(fn(*args))]
+    return [fn(*args).double().numpy(force=True)]
+
+
+def assert_true_values(found, before, after):
+    """`found` says of each result that differs just what these two runs show."""
+    pairs = [(a, b) for a, b in zip(before, after, strict=True) if a.tobytes() != b.tobytes()]
+    assert len(found) == len(pairs)
+    for difference, (old, new) in zip(found, pairs, strict=True):
+        is_changed = old.view(np.int64) != new.view(np.int64)
+        assert (difference.count, difference.size) == (is_changed.sum(), old.size)
+        assert difference.appeared == (np.isfinite(old) & ~np.isfinite(new)).sum()
+        assert difference.vanished == (~np.isfinite(old) & np.isfinite(new)).sum()
+        at = difference.index
+        np.testing.assert_equal((difference.before, difference.after), (old[at], new[at]))
+        if np.isfinite([old, new]).all():
+            assert abs(new - old)[at] == abs(new - old).max()
+            assert difference.scaled_error == abs(new - old).max() / np.abs([old, new]).max()
+
+
+def true_cause(case, fn, args):
+    if case.framework == "torch":
+        return "graph break"
+    if case.mechanism == "fma" and jax.__version_info__ >= (0, 12, 1):
+        # Some multiply-adds are now fused even in unoptimized machine code.
+        unoptimized = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+        one, other = (values_of(case, unoptimized(f), args) for f in (fn, fn.plain))
+        if [x.tobytes() for x in one] != [x.tobytes() for x in other]:
+            return "kernel fusion"
+    return CAUSES[case.mechanism]
 
 
 @pytest.mark.parametrize("case", cases_about("perturb"), ids=lambda case: case.name)
@@ -47,11 +76,18 @@ def test_a_known_case_agrees_with_its_twin_that_has_no_prints(case, capfd):
     report = find_perturbation(fn, *args)
     printed = capfd.readouterr().out.splitlines()
     assert [line for line in printed if not line.startswith("find_perturbation: tried")] == []
-    changed = compiled_bytes(case, fn, args) != compiled_bytes(case, fn.plain, args)
-    jax.effects_barrier()
+    compile_ = jax.jit if case.framework == "jax" else torch.compile
+    printing, silent = (values_of(case, compile_(f), args) for f in (fn, fn.plain))
+    changed = [x.tobytes() for x in printing] != [x.tobytes() for x in silent]
     assert (report.changed, report.ok) == (changed, not changed)
     assert blamed(report) == marked_lines(case.build) * changed
-    assert report.cause in (CAUSES.get(case.mechanism, {"graph break"}) if changed else {None})
+    assert report.cause == (true_cause(case, fn, args) if changed else None)
+    jax.effects_barrier()
+    assert_true_values(report.differences, silent, printing)
+    with jax.disable_jit():
+        eager = values_of(case, fn.plain, args)
+    assert_true_values(report.eager_to_silent, eager, silent)
+    assert_true_values(report.eager_to_printing, eager, printing)
     assert "" != report.silent_code != report.printing_code
 
 
@@ -95,6 +131,7 @@ def test_a_print_is_found_inside(name, capfd):
     x = jnp.asarray(X)
     report = find_perturbation(WRAPPERS[name], x, x * x)
     assert (report.changed, blamed(report)) == (True, marked_lines(ratio)), str(report)
+    assert report.cause == "algebraic rewrite"
     assert "callback" not in report.silent_code.partition("ENTRY")[2]
     assert (capfd.readouterr().out, x.is_deleted()) == ("", False)
 
@@ -157,6 +194,66 @@ def test_no_statement_says_so_and_still_compares_with_eager():
     assert (report.changed, report.ok, report.cause, report.statements) == (False, True, None, ())
     assert "no debug statement" in str(report)
     assert report.eager_to_silent[0].count > 0
+    assert report.far_from_eager == ()
+
+
+MAGNIFIERS = {
+    "a rounding to an integer": jnp.floor,
+    "a difference of near equals": lambda y: y - 1,
+    "the edge of a domain": lambda y: jnp.sqrt(y - 1),
+    "a tie": lambda y: (y >= 1).sum(),
+}
+
+
+@pytest.mark.parametrize("name", MAGNIFIERS)
+@pytest.mark.parametrize("prints", [False, True])
+def test_a_result_that_is_far_from_the_eager_one_is_the_headline(name, prints):
+    def fn(x, squared):
+        if prints:
+            jax.debug.print("{}", x)
+        return MAGNIFIERS[name](x / jnp.sqrt(squared)), x / jnp.sqrt(squared)
+
+    args = jnp.asarray(X), jnp.asarray(X * X)
+    report = find_perturbation(fn, *args)
+    assert (report.changed, report.ok, len(report.eager_to_silent)) == (False, True, 2)
+    assert str(report).startswith("The compiled result is far from the eager one")
+    (far,) = report.far_from_eager
+    eager, compiled = (np.asarray(f(*args)[0])[far.index] for f in (fn, jax.jit(fn)))
+    np.testing.assert_equal((far.output, far.before, far.after), ("result [0]", eager, compiled))
+
+
+def off_by(factor):
+    """A compiler that gets every result wrong by a factor."""
+    return lambda graph, _: lambda *args: [result * factor for result in graph(*args)]
+
+
+@pytest.mark.parametrize(
+    ("inside", "error", "is_far"),
+    [
+        (torch.float32, 2e-4, False),
+        (torch.float32, 5e-4, True),
+        (torch.bfloat16, 0.07, False),
+        (torch.bfloat16, 0.12, True),
+    ],
+)
+def test_far_is_half_the_digits_of_the_narrowest_dtype_inside(inside, error, is_far):
+    fn = torch.compile(lambda x: x.to(inside).sin().float(), backend=off_by(1 + error))
+    report = find_perturbation(fn, torch.ones(2))
+    assert (len(report.eager_to_silent), len(report.far_from_eager)) == (1, is_far)
+    assert ("far from" in str(report), report.notes) == (is_far, ())
+
+
+def test_an_array_that_is_all_rounding_beside_the_others_is_not_far():
+    def fn(x, squared):
+        return x, 2 * x, x / jnp.sqrt(squared) - 1
+
+    report = find_perturbation(fn, jnp.asarray(X), X * X)
+    assert ([d.scaled_error for d in report.eager_to_silent], report.far_from_eager) == ([1], ())
+
+
+def test_random_draws_are_named_when_the_result_is_far():
+    fn = torch.compile(lambda x: x + torch.rand(2), backend=off_by(2))
+    assert "random numbers" in find_perturbation(fn, torch.ones(2)).notes[0]
 
 
 def test_the_same_call_gives_the_same_report():
@@ -223,7 +320,8 @@ def test_torch_prints_in_callees_are_told_apart_and_the_code_is_put_back(capsys)
     compiled = torch.compile(fn, backend=recording_backend(graphs))
     report = find_perturbation(compiled, torch.ones(2))
     assert (report.changed, len(report.statements)) == (True, 2)
-    assert blamed(report) == marked_lines(halve)
+    assert (blamed(report), report.cause) == (marked_lines(halve), "graph break")
+    assert [(d.before, d.after) for d in report.differences] == [(0.5, -0.5)]
     assert (fn.__code__, halve.__code__) == codes
     assert capsys.readouterr().out == ""
     compiled(torch.ones(2))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from flax import linen
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 
 from edgewise import find_promotions
@@ -237,6 +237,67 @@ def test_autocast_is_quiet_but_hides_no_float64():
 
     assert found(fn, torch.ones(3, 8), torch.ones(8)) == []
     assert found(fn, torch.ones(3, 8), torch.ones(8).double()) == [("float32", "float64")]
+
+
+def test_a_result_of_autocast_that_is_widened_again_gets_a_note():
+    layer = nn.Linear(2, 2)
+
+    def fn(x, table):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return layer(x).softmax(-1), layer(x) * torch.tensor(2.0), layer(x) + table(x)
+
+    x = torch.ones(3, 2)
+    report = find_promotions(fn, x, lambda x: x)
+    (note,) = (note for note in report.notes if "widens" in note)
+    assert (report.ok, fn(x, lambda x: x)[2].dtype) == (True, torch.float32)
+    assert "`add` widens a bfloat16 result again" in note
+    assert "shape (3, 2)" in note
+    assert note.endswith("layer(x) + table(x)")
+    # The note's advice, applied.
+    assert fn(x, Tensor.bfloat16)[2].dtype == torch.bfloat16
+    assert not any("widens" in note for note in find_promotions(fn, x, Tensor.bfloat16).notes)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        *("h + s", "s - h", "s / h", "h > s", "h.clamp(min=s)", "torch.where(h > 0, s, h)"),
+        *("h.clone().add_(s)", "h.clone().fill_(s)", "h.clone().__setitem__(0, s)"),
+        "torch._foreach_add([h], s)",
+    ],
+)
+def test_a_tensor_with_no_dimensions_is_found_only_where_its_value_is_lost(code):
+    fn, h = eval(f"lambda h, s: {code}", {"torch": torch}), torch.ones(2, dtype=torch.float16)
+    for lost in (1e-8, 1e-7, -7e4)[: 2 if "foreach" in code else 3]:
+        assert found(fn, h, torch.tensor(lost)) == [("float32", "float16")]
+    for kept in (0.0, 0.1, 1e-4, 6e4, -torch.inf, torch.nan):
+        assert found(fn, h, torch.tensor(kept)) == []
+
+
+@pytest.mark.parametrize(
+    ("vector", "number", "value", "becomes"),
+    [
+        (torch.float16, torch.float32, 1e5, "100000 is inf"),
+        (torch.bfloat16, torch.float32, torch.finfo().min, "-3.40282e+38 is -inf"),
+        (torch.float32, torch.float64, 1e-50, "1e-50 is 0"),
+        (torch.uint8, torch.int64, 300, "300 is 44"),
+    ],
+)
+def test_a_lost_value_is_shown(vector, number, value, becomes):
+    x, shift = torch.zeros(2, dtype=vector), torch.tensor(value, dtype=number)
+    (promotion,) = find_promotions(lambda x, shift: x + shift, x, shift).promotions
+    assert becomes in promotion.advice
+    assert promotion.cause.startswith("`x`, a")
+    assert (x + shift)[0].item() == float(becomes.split()[-1])
+
+
+@pytest.mark.parametrize(
+    "code", ["h * s", "s * h", "h.clone().mul_(s)", "h / (1 / s)", "torch._foreach_mul([h], s)[0]"]
+)
+def test_a_product_is_found_only_if_its_kernel_narrows_the_number(code):
+    fn = eval(f"lambda h, s: {code}", {"torch": torch})
+    h, s = torch.full((2,), 2.0**-10, dtype=torch.float16), torch.tensor(2.0**17)
+    assert find_promotions(fn, h, s).ok == (fn(h, s) == 2**7).all()
 
 
 def test_a_compiled_bfloat16_training_step_is_clean_and_is_undone():

@@ -1,8 +1,10 @@
 """One JAX operation as an observer gets it, and where in the user's code it was called."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import takewhile
 from typing import Any
 
 import jax
@@ -10,7 +12,7 @@ import numpy as np
 
 from edgewise._backends.jax.arrays import is_ref
 from edgewise._backends.jax.jaxprs import FOREIGN, AnyJaxpr, inner_jaxprs, opened
-from edgewise._core.location import Frame, Site, users_frames
+from edgewise._core.location import Frame, Site, is_users, users_frames
 
 _POINTWISE = {
     *("abs", "acos", "acosh", "add", "add_any", "asin", "asinh", "atan", "atan2", "atanh", "cbrt"),
@@ -25,6 +27,10 @@ _FRAGILE = {"cholesky", "custom_linear_solve", "eig", "eigh", "lu", "svd", "tria
 _WRITE_A_REF = ("swap", "addupdate")
 # The scopes that jax.checkpoint adds.
 _OWN_SCOPES = ("checkpoint", "rematted_computation")
+# Where JAX keeps the functions that are made of several primitives.
+_COMPOSITES = re.compile(
+    r"jax._src.(image|nn|ops.special|random|scipy|numpy(?!.(array|indexing|ufunc|util|vectorize)))\b"
+)
 
 
 def bind(primitive: Any, params: dict[str, Any], *operands: Any) -> list[Any]:
@@ -91,8 +97,33 @@ class Op:
         return any(frame.code.co_name == "_flatten_bwd" for frame in self.frames)
 
     @property
+    def is_derivative(self) -> bool:
+        return self.is_backward and not self._is_recomputed and not self.is_in_backward_rule
+
+    @property
+    def is_forward_mode(self) -> bool:
+        return "jvp" in self.transforms and (not self.is_backward or self._is_recomputed)
+
+    @property
+    def _is_recomputed(self) -> bool:
+        parts = (part for op in self.chain for part in op.source.name_stack.stack)
+        return any(part.name == "rematted_computation" for part in parts)
+
+    @property
+    def function(self) -> str:
+        inside = takewhile(
+            lambda code: not is_users(code.co_filename), (f.code for f in self.frames)
+        )
+        names = [code.co_name for code in inside if _COMPOSITES.search(code.co_filename)]
+        return names[-1].strip("_").removesuffix("_jvp") if names else ""
+
+    @property
     def is_pointwise(self) -> bool:
         return self.name in _POINTWISE and len({np.ndim(x) for x in self.operands} - {0}) < 2
+
+    @property
+    def is_opaque(self) -> bool:
+        return self.name in FOREIGN
 
     @property
     def is_uninitialized(self) -> bool:
@@ -122,6 +153,9 @@ class Op:
 
     def outputs(self, result: list[Any]) -> list[Any]:
         return [*result, *self.written]
+
+    def positions_for(self, output: int) -> Sequence[int]:
+        return range(len(self.operands))
 
     def preserved(self) -> list[Any]:
         return [x[...] if is_ref(x) else x for x in self.operands]

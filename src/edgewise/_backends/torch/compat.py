@@ -234,6 +234,10 @@ def own_backward() -> Iterator[None]:
         fabric._in_fabric_backward = before
 
 
+def is_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def last_node_number() -> int:
     return torch._C._autograd._get_sequence_nr() - 1
 

@@ -1,5 +1,6 @@
 """One PyTorch operation as an observer gets it, and where in the user's code it was called."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -36,20 +37,29 @@ class Sites:
         self._place_of = place_of
         # By the number of the autograd node that was made there.
         self._forward: dict[int, Stack] = {}
+        # The nodes that a built-in derivative made, for a second one. They go by its name.
+        self._names: dict[int, str] = {}
 
     def note_forward(self) -> None:
         """Call this from inside each operation. Autograd has by then made its node."""
         if (number := compat.last_node_number()) not in self._forward:
-            self._forward[number] = _stack()
+            self._forward[number], name = self._origin()
+            if name:
+                self._names[number] = name
 
-    def here(self, op: str) -> Site:
+    def _origin(self) -> tuple[Stack, str]:
+        """The stack, and in a built-in derivative, which has none of its own, its node's name."""
         frames, module = _stack()
         node = compat.current_node()
-        if node is not None and (forward := self._forward.get(compat.number_of(node))):
-            rule = users_frames(list(takewhile(lambda f: f.code is not compat.ENGINE, frames)))
-            # A built-in derivative has no line of its own, and is named after its node.
-            frames, module = (*rule, *forward[0]), forward[1]
-            op = op if rule else node.name()
+        if node is None or (number := compat.number_of(node)) not in self._forward:
+            return (frames, module), ""
+        rule = users_frames(list(takewhile(lambda f: f.code is not compat.ENGINE, frames)))
+        frames, module = self._forward[number]
+        return ((*rule, *frames), module), "" if rule else self._names.get(number, node.name())
+
+    def here(self, op: str) -> Site:
+        (frames, module), name = self._origin()
+        op = name or op
         if module is None:
             return Site(op, users_frames(frames))
         place = self._place_of(module)
@@ -99,6 +109,20 @@ class Op:
         return compat.current_node() is not None
 
     @property
+    def is_derivative(self) -> bool:
+        return bool(self.function)
+
+    @property
+    def is_forward_mode(self) -> bool:
+        return compat.is_forward_mode()
+
+    @cached_property
+    def function(self) -> str:
+        """Known in a built-in derivative, whose node is named as in ``LinalgSvdBackward0``."""
+        node = re.fullmatch(r"(\w+?)(Backward\d*)+", self.site().op) if self.is_backward else None
+        return re.sub(r"\B(?=[A-Z])", "_", node[1]).lower() if node else ""
+
+    @property
     def is_random(self) -> bool:
         if torch.Tag.nondeterministic_seeded not in self.schema.tags:
             return False
@@ -123,6 +147,10 @@ class Op:
     @property
     def is_collective(self) -> bool:
         return self.schema.namespace in compat.COLLECTIVES
+
+    @property
+    def is_opaque(self) -> bool:
+        return self.schema.namespace != "aten" and not self.is_collective
 
     @property
     def is_uninitialized(self) -> bool:
@@ -151,6 +179,16 @@ class Op:
         if isinstance(result, bool | int | float | complex):
             return [result]
         return list({id(x): x for x in (*tensors_in(result), *self.written)}.values())
+
+    def positions_for(self, output: int) -> Sequence[int]:
+        if not self.name.startswith("foreach_"):
+            return range(len(self.read))
+        positions, start = [], 0
+        for argument in self.args:
+            is_list = type(argument) in (list, tuple)
+            positions.append(start + output if is_list else start)
+            start += len(argument) if is_list else 1
+        return positions
 
     def preserved(self) -> list[Any]:
         written = set(map(id, self.written))

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from edgewise._checks.nonfinite.clues import Clues
 from edgewise._checks.nonfinite.tracker import (
     BORN_HERE,
     Array,
@@ -30,6 +31,7 @@ class Follower:
     def __init__(self, backend: Backend, journal: Journal) -> None:
         self.tracker = Tracker()
         self._arrays, self._tags, self._journal = backend.arrays, backend.Tags(), journal
+        self._clues = Clues(backend.arrays)
         # The labels of the last bad values that were compared, read out or refused.
         self.tested: Array = np.zeros(0, np.int32)
         # Values leave for Python and NumPy with no label, and are known again by these.
@@ -42,7 +44,9 @@ class Follower:
         arrays = self._arrays
         if op.is_view:
             self._labels_of(op.operands[0], op)
-            return op.run()
+            result = op.run()
+            self._clues.note(op, op.operands, op.outputs(result))
+            return result
         # An integer operand is never to blame, but is worth showing, as a count of zero is.
         shown = [
             i
@@ -69,6 +73,7 @@ class Follower:
                 found = self._follow(op, before, shown, labels, outputs, is_finite)
         for output, own in zip(outputs, found, strict=True):
             self._tags.set(output, own)
+        self._clues.note(op, before, outputs)
         return result
 
     def _follow(
@@ -98,7 +103,7 @@ class Follower:
 
         values = [None if ok else arrays.host(x) for x, ok in zip(outputs, is_finite, strict=True)]
         step = Step(
-            *(op.site, op.is_backward, op.is_pointwise),
+            *(partial(self._clues.describe, op, before, outputs), op.is_backward, op.is_pointwise),
             *([partial(arrays.host, before[i]) for i in shown], labels),
             *(values, list(map(arrays.dtype_of, outputs))),
             rerun if op.is_repeatable else None,
@@ -142,17 +147,20 @@ class Follower:
         if arrays.is_finite(item):
             return None
         values, dtype = arrays.host(item), arrays.dtype_of(item)
+        is_backward = op is not None and op.is_backward
         if place := self._place_of(values):
-            return self.tracker.given(values, dtype, place)
+            return self.tracker.given(values, dtype, place, is_backward)
         if op is not None and (op.is_literal or not values.ndim):
             if self._read_out is not None and not op.is_literal:
                 return self._read_out
-            return self.tracker.written(values, dtype, op.site(), op.is_backward)
+            return self.tracker.written(values, dtype, op)
         # As after a round trip through NumPy.
         if self._last_array and is_same_array(values, self._last_array[0]):
             return self._last_array[1]
         # While a collective is awaited, gloo copies its result out of a buffer of its own.
-        return self._received or self.tracker.given(values, dtype, (None, "a constant"))
+        return self._received or self.tracker.given(
+            values, dtype, (None, "a constant"), is_backward
+        )
 
     def _place_of(self, values: Array) -> tuple[int | None, str] | None:
         """An input is known by its values, since a framework may copy it on the way in."""

@@ -1,10 +1,11 @@
 """Turns the labels on a bad result into the `Origin` that a report shows."""
 
 import inspect
+from typing import Any
 
 import numpy as np
 
-from edgewise._checks.nonfinite.cures import cure
+from edgewise._checks.nonfinite.cures import ADVICE, cure
 from edgewise._checks.nonfinite.report import Origin
 from edgewise._checks.nonfinite.tracker import Array, Result, Tracker, real
 from edgewise._core.call import Call
@@ -18,8 +19,9 @@ def first_origin(tracker: Tracker, labels: Array, result: Result) -> Origin | No
 
 
 def _origin(tracker: Tracker, label: int, result: Result) -> Origin:
-    birth = tracker.births[label // 2]
-    facts = {
+    birth, is_in_loss = tracker.births[label // 2], label // 2 in tracker.in_a_loss
+    is_backward = bool(label % 2 or result.role == "gradient") and not is_in_loss
+    facts: dict[str, Any] = {
         "value": birth.value,
         "dtype": birth.dtype,
         "index": birth.index,
@@ -27,21 +29,27 @@ def _origin(tracker: Tracker, label: int, result: Result) -> Origin:
     }
     if birth.site is None:
         argnum, path = birth.place or (None, "")
-        return Origin(phase="input", argnum=argnum, path=path, advice=cure(birth, "input"), **facts)  # type: ignore[arg-type]
-    is_backward = (label % 2 or result.role == "gradient") and label // 2 not in tracker.in_a_loss
-    line, *callers = birth.site.lines
+        advice = cure(birth, is_backward)
+        return Origin(phase="input", argnum=argnum, path=path, advice=advice, **facts)
+    site = birth.site
+    # Only now is it known whether it was a value or a slope that JAX computed there.
+    is_derivative = birth.is_derivative or (birth.primal is not None and not is_in_loss)
+    if is_derivative:
+        birth = birth.primal or birth
+    line, *callers = site.lines
     return Origin(
         phase="backward" if is_backward else "forward",
         filename=line.filename,
         lineno=line.lineno,
-        op=birth.site.op,
+        op=(birth.function if is_derivative or is_backward else "") or site.op,
+        is_derivative=is_derivative,
         operands=birth.operands,
         is_elementwise=birth.is_pointwise,
-        steps=birth.site.steps,
-        module=birth.site.module,
+        steps=site.steps,
+        module=site.module,
         callers=tuple(callers),
-        advice=cure(birth, "backward" if is_backward else "forward"),
-        **facts,  # type: ignore[arg-type]
+        advice=cure(birth, is_backward),
+        **facts,
     )
 
 
@@ -59,9 +67,5 @@ def compiled_origin(call: Call, result: Result) -> Origin:
         dtype=result.dtype,
         index=index,
         reaches=result.name,
-        advice=(
-            "Op by op it is finite, so no one line is at fault. The compiler rounds differently, "
-            "which can push a value over the edge of a domain, as when a difference that should "
-            "be zero goes under a root. Clamp such operands."
-        ),
+        advice=ADVICE["compiled"],
     )

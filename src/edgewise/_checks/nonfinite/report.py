@@ -19,24 +19,27 @@ class Origin:
         filename: The file, or None for an input.
         lineno: The line. For a built-in derivative it is the line of the forward operation.
         op: The operation, or None for an input.
+        is_derivative: Whether it was born in the built-in derivative of that operation.
         argnum: For an input, its positional argument. Otherwise None.
         path: For an input, the array within that. Otherwise None.
         value: What was born: NaN, or an infinity.
         dtype: Its dtype.
         index: The first element that it was born in.
-        operands: What went into that element, or else each operand's most extreme value.
+        operands: What went into that element, or else each operand's most extreme value. Where
+            a derivative does not exist, they are those of the operation itself.
         is_elementwise: Whether `operands` are those of that very element.
         steps: The step of each JAX loop around the operation, outermost first.
         module: The path of the PyTorch module, or JAX's named scopes.
         callers: The `Location` of each call that led there, innermost first.
         reaches: The result that it ends up in.
-        advice: The usual cure.
+        advice: A cure that fits the values seen, or nothing.
     """
 
     phase: Literal["input", "forward", "backward"]
     filename: str | None = None
     lineno: int | None = None
     op: str | None = None
+    is_derivative: bool = False
     argnum: int | None = None
     path: str | None = None
     value: complex
@@ -100,8 +103,10 @@ class NonfiniteReport(Report):
             text = f"{thing} is in {origin.reaches} only when the function is compiled."
             yield Paragraph(text, (str(Location(origin.filename, origin.lineno)), value))
         else:
-            way = ", by way of the backward pass" * (origin.phase == "backward")
-            text = f"{thing} is born in `{origin.op}` and reaches {origin.reaches}{way}."
+            is_indirect = origin.phase == "backward" and not origin.is_derivative
+            way = ", by way of the backward pass" if is_indirect else ""
+            op = f"the derivative of `{origin.op}`" if origin.is_derivative else f"`{origin.op}`"
+            text = f"{thing} is born in {op} and reaches {origin.reaches}{way}."
             lines = [*where(Location(origin.filename, origin.lineno), origin.callers), value]
             if origin.operands:
                 start = "from" if origin.is_elementwise else "from operands that go up to"
@@ -111,4 +116,5 @@ class NonfiniteReport(Report):
             yield Paragraph(
                 text, (*lines, f"in {origin.module}") if origin.module else tuple(lines)
             )
-        yield Paragraph(origin.advice)
+        if origin.advice:
+            yield Paragraph(origin.advice)

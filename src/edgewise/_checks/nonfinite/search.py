@@ -70,7 +70,7 @@ class Search:
             # fn has just run, so the finding stands, even if its origin cannot be had.
             reason = f"it is not finite, and {could_not_follow(error)}"
             return NonfiniteReport(unchecked=tuple(Unchecked(r.name, reason) for r in plain[:1]))
-        masks, unexplained, unchecked = [], [], []
+        origins, masks, unexplained, unchecked = [], [], [], []
         for result in plain:
             twin = followed.get(result.name)
             if twin is None or twin.values.shape != result.values.shape:
@@ -80,7 +80,8 @@ class Search:
             is_bad = ~np.isfinite(result.values)
             labels = np.broadcast_to(twin.labels, is_bad.shape)[is_bad & ~np.isfinite(twin.values)]
             if origin := first_origin(follower.tracker, labels, result):
-                return NonfiniteReport(origin)
+                origins.append(origin)
+                continue
             # As in `self.best = math.inf`.
             is_spelled_out = result.role == "state" and not result.is_array
             if (labels <= 1).any() and not (is_spelled_out and not np.isnan(result.values).any()):
@@ -93,6 +94,8 @@ class Search:
                 unexplained.append(result)
             else:
                 masks.append(result.name)
+        if origins:
+            return NonfiniteReport(min(origins, key=lambda origin: origin.phase == "backward"))
         if unexplained:
             return self._not_repeated(unexplained[0])
         notes = [f"The infinities in {_listed(masks)} were put there on purpose."] if masks else []

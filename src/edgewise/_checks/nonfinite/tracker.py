@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgewise._core.location import Site
+from edgewise._core.ops import Op
 
 Array = NDArray[Any]
 Mask = NDArray[np.bool_]
@@ -37,13 +38,25 @@ class Birth:
     is_backward: bool = False
     operands: tuple[complex, ...] = ()
     is_pointwise: bool = False
+    # What the user called, which the operation may be only a step of.
+    function: str = ""
+    is_derivative: bool = False
+    # What was seen to cause it, beyond its operands. It names a cure.
+    clue: str = ""
+    # The operation of the forward pass whose derivative it may be a step of.
+    primal: "Birth | None" = None
+
+    @property
+    def operation(self) -> str:
+        return self.site.op if self.site else ""
 
 
 @dataclass
 class Step:
     """An operation whose result is not all finite. Its arrays are on the host."""
 
-    site: Callable[[], Site]
+    # Adds what is known of the operation to a birth in one of its results.
+    describe: Callable[[Birth, int], Birth]
     is_backward: bool
     # Each element of its results depends on that same element of every operand.
     is_pointwise: bool
@@ -83,18 +96,24 @@ class Tracker:
     # The births that reached a loss, which makes them faults of the forward pass.
     in_a_loss: set[int] = field(default_factory=set)
 
-    def given(self, values: Array, dtype: str, place: tuple[int | None, str]) -> Labels:
+    def given(
+        self, values: Array, dtype: str, place: tuple[int | None, str], is_backward: bool
+    ) -> Labels:
         """For an input, in which only minus infinity is taken for a mask."""
-        return self._new(values, ~np.isfinite(values) & (values != -np.inf), dtype, place=place)
+        born = ~np.isfinite(values) & (values != -np.inf)
+        return self._new(values, born, dtype, place=place, is_backward=is_backward)
 
-    def written(self, values: Array, dtype: str, site: Site, is_backward: bool) -> Labels:
+    def written(self, values: Array, dtype: str, op: Op) -> Labels:
         """For a constant in the program, in which any infinity is meant."""
-        return self._new(values, np.isnan(values), dtype, site=site, is_backward=is_backward)
+        if not (born := np.isnan(values)).any():
+            return DELIBERATE
+        facts = {"site": op.site(), "is_backward": op.is_backward, "function": op.function}
+        return self._new(values, born, dtype, **facts)
 
     def _new(self, values: Array, born: Mask, dtype: str, **facts: Any) -> Labels:
         if not born.any():
             return DELIBERATE
-        index = _first(born)
+        index = first_index(born)
         label = self._add(Birth(values[index].item(), index, dtype, **facts))
         return _compact(np.where(born, label, DELIBERATE), ~np.isfinite(values))
 
@@ -111,12 +130,12 @@ class Tracker:
         bad = [None if result is None else ~np.isfinite(result) for result in step.results]
         inherited = _inherited(step, sources, bad)
         return [
-            None if y is None or mask is None else self._settle(step, sources, own, dtype, y, mask)
-            for own, dtype, y, mask in zip(inherited, step.dtypes, step.results, bad, strict=True)
+            None if y is None or mask is None else self._settle(step, sources, own, i, y, mask)
+            for i, (own, y, mask) in enumerate(zip(inherited, step.results, bad, strict=True))
         ]
 
     def _settle(
-        self, step: Step, sources: list[_Source], labels: Any, dtype: str, result: Array, bad: Mask
+        self, step: Step, sources: list[_Source], labels: Any, output: int, result: Array, bad: Mask
     ) -> Labels:
         if isinstance(labels, int) and labels not in (BORN_HERE, DELIBERATE):
             return labels | step.is_backward
@@ -128,13 +147,9 @@ class Tracker:
             born |= is_meant & (np.isnan(result) if is_positive else result != -np.inf)
         labels = np.where(is_meant, labels, labels | step.is_backward)
         if born.any():
-            index = _first(born)
-            operands = tuple(_value_for(get(), index, bad, step) for get in step.operands[:4])
-            birth = Birth(
-                *(result[index].item(), index, dtype, step.site(), None, step.is_backward),
-                *(operands, step.is_pointwise),
-            )
-            labels = np.where(born, self._add(birth), labels)
+            index = first_index(born)
+            birth = Birth(result[index].item(), index, step.dtypes[output])
+            labels = np.where(born, self._add(step.describe(birth, output)), labels)
         return _compact(labels, bad)
 
 
@@ -150,7 +165,8 @@ def _inherited(step: Step, sources: list[_Source], bad: list[Mask | None]) -> li
     """For each result, the labels that its bad elements take from the operands."""
     if not sources:
         return [BORN_HERE] * len(bad)
-    if step.is_pointwise and all(_fits(s.bad, mask) for s in sources for mask in bad):
+    shapes = [mask.shape for mask in bad if mask is not None]
+    if step.is_pointwise and all(fits(s.bad, shape) for s in sources for shape in shapes):
         return [_pointwise(sources, mask) for mask in bad]
     present = sorted({int(label) for s in sources for label in _present(s.labels, s.bad)})
     is_plain = len(present) == 1 and (
@@ -222,25 +238,13 @@ def _same(first: Mask, second: Mask | None) -> bool:
     return second is not None and np.array_equal(first, second)
 
 
-def _fits(operand: Array, result: Mask | None) -> bool:
-    if result is None:
-        return True
-    pairs = zip(reversed(operand.shape), reversed(result.shape), strict=False)
-    return operand.ndim <= result.ndim and all(own in (1, other) for own, other in pairs)
+def fits(operand: Array, shape: tuple[int, ...]) -> bool:
+    pairs = zip(reversed(operand.shape), reversed(shape), strict=False)
+    return operand.ndim <= len(shape) and all(own in (1, other) for own, other in pairs)
 
 
-def _first(mask: Mask) -> tuple[int, ...]:
+def first_index(mask: Mask) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(np.argmax(mask), np.shape(mask))))
-
-
-def _value_for(operand: Array, index: tuple[int, ...], result: Mask, step: Step) -> complex:
-    """What went into one element, or else the operand's most extreme value."""
-    value: complex
-    if step.is_pointwise and _fits(operand, result):
-        value = np.broadcast_to(operand, result.shape)[index].item()
-    else:
-        value = operand.flat[np.argmax(np.abs(operand))].item() if operand.size else 0.0
-    return value
 
 
 def real(labels: Array) -> Array:

@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from edgewise._checks.perturbation.compare import are_same, differences
+from edgewise._checks.perturbation.distance import far_from_eager
 from edgewise._checks.perturbation.report import PerturbationReport, Statement
-from edgewise._core.backend import Variants, backend_for
+from edgewise._core.backend import Arrays, Variants, backend_for
 from edgewise._core.call import describe_call
 from edgewise._core.journal import Journal, WouldCommunicate
 from edgewise._core.location import Site
@@ -28,7 +29,8 @@ def find_perturbation(
     """Find whether debug statements change the result of ``fn(*args)`` when it is compiled.
 
     Those are ``jax.debug.print``, ``callback`` and ``breakpoint``, and ``print`` under
-    ``torch.compile``. None of them prints or stops while this runs.
+    ``torch.compile``. None of them prints or stops while this runs. If they change nothing, the
+    report says whether the compiled result is far from the eager one.
 
     Args:
         fn: A function, a model or a whole training step. It is compiled here if it is not yet.
@@ -52,13 +54,13 @@ def find_perturbation(
     journal = backend.Journal(call)
     try:
         with journal.alone():
-            report = _compare(backend.variants(journal), journal)
+            report = _compare(backend.variants(journal), journal, backend.arrays)
     except WouldCommunicate as error:
         report = PerturbationReport(changed=None, unchecked=error.unchecked)
     return replace(report, notes=journal.notes)
 
 
-def _compare(variants: Variants, journal: Journal) -> PerturbationReport:
+def _compare(variants: Variants, journal: Journal, arrays: Arrays) -> PerturbationReport:
     statements = [_statement(site) for site in variants.statements]
     report = PerturbationReport(
         changed=None, statements=tuple(statements), unchecked=tuple(variants.unchecked)
@@ -94,7 +96,8 @@ def _compare(variants: Variants, journal: Journal) -> PerturbationReport:
         unchecked=tuple(silent.unchecked),
     )
     if not report.changed:
-        return report
+        far = far_from_eager(report.eager_to_silent, eager, journal, arrays)
+        return replace(report, far_from_eager=far)
     culprits = tuple(statements[i] for i in _to_blame(variants, silent))
     causes = (name for name, one, other in variants.experiments(printed) if are_same(one, other))
     return replace(report, culprits=culprits, cause=next(causes, "unknown"))

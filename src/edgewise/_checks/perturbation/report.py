@@ -96,6 +96,8 @@ class PerturbationReport(Report):
             from run to run.
         eager_to_silent: Likewise, from the eager run to the compiled one without statements.
         eager_to_printing: Likewise, from the eager run to the compiled one with them.
+        far_from_eager: If the statements change nothing, those of `eager_to_silent` that are too
+            large to be rounding. They do not count against `ok`.
         silent_code: The compiled code without the statements.
         printing_code: The compiled code with them.
         unchecked: Each has `what` could not be compared, and the `reason`.
@@ -109,6 +111,7 @@ class PerturbationReport(Report):
     differences: tuple[Difference, ...] = ()
     eager_to_silent: tuple[Difference, ...] = ()
     eager_to_printing: tuple[Difference, ...] = ()
+    far_from_eager: tuple[Difference, ...] = ()
     # The code has addresses in it, which would make equal findings unequal.
     silent_code: str = field(default="", repr=False, compare=False)
     printing_code: str = field(default="", repr=False, compare=False)
@@ -132,6 +135,17 @@ class PerturbationReport(Report):
             among = f", among {len(self.statements)} statements" * bool(others)
             yield Paragraph(f"To blame{among}:", tuple(self._blamed()))
             yield Paragraph(f"Cause: {self.cause}. {_CAUSES[self.cause or 'unknown']}")
+        elif self.far_from_eager:
+            blame = (
+                "no debug statement is to blame" if self.statements else "it has no debug statement"
+            )
+            text = f"The compiled result is far from the eager one, though {blame}."
+            yield Paragraph(text, _listed(self.far_from_eager))
+            yield Paragraph(
+                "That is more than a last bit. Look for a place that magnifies one: a tie, a "
+                "difference of near equals, the edge of a domain, or an overflow that only one "
+                "side has. If there is none, the compiler may be wrong."
+            )
         elif self.statements:
             total = count(len(self.statements), "debug statement")
             yield Paragraph(f"The compiled result is the same with and without its {total}.")
@@ -144,7 +158,7 @@ class PerturbationReport(Report):
                 "Neither result is the true one. Mend the place where the last bit matters: a "
                 "tie, a rounding to an integer, or the edge of a function's domain."
             )
-        elif self.changed is False:
+        elif self.changed is False and not self.far_from_eager:
             yield _against_eager("The compiled result", self.eager_to_silent)
         yield from closing(self.unchecked, self.notes)
 

@@ -11,7 +11,8 @@ from edgewise._core.report import Unchecked, could_not_follow
 # "weak": it had no dtype of its own. "store": it was written into a narrower array.
 # "layer": a Flax layer with no dtype took the widest of its input and its parameters.
 # "numpy": a tensor met a NumPy array, and NumPy computed the result.
-Reason = Literal["mixed", "integer", "weak", "store", "layer", "numpy"]
+# "number": a tensor with no dimensions took a dtype that cannot hold its value.
+Reason = Literal["mixed", "integer", "weak", "store", "layer", "numpy", "number"]
 
 
 class Operand(NamedTuple):
@@ -28,6 +29,8 @@ class Conversion:
     converted: Operand
     after: str
     cause: Operand | None = None
+    # For a "number", its value before and after.
+    values: tuple[complex, complex] | None = None
 
 
 def observe(journal: Journal, observer: Any) -> list[Unchecked]:

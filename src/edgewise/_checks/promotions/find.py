@@ -11,6 +11,7 @@ from edgewise._checks.promotions.report import Promotion, PromotionReport
 from edgewise._core.backend import backend_for
 from edgewise._core.call import describe_call
 from edgewise._core.location import Site
+from edgewise._core.report import number
 
 
 def find_promotions(
@@ -85,11 +86,19 @@ def _cause_and_advice(conversion: Conversion, cast: str) -> tuple[str, str]:
     if cause is None:
         whole = "Use `//` if you mean whole numbers. " * ("div" in site.op)
         return "the operation, which has no integer form", f"{whole}For floats, write {explicit}."
-    if conversion.reason == "weak":
+    if conversion.values:
+        old, new = map(number, conversion.values)
+        advice = (
+            f"A tensor with no dimensions takes the other's dtype, in which {old} is {new}. To "
+            f"compute in {before}, use {_written_cast(site, cause, before, cast)}."
+        )
+    elif conversion.reason == "weak":
         advice = "The other was made from Python numbers, and has no dtype of its own: give it one."
     elif conversion.reason == "store":
         loss = "truncated" if "int" in after else "rounded"
         advice = f"It is {loss} as it is stored. Keep the target in {before}, or write {explicit}."
+    elif "complex" in after and "complex" not in before:
+        advice = f"If that is meant, write {explicit}."
     elif "int" in before and "int" not in after:
         advice = f"Large integers are rounded. If that is safe, write {explicit}."
     else:

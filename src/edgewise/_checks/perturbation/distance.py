@@ -1,0 +1,66 @@
+"""Tells whether a compiled result is further from the eager one than rounding explains."""
+
+import io
+from collections.abc import Sequence
+from contextlib import redirect_stderr, redirect_stdout
+from statistics import median_low
+from typing import Any
+
+import numpy as np
+
+from edgewise._checks.perturbation.report import Difference
+from edgewise._core.backend import Arrays
+from edgewise._core.dtypes import PRECISIONS, narrowest
+from edgewise._core.journal import Journal
+from edgewise._core.ops import Op
+from edgewise._core.outputs import Outputs
+
+
+def far_from_eager(
+    differences: Sequence[Difference], eager: Outputs, journal: Journal, arrays: Arrays
+) -> tuple[Difference, ...]:
+    """Those that lose half of the digits of the narrowest dtype that the program computes in."""
+    suspects = [d for d in differences if _is_far(d, eager, [])]
+    if not suspects:
+        return ()
+    # A float32 loss may come from bfloat16 layers, which only a look at each operation shows.
+    dtypes, draws = set[str](), list[str]()
+
+    def observe(op: Op) -> Any:
+        result = op.run()
+        dtypes.update(map(arrays.dtype_of, op.outputs(result)))
+        if getattr(op, "is_random", False):
+            draws.append(op.name)
+        return result
+
+    with journal.undoing(), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        journal.execute(journal.invoke, observe)
+    far = tuple(d for d in suspects if _is_far(d, eager, list(dtypes)))
+    if far and draws:
+        journal.note(
+            "fn draws random numbers, and compiled draws need not be the eager ones. To see what "
+            "else differs, switch dropout off or pass the draws in."
+        )
+    return far
+
+
+def _is_far(difference: Difference, eager: Outputs, dtypes: list[str]) -> bool:
+    if difference.index is None or difference.appeared or difference.vanished:
+        return True
+    output = eager.named[difference.output]
+    if output.dtype not in PRECISIONS:
+        return True
+    # Nothing finite differs: a zero or a NaN has another sign, or an infinity has become another.
+    if not difference.scaled_error:
+        return bool(np.isinf([difference.before, difference.after]).any())
+    eps = narrowest([output.dtype, *dtypes]).eps
+    if difference.scaled_error <= eps**0.5:
+        return False
+    # An array that should be zero, as the gradient of a bias before a softmax, is all rounding.
+    sizes = [_size(x.item) for x in eager.named.values() if x.dtype in PRECISIONS]
+    gap = difference.scaled_error * _size(output.item)
+    return not dtypes or not gap or gap > eps * median_low(sizes)
+
+
+def _size(values: Any) -> float:
+    return float(np.abs(values[np.isfinite(values)]).max(initial=0))
