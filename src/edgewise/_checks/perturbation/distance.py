@@ -50,16 +50,19 @@ def _is_far(difference: Difference, eager: Outputs, dtypes: list[str]) -> bool:
     output = eager.named[difference.output]
     if output.dtype not in PRECISIONS:
         return True
+    ends = np.array([difference.before, difference.after])
     # Nothing finite differs: a zero or a NaN has another sign, or an infinity has become another.
     if not difference.scaled_error:
-        return bool(np.isinf([difference.before, difference.after]).any())
+        return bool(np.isinf(ends).any())
     eps = narrowest([output.dtype, *dtypes]).eps
     if difference.scaled_error <= eps**0.5:
         return False
+    if not dtypes:
+        return True
     # An array that should be zero, as the gradient of a bias before a softmax, is all rounding.
     sizes = [_size(x.item) for x in eager.named.values() if x.dtype in PRECISIONS]
-    gap = difference.scaled_error * _size(output.item)
-    return not dtypes or not gap or gap > eps * median_low(sizes)
+    is_rounding = np.abs(np.diff(ends)) <= eps * median_low(sizes)
+    return not is_rounding.item()
 
 
 def _size(values: Any) -> float:
