@@ -35,7 +35,7 @@ ADVICE = {
     ),
     "mask as a number": (
         "`{op}` uses an infinity as a number, as it does for a row that is all masked. Keep one "
-        "element of each row, or mask with the dtype's lowest finite value."
+        "element of each row, or fill with the dtype's lowest finite value."
     ),
     "mask too large": (
         "{lowest} looks like a mask, and here it leaves {dtype}, which ends at {largest}. Mask "
@@ -80,7 +80,7 @@ ADVICE = {
     ),
     "root at zero": (
         "`{op}` takes a root of zero, where the slope is infinite. Add an epsilon of {epsilon} "
-        "under the root, not after it."
+        "under the root, not after it. A norm or a spread must be written out for that."
     ),
     "edge of the domain": (
         "{step} is given {operand}, the edge of its domain, where its slope is infinite. Clamp "

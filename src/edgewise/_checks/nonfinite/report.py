@@ -103,8 +103,7 @@ class NonfiniteReport(Report):
             text = f"{thing} is in {origin.reaches} only when the function is compiled."
             yield Paragraph(text, (str(Location(origin.filename, origin.lineno)), value))
         else:
-            is_indirect = origin.phase == "backward" and not origin.is_derivative
-            way = ", by way of the backward pass" if is_indirect else ""
+            way = ", by way of the backward pass" if origin.phase == "backward" else ""
             op = f"the derivative of `{origin.op}`" if origin.is_derivative else f"`{origin.op}`"
             text = f"{thing} is born in {op} and reaches {origin.reaches}{way}."
             lines = [*where(Location(origin.filename, origin.lineno), origin.callers), value]
