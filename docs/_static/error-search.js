@@ -8,7 +8,8 @@ const matchErrors = (() => {
   const ENOUGH_WORDS = 12;
   const VALUE = /\d|^(half|float|double|long|int|bool)(tensor)?$/;
 
-  const words = (text) => (text.toLowerCase().match(/[a-z0-9]+/g) ?? []).filter((w) => !VALUE.test(w));
+  const tokens = (text) => text.toLowerCase().match(/[a-z0-9]+/g) ?? [];
+  const words = (text) => tokens(text).filter((token) => !VALUE.test(token));
   const phrase = (list) => ` ${list.join(" ")} `;
 
   // "a … b" is in a query that has a, and later b.
@@ -42,8 +43,10 @@ const matchErrors = (() => {
       .sort((a, b) => b.text.length - a.text.length)
       .map((wording) => provoked.find(({ section }) => section === wording.section) ?? wording);
 
-    const typed = words(text.replace(/^\s*[\w.]*(Error|Warning):/, ""));
-    const hasTyped = (known) => typed.length >= RUN && phrase(words(known.text)).includes(phrase(typed));
+    // Two words are enough with a value, as in "unscale FP16 gradients".
+    const typed = text.replace(/^\s*[\w.]*(Error|Warning):/, "");
+    const isEnough = tokens(typed).length >= RUN && words(typed).length >= RUN - 1;
+    const hasTyped = (known) => isEnough && phrase(words(known.text)).includes(phrase(words(typed)));
     return { whole: [...listed, ...provoked], partial: [...wordings, ...messages].filter(hasTyped) };
   };
 })();

@@ -109,7 +109,6 @@ EXPLAINED = {
     ("guides/type-promotion", "PyTorch"): [
         lambda: nn.Linear(9, 9)(leaf(2, 9)),
         lambda: leaf(2, 2).half() @ leaf(2, 2),
-        lambda: nn.Conv2d(1, 1, 1, bias=False)(leaf(1, 1, 2, 2).half()),
     ],
     ("guides/type-promotion", "jax.numpy promotes"): [
         lambda: jax.lax.scan(lambda acc, x: (acc + x, x), jnp.int8(0), jnp.ones(3)),
@@ -121,6 +120,7 @@ EXPLAINED = {
     ],
     (ERRORS, "expected scalar type"): [
         lambda: leaf(3, 2, 2).half().bmm(leaf(3, 2, 2).bfloat16()),
+        lambda: nn.Conv2d(1, 1, 1, bias=False)(leaf(1, 1, 2, 2).half()),
         lambda: nn.NLLLoss()(leaf(4, 5), torch.ones(4, dtype=torch.int32)),
     ],
     (ERRORS, "Explicitly requested"): [lambda: jnp.arange(3).astype("int64")],
