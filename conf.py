@@ -62,6 +62,7 @@ html_css_files = ["edgewise.css"]
 html_js_files = ["narrow-tables.js"]
 html_show_sourcelink = False
 html_domain_indices = False
+html_use_index = False
 html_context = {"default_mode": "auto"}
 # Code needs the width more than a second table of contents does.
 html_sidebars: dict[str, list[str]] = {"index": [], "install": [], "guides/*": [], "gallery/*": []}

@@ -43,3 +43,4 @@ def test_every_value_has_its_meaning():
     for field, expected in values.items():
         listed = {code.text for code in PAGE.select(f"#values-of-{field} td:first-child code")}
         assert listed - {"None"} == set(expected)
+        assert PAGE.select(f"dt[id$='.{field}'] + dd a[href='#values-of-{field}']")
