@@ -75,6 +75,11 @@ class Torch:
 
         return kernel
 
+    def on_host(self, function, *xs):
+        """What NumPy makes of the arrays in float64, in the dtype of the first."""
+        result = function(*(x.double().numpy(force=True) for x in xs))
+        return torch.as_tensor(result.astype(float)).to(xs[0])
+
 
 class Jax:
     xp = jnp
@@ -113,6 +118,13 @@ class Jax:
             return jax.pure_callback(lambda x: function(np.asarray(x)), result, x)
 
         return kernel
+
+    def on_host(self, function, *xs):
+        def run(*xs):
+            return function(*(np.asarray(x, float) for x in xs)).astype(like.dtype)
+
+        like = jax.ShapeDtypeStruct(xs[0].shape, xs[0].dtype)
+        return jax.pure_callback(run, like, *xs)
 
 
 FRAMEWORKS = {"torch": Torch(), "jax": Jax()}

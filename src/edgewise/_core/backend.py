@@ -18,7 +18,7 @@ from edgewise._core.ops import Observer, Tags
 from edgewise._core.outputs import Outputs
 from edgewise._core.places import first_of_each
 from edgewise._core.report import Unchecked
-from edgewise._core.vectors import Leaf, Vector
+from edgewise._core.vectors import Flat, Leaf, Space, Values, Vector
 
 Mode = Literal["reverse", "forward"]
 
@@ -98,21 +98,24 @@ def _framework_of(call: Call) -> str:
 
 
 class Program(Protocol):
-    """One way to run the function. Every run starts from the same state and random draws.
-
-    Arguments are not written to. A result may share their memory, so it must not be either.
-    """
+    """One way to run the function. Every run starts from the same state and random draws."""
 
     @property
     def precision(self) -> Precision:
         """Of its least precise arithmetic."""
 
-    def value(self, x: Vector) -> Vector: ...
+    def value(self, x: Values) -> Vector: ...
 
-    def vjp(self, x: Vector, cotangent: Vector, strided: bool) -> Vector:
-        """`strided` asks for a cotangent that is not row-major, where layouts exist."""
+    def vjp(self, x: Values, cotangent: Vector, strided: bool) -> list[Flat]:
+        """In the program's dtypes. `strided` asks for a cotangent that is not row-major."""
 
-    def jvp(self, x: Vector, tangent: Vector) -> Vector: ...
+    def jvp(self, x: Values, tangent: Values) -> Vector: ...
+
+    def narrowest_in_rule(self) -> Precision:
+        """Of a shadow: the least precise arithmetic that the function's own derivative has."""
+
+    def rounding(self) -> "Program":
+        """A shadow that rounds each result as the function itself does, but never overflows."""
 
 
 class Subject(Protocol):
@@ -120,7 +123,6 @@ class Subject(Protocol):
 
     inputs: list[Leaf]
     outputs: list[Leaf]
-    x: Vector
     # Of two runs, to see whether they agree.
     results: tuple[Vector, Vector]
     is_on_cpu: bool
@@ -129,6 +131,9 @@ class Subject(Protocol):
 
     @property
     def journal(self) -> Journal: ...
+
+    @property
+    def space(self) -> Space: ...
 
     @property
     def native(self) -> Program:
@@ -142,7 +147,7 @@ class Subject(Protocol):
 
     @property
     def iterates(self) -> bool:
-        """Whether it has a loop whose length depends on its inputs."""
+        """Whether it has a loop that stops when a test of its values passes."""
 
     def differentiated_value(self) -> Vector:
         """What the function returns while it is differentiated."""

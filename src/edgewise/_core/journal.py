@@ -23,6 +23,7 @@ from edgewise._core.iterators import END, Drawn, Replay
 from edgewise._core.objects import Snapshot
 from edgewise._core.ops import Observer
 from edgewise._core.places import Place, roots, walk
+from edgewise._core.progress import Progress
 from edgewise._core.reach import Reach
 from edgewise._core.report import Unchecked, count
 
@@ -52,6 +53,7 @@ class Journal(Reach):
         super().__init__()
         self.call = call
         self.runs = self._raised = 0
+        self.progress = Progress()
         # Of the last run: what it differentiated, and whether compiled code ran.
         self.losses: list[Any] = []
         self.is_compiled = False
@@ -156,6 +158,7 @@ class Journal(Reach):
             with self.interrupts.allowed():
                 return function()
 
+        self.progress.tick()
         try:
             with self.streaming(observer):
                 return guards.profiled(self.hook, interruptible)

@@ -1,18 +1,23 @@
-"""A function seen as a map between two flat float64 vectors on the host.
+"""A function seen as a map between real vectors, whose elements each have one place.
 
-A complex element takes two places, the real part first, so no convention for complex derivatives
-shows here.
+The results are one float64 vector on the host. The inputs may be a whole model, so they are never
+gathered: each is a flat array on its own device. A complex element takes two places, the real part
+first, so no convention for complex derivatives shows here.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 Vector = NDArray[np.float64]
 Places = NDArray[np.intp]
+# One input, flat and real, as an array of its `Space`.
+Flat = Any
 
 
 @dataclass(frozen=True)
@@ -25,11 +30,14 @@ class Leaf:
     dtype: str
     start: int
 
+    def __hash__(self) -> int:
+        return self.start
+
     @property
     def is_complex(self) -> bool:
         return self.dtype.startswith("complex")
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape) * (1 + self.is_complex)
 
@@ -41,6 +49,32 @@ class Leaf:
         """This array's part of `vector`, in its shape, without a copy."""
         part = vector[self.span]
         return (part.view(np.complex128) if self.is_complex else part).reshape(self.shape)
+
+
+# Makes a new float64 array for an input, which the caller then owns.
+Values = Callable[[Leaf], Flat]
+
+
+class Space(Protocol):
+    """Where the inputs live."""
+
+    # The functions for their arrays, under NumPy's names.
+    xp: Any
+
+    def read(self, leaf: Leaf) -> Flat:
+        """An input as it was given, as `Values` makes it."""
+
+    def wide(self, array: Flat) -> Flat:
+        """A float64 copy."""
+
+    def rounded(self, array: Flat, leaf: Leaf) -> Flat:
+        """In float64, at the nearest values that the input's dtype holds."""
+
+    def load(self, values: NDArray[Any], leaf: Leaf) -> Flat:
+        """On the device of an input. It may share the memory of `values`."""
+
+    def host(self, array: Flat) -> Vector:
+        """In float64. It may share the memory of `array`."""
 
 
 def lay_out(arrays: Iterable[tuple[int | None, str, Sequence[int], str]]) -> list[Leaf]:

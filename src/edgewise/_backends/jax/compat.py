@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import jax
@@ -134,6 +135,17 @@ def expansion(primitive: Any, params: dict[str, Any], types: Callable[[], list[A
     if primitive.name != "call_hi_primitive":
         return None
     return jax.make_jaxpr(lambda *args: primitive.to_lojax(*args, **params))(*types())
+
+
+def interpreted_kernel(equation: Any) -> Any:
+    """A Pallas kernel as a jaxpr of ordinary operations, such as ``interpret=True`` runs."""
+    from jax._src.pallas.hlo_interpreter import pallas_call_hlo_interpret
+
+    params = {name: value for name, value in equation.params.items() if name != "interpret"}
+    kernel = partial(pallas_call_hlo_interpret, **params)
+    # Its indices were traced as 32-bit integers.
+    with jax.enable_x64(any("64" in str(v.aval.dtype) for v in equation.invars)):
+        return jax.make_jaxpr(kernel)(*(variable.aval for variable in equation.invars))
 
 
 def callback_module(params: dict[str, Any]) -> str | None:

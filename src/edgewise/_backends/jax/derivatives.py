@@ -2,13 +2,12 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from functools import cached_property, partial
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, cached_property, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from edgewise._backends.jax import compat, sources
@@ -16,13 +15,15 @@ from edgewise._backends.jax.arguments import FlatCall, widened_dtype
 from edgewise._backends.jax.jaxprs import AnyJaxpr, opened
 from edgewise._backends.jax.journal import JaxJournal
 from edgewise._backends.jax.ops import ops_in
-from edgewise._backends.jax.shadow import dtype_of, evaluate_wide, widened_precision
+from edgewise._backends.jax.shadow import Widen, dtype_of, dtypes_in, widened_precision
+from edgewise._backends.jax.vectors import ArraySpace, accelerator_of, to_vector
 from edgewise._core.backend import Mode, Program, Subject
 from edgewise._core.call import Call
 from edgewise._core.dtypes import FLOAT32, FLOAT64, Precision, narrowest
 from edgewise._core.location import Location
+from edgewise._core.memory import require_memory
 from edgewise._core.report import Unchecked
-from edgewise._core.vectors import Leaf, Vector, lay_out, total_size
+from edgewise._core.vectors import Flat, Leaf, Values, Vector, lay_out, total_size
 
 Arrays = Sequence[Any]
 # From the inputs, and the precision that they were widened to, to the results.
@@ -37,15 +38,27 @@ def subject(call: Call, mode: Mode) -> Iterator[Subject]:
     flat = FlatCall(journal)
     arrays = [array for _, array in flat.inputs]
     inputs = lay_out((p.argnum, p.path, a.shape, str(a.dtype)) for p, a in flat.inputs)
+    device, varied = accelerator_of(arrays), total_size(inputs)
+    _require_memory(device, varied, 0)
     with journal.undoing():
         results = journal.execute(lambda: flat(arrays))
         named = zip(flat.result_paths, results, strict=True)
         outputs = lay_out((None, path, a.shape, str(a.dtype)) for path, a in named)
-        first = _to_vector(results)
-    checked = _Subject(journal, flat, mode, arrays, inputs, outputs)
-    checked.results = first, checked.native.value(checked.x)
-    checked.unchecked = flat.unchecked
-    yield checked
+        _require_memory(device, varied, total_size(outputs))
+        first = to_vector(results)
+    as_called = partial(jax.enable_x64, jax.config.jax_enable_x64)  # type: ignore[attr-defined]
+    checked = _Subject(journal, flat, mode, arrays, inputs, outputs, as_called)
+    with nullcontext() if device is None else jax.enable_x64(True):
+        checked.results = first, checked.native.value(checked.space.read)
+        checked.unchecked = flat.unchecked
+        yield checked
+
+
+def _require_memory(device: Any, varied: int, results: int) -> None:
+    stats = device and device.memory_stats()
+    free = stats["bytes_limit"] - stats["bytes_in_use"] if stats else None
+    part = "close over the other weights"
+    require_memory(varied, 0, results, free, part)
 
 
 class _Subject:
@@ -59,10 +72,14 @@ class _Subject:
         arrays: list[Any],
         inputs: list[Leaf],
         outputs: list[Leaf],
+        as_called: Callable[[], AbstractContextManager[object]],
     ) -> None:
+        # Sets x64 as the caller has it.
+        self.as_called = as_called
         self.journal, self.function, self.mode = journal, function, mode
         self.arrays, self.inputs, self.outputs = arrays, inputs, outputs
-        self.x = _to_vector(arrays)
+        self.space = ArraySpace(inputs, arrays)
+        self.trace = cache(self._trace)
         self.is_on_cpu = all(d.platform == "cpu" for array in arrays for d in array.devices())
         self.unchecked: list[Unchecked] = []
         self.notes: list[str] = []
@@ -76,7 +93,7 @@ class _Subject:
         except Exception:
             return None
 
-    def trace(self, transform: Transform, at_least: Precision | None) -> AnyJaxpr:
+    def _trace(self, transform: Transform, at_least: Precision | None) -> AnyJaxpr:
         def shaped(leaf: Leaf) -> Any:
             return jax.ShapeDtypeStruct(leaf.shape, widened_dtype(jnp.dtype(leaf.dtype), at_least))
 
@@ -84,7 +101,8 @@ class _Subject:
         inputs = [t.update(dtype=widened_dtype(t.dtype, at_least)) for t in types]
         seeds = [shaped(leaf) for leaf in self.seeded(transform)]
         traced = partial(transform, lambda arrays: self.function(arrays, at_least))
-        return self.journal.trace(traced, inputs, seeds)
+        with self.as_called():
+            return self.journal.trace(traced, inputs, seeds)
 
     def seeded(self, transform: Transform) -> list[Leaf]:
         return self.outputs if transform is _vjp else self.inputs if transform is _jvp else []
@@ -110,28 +128,42 @@ class _Subject:
         arrays = [*self.arrays, *(jnp.asarray(leaf.view(seed), leaf.dtype) for leaf in seeded)]
         inputs = lay_out((i.argnum, i.path, i.shape, i.dtype) for i in (*self.inputs, *seeded))
         outputs = self.inputs if self.mode == "reverse" else self.outputs
-        result = _Subject(self.journal, function, self.mode, arrays, inputs, outputs)
-        result.results = (result.native.value(result.x),) * 2
+        result = _Subject(
+            self.journal, function, self.mode, arrays, inputs, outputs, self.as_called
+        )
+        result.results = (result.native.value(result.space.read),) * 2
         return result
 
     @property
     def iterates(self) -> bool:
         if self.jaxpr is None:
             return False
-        return any(op.name == "while" for op in ops_in(self.jaxpr))
+        tests = (
+            opened(op.params["cond_jaxpr"])[0] for op in ops_in(self.jaxpr) if op.name == "while"
+        )
+        # A loop that only counts reads nothing but integers.
+        return any(
+            "int" not in dtype_of(variable)
+            for test in tests
+            for variable in (*test.outvars, *(v for e in test.eqns for v in e.invars))
+            if any(variable is given for given in test.invars)
+        )
 
     def differentiated_value(self) -> Vector:
         def run(arrays: Arrays) -> list[Any]:
             return self.function(arrays, None)
 
-        if self.mode == "reverse":
-            return self.undone(lambda: jax.vjp(run, self.arrays)[0])
-        tangents = [array.copy() for array in self.arrays]
-        return self.undone(lambda: jax.jvp(run, (self.arrays,), (tangents,))[0])
+        def value() -> Arrays:
+            if self.mode == "reverse":
+                return jax.vjp(run, self.arrays)[0]  # type: ignore[no-any-return]
+            return jax.jvp(run, (self.arrays,), ([x.copy() for x in self.arrays],))[0]  # type: ignore[no-any-return]
 
-    def undone(self, run: Callable[[], Arrays]) -> Vector:
+        with self.as_called():
+            return self.undone(value, _value)  # type: ignore[no-any-return]
+
+    def undone(self, run: Callable[[], Arrays], transform: Transform) -> Any:
         with compat.without_donation() if self.donates else nullcontext(), self.journal.undoing():
-            return _to_vector(self.journal.execute(run))
+            return _read(self.journal.execute(run), transform)
 
     @cached_property
     def donates(self) -> bool:
@@ -169,22 +201,42 @@ def _jvp(function: Callable[[Arrays], list[Any]], inputs: Arrays, seeds: Arrays)
 class _Program:
     subject: _Subject
 
-    def run(self, transform: Transform, x: Vector, seed: Vector) -> Vector:
+    def run(self, transform: Transform, x: Values, seeds: list[Any]) -> Any:
+        """The seeds are in float64. It gives the gradients, or the other results as a vector."""
         raise NotImplementedError
 
-    def value(self, x: Vector) -> Vector:
-        return self.run(_value, x, x)
+    def narrowest_in_rule(self) -> Precision:
+        subject = self.subject
+        if subject.jaxpr is None:
+            return subject.native.precision
+        dtypes = dtypes_in(subject.trace(_vjp if subject.mode == "reverse" else _jvp, None))
+        return narrowest(precision.name for precision in dtypes.values())
 
-    def vjp(self, x: Vector, cotangent: Vector, strided: bool) -> Vector:
-        return self.run(_vjp, x, cotangent)
+    def rounding(self) -> Any:
+        return self
 
-    def jvp(self, x: Vector, tangent: Vector) -> Vector:
-        return self.run(_jvp, x, tangent)
+    def value(self, x: Values) -> Vector:
+        return self.run(_value, x, [])  # type: ignore[no-any-return]
 
-    def placed(self, values: list[Any]) -> list[Any]:
-        """The values of the inputs, each on the device of the argument that it stands for."""
-        places = [array.sharding if array.committed else None for array in self.subject.arrays]
-        return list(jax.device_put(values, places))
+    def vjp(self, x: Values, cotangent: Vector, strided: bool) -> list[Flat]:
+        gradients = self.run(_vjp, x, [leaf.view(cotangent) for leaf in self.subject.outputs])
+        return list(map(self.subject.space.flattened, gradients))
+
+    def jvp(self, x: Values, tangent: Values) -> Vector:
+        seeds = [self.subject.space.shaped(tangent(leaf), leaf) for leaf in self.subject.inputs]
+        return self.run(_jvp, x, seeds)  # type: ignore[no-any-return]
+
+    def placed(self, x: Values, at_least: Precision | None) -> list[Any]:
+        """The inputs, each on the device of the argument that it stands for."""
+        subject, inputs = self.subject, []
+        with jax.enable_x64(True):
+            for leaf, given in zip(subject.inputs, subject.arrays, strict=True):
+                dtype = widened_dtype(given.dtype, at_least)
+                values = subject.space.shaped(x(leaf), leaf).astype(dtype, copy=False)
+                array = jax.device_put(values, given.sharding if given.committed else None)
+                # Or the float64 values of all of them would wait to be copied.
+                inputs.append(array.block_until_ready())
+        return inputs
 
 
 class _Eager(_Program):
@@ -202,45 +254,60 @@ class _Eager(_Program):
             dtypes += map(dtype_of, inner)
         return self.at_least or narrowest(dtypes)
 
-    def run(self, transform: Transform, x: Vector, seed: Vector) -> Vector:
-        def cast(leaf: Leaf, vector: Vector) -> Any:
-            return leaf.view(vector).astype(widened_dtype(jnp.dtype(leaf.dtype), self.at_least))
+    def run(self, transform: Transform, x: Values, seeds: list[Any]) -> Any:
+        subject, inputs = self.subject, self.placed(x, self.at_least)
+        dtypes = [
+            widened_dtype(jnp.dtype(s.dtype), self.at_least) for s in subject.seeded(transform)
+        ]
+        with jax.enable_x64(True):
+            seeds = [jnp.asarray(s.astype(dtype)) for s, dtype in zip(seeds, dtypes, strict=True)]
 
-        subject = self.subject
-        with _in_x64() if self.at_least else nullcontext():
-            inputs = self.placed([cast(leaf, x) for leaf in subject.inputs])
+        def function(arrays: Arrays) -> list[Any]:
+            return self.function(arrays, self.at_least)
+
+        with _in_x64() if self.at_least else subject.as_called():
             if not self.at_least:
                 # A weak type decides what an array promotes to, and only an update keeps it.
                 pairs = zip(subject.arrays, inputs, strict=True)
                 inputs = [old.at[...].set(new) if old.weak_type else new for old, new in pairs]
-            seeds = [jnp.asarray(cast(leaf, seed)) for leaf in subject.seeded(transform)]
-
-            def function(arrays: Arrays) -> list[Any]:
-                return self.function(arrays, self.at_least)
-
-            return subject.undone(lambda: transform(function, inputs, seeds))
+            return subject.undone(lambda: transform(function, inputs, seeds), transform)
 
 
 class _Widened(_Program):
-    def __init__(self, subject: _Subject, traced_at: Precision | None) -> None:
-        self.subject, self.traced_at = subject, traced_at
+    def __init__(
+        self, subject: _Subject, traced_at: Precision | None, rounds: bool = False
+    ) -> None:
+        self.subject, self.traced_at, self.rounds = subject, traced_at, rounds
         self.precision = widened_precision(subject.jaxpr)
         self._compiled: dict[Transform, Callable[..., list[Any]]] = {}
 
-    def run(self, transform: Transform, x: Vector, seed: Vector) -> Vector:
+    def rounding(self) -> "_Widened":
+        return self._rounding
+
+    @cached_property
+    def _rounding(self) -> "_Widened":
+        return _Widened(self.subject, self.traced_at, rounds=True)
+
+    def run(self, transform: Transform, x: Values, seeds: list[Any]) -> Any:
         subject = self.subject
         if transform not in self._compiled:
-            is_known = transform is _value and self.traced_at is None
-            jaxpr = subject.jaxpr if is_known else subject.trace(transform, self.traced_at)
+            jaxpr, widen = subject.trace(transform, self.traced_at), Widen()
+            if self.rounds:
+                widen = Widen(dtypes_in(subject.trace(transform, None)), subject.native.precision)
             # As arguments, the constants are not folded, which is slow for large ones.
-            compiled = jax.jit(partial(evaluate_wide, jaxpr))
+            compiled = jax.jit(partial(widen.evaluate, jaxpr))
             self._compiled[transform] = partial(compiled, opened(jaxpr)[1])
         with jax.enable_x64(True):
-            inputs = self.placed([leaf.view(x) for leaf in subject.inputs])
-            seeds = [leaf.view(seed) for leaf in subject.seeded(transform)]
-            run = partial(self._compiled[transform], *inputs, *seeds)
+            run = partial(self._compiled[transform], *self.placed(x, FLOAT64), *seeds)
             # With no effect, such as a write to a Ref, there is nothing to undo.
-            return subject.undone(run) if subject.jaxpr.effects else _to_vector(run())  # type: ignore[union-attr]
+            if subject.jaxpr.effects:  # type: ignore[union-attr]
+                return subject.undone(run, transform)
+            subject.journal.progress.tick()
+            return _read(run(), transform)
+
+
+def _read(results: Arrays, transform: Transform) -> Any:
+    return jax.block_until_ready(results) if transform is _vjp else to_vector(results)
 
 
 @contextmanager
@@ -248,11 +315,3 @@ def _in_x64() -> Iterator[None]:
     # A warning about mixed dtypes here is none that the user's own call would give.
     with jax.enable_x64(True), warnings.catch_warnings(action="ignore"):
         yield
-
-
-def _to_vector(arrays: Arrays) -> Vector:
-    leaves = lay_out((None, "", array.shape, str(array.dtype)) for array in arrays)
-    vector = np.empty(total_size(leaves))
-    for array, leaf in zip(arrays, leaves, strict=True):
-        leaf.view(vector)[...] = np.asarray(array)
-    return vector

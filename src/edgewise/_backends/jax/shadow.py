@@ -4,26 +4,29 @@ The program is traced first and widened afterwards, so it keeps its random draws
 and the branches that it takes on a dtype.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from edgewise._backends.jax import compat
-from edgewise._backends.jax.arguments import widened, widened_dtype
+from edgewise._backends.jax.arguments import holds_ref, widened, widened_dtype
 from edgewise._backends.jax.interpreter import Interpreter
-from edgewise._backends.jax.jaxprs import FOREIGN, AnyJaxpr, map_jaxprs, opened
+from edgewise._backends.jax.jaxprs import FOREIGN, AnyJaxpr, inner_jaxprs, map_jaxprs, opened
 from edgewise._backends.jax.ops import Op, bind, ops_in
-from edgewise._core.dtypes import FLOAT64, PRECISIONS, Precision, narrowest
+from edgewise._core.dtypes import FLOAT16, FLOAT64, PRECISIONS, Precision, narrowest
 
 # Their meaning depends on the dtype.
 _BITWISE = {"bitcast_convert_type", "nextafter", "random_gamma", "rng_bit_generator", "rng_uniform"}
 
 
 def widened_precision(jaxpr: AnyJaxpr) -> Precision:
-    foreign = [op.equation for op in ops_in(jaxpr) if op.name in FOREIGN]
+    foreign = [op.equation for op in ops_in(jaxpr) if op.name in FOREIGN - {"pallas_call"}]
     return narrowest(dtype_of(variable) for equation in foreign for variable in equation.outvars)
 
 
@@ -31,50 +34,89 @@ def dtype_of(variable: Any) -> str:
     return str(getattr(variable.aval, "dtype", ""))
 
 
-def evaluate_wide(jaxpr: AnyJaxpr, consts: Sequence[Any], *args: Any) -> list[Any]:
-    closed = ClosedJaxpr(opened(jaxpr)[0], consts)
-    return list(map(_wide, Interpreter(_widen).run(closed, args)))
+def dtypes_in(jaxpr: AnyJaxpr) -> dict[object, Precision]:
+    """The narrowest dtype of the results of each primitive, by their shape."""
+    found: dict[object, Precision] = {}
+    for op in ops_in(jaxpr):
+        for variable in op.equation.outvars:
+            key = op.name, getattr(variable.aval, "shape", ())
+            found[key] = narrowest([dtype_of(variable), found.get(key, FLOAT64).name])
+    return found
 
 
-def _widen(op: Op) -> list[Any]:
-    """The observer."""
-    primitive, operands = op.equation.primitive, list(map(_wide, op.operands))
-    if op.name == "reduce_precision":
-        return operands
-    if op.name == "shard_map":
-        return _sharded(op, operands)
-    params = op.params
-    if op.name in FOREIGN or op.name in _BITWISE:
-        pairs = zip(operands, map(dtype_of, op.equation.invars), strict=True)
-        operands = [x.astype(dtype) if dtype in PRECISIONS else x for x, dtype in pairs]
-    elif op.written:
-        # A Ref from outside keeps its dtype.
-        operands[1] = operands[1].astype(operands[0].dtype)
-    else:
-        bodies = map_jaxprs(_retraced, params).items()
-        params = {k: widened_dtype(v, FLOAT64) if isinstance(v, np.dtype) else v for k, v in bodies}
-        if op.name == "dot_general":
-            # It may name an algorithm, and with that the dtypes.
-            params["precision"] = None
-    return bind(primitive, params, *operands)
+@dataclass(frozen=True)
+class Widen:
+    """The observer. Given `dtypes`, it rounds each result as a program with those would."""
+
+    dtypes: Mapping[object, Precision] | None = None
+    otherwise: Precision = FLOAT64
+
+    def evaluate(self, jaxpr: AnyJaxpr, consts: Sequence[Any], *args: Any) -> list[Any]:
+        closed = ClosedJaxpr(opened(jaxpr)[0], consts)
+        return list(map(_wide, Interpreter(self).run(closed, args)))
+
+    def __call__(self, op: Op) -> list[Any]:
+        operands = list(map(_wide, op.operands))
+        if self.dtypes is None or not op.equation.outvars:
+            return self._widened(op, operands)
+        key = op.name, getattr(op.equation.outvars[0].aval, "shape", ())
+        precision = self.dtypes.get(key, self.otherwise)
+        # A constant is rounded too, since the shadow may have been traced in a wider dtype.
+        operands = [_rounded(x, precision) if isinstance(x, np.ndarray) else x for x in operands]
+        results = self._widened(op, operands)
+        return results if inner_jaxprs(op.params) else [_rounded(x, precision) for x in results]
+
+    def _widened(self, op: Op, operands: list[Any]) -> list[Any]:
+        if op.name == "reduce_precision":
+            return operands
+        if op.name == "shard_map":
+            return self._sharded(op, operands)
+        if op.name == "pallas_call":
+            kernel = compat.interpreted_kernel(op.equation)
+            return self.evaluate(kernel, opened(kernel)[1], *operands)
+        params = op.params
+        if op.name in FOREIGN or op.name in _BITWISE:
+            pairs = zip(operands, map(dtype_of, op.equation.invars), strict=True)
+            operands = [x.astype(dtype) if dtype in PRECISIONS else x for x, dtype in pairs]
+        elif op.written:
+            # A Ref from outside keeps its dtype.
+            operands[1] = operands[1].astype(operands[0].dtype)
+        else:
+            params = {
+                name: widened_dtype(value, FLOAT64) if isinstance(value, np.dtype) else value
+                for name, value in map_jaxprs(self._retraced, params).items()
+            }
+            if op.name == "dot_general":
+                # It may name an algorithm, and with that the dtypes.
+                params["precision"] = None
+        return bind(op.equation.primitive, params, *operands)
+
+    def _sharded(self, op: Op, operands: list[Any]) -> list[Any]:
+        params, jaxpr = op.params, op.params["jaxpr"]
+        options = {name: params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")}
+        body: Any = jax.shard_map(
+            lambda *blocks: tuple(self.evaluate(jaxpr, opened(jaxpr)[1], *blocks)),
+            axis_names=compat.manual_axes(params),
+            **options,
+        )
+        return list(body(*operands))
+
+    def _retraced(self, jaxpr: AnyJaxpr) -> AnyJaxpr:
+        body, consts = opened(jaxpr)
+        types = [_wide_type(variable.aval) for variable in body.invars]
+        wide = jax.make_jaxpr(lambda *args: self.evaluate(body, consts, *args))(*types)
+        return wide if isinstance(jaxpr, ClosedJaxpr) else wide.jaxpr
 
 
-def _sharded(op: Op, operands: list[Any]) -> list[Any]:
-    params = op.params
-    options = {name: params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")}
-    body: Any = jax.shard_map(
-        lambda *blocks: tuple(evaluate_wide(params["jaxpr"], opened(params["jaxpr"])[1], *blocks)),
-        axis_names=compat.manual_axes(params),
-        **options,
-    )
-    return list(body(*operands))
-
-
-def _retraced(jaxpr: AnyJaxpr) -> AnyJaxpr:
-    body, consts = opened(jaxpr)
-    types = [_wide_type(variable.aval) for variable in body.invars]
-    wide = jax.make_jaxpr(lambda *args: evaluate_wide(body, consts, *args))(*types)
-    return wide if isinstance(jaxpr, ClosedJaxpr) else wide.jaxpr
+def _rounded(value: Any, precision: Precision) -> Any:
+    if str(getattr(value, "dtype", "")) != "float64" or holds_ref(value) or precision is FLOAT64:
+        return value
+    # XLA may drop a pair of casts. Float64's own exponent keeps this from overflowing.
+    rounded = jax.lax.reduce_precision(value, 11, round(-math.log2(precision.eps)))
+    if precision is not FLOAT16:
+        return rounded
+    subnormal = jnp.round(value / precision.smallest) * precision.smallest
+    return jnp.where(abs(value) < precision.smallest / precision.eps, subnormal, rounded)
 
 
 def _wide_type(aval: Any) -> Any:

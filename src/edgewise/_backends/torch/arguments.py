@@ -1,6 +1,6 @@
 """Turns a call into a function from a list of tensors to a list of tensors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from edgewise._backends.torch import compat, padding
 from edgewise._backends.torch.arrays import dtype_of, is_plain, tensors_in
 from edgewise._backends.torch.journal import TorchJournal
+from edgewise._backends.torch.loops import Loops
 from edgewise._backends.torch.ops import Op
 from edgewise._backends.torch.shadow import Draw
 from edgewise._backends.torch.stream import (
@@ -21,6 +22,7 @@ from edgewise._backends.torch.stream import (
 from edgewise._backends.torch.vectors import to_vector
 from edgewise._core.dtypes import PRECISIONS
 from edgewise._core.guards import Unprofiled
+from edgewise._core.memory import require_memory
 from edgewise._core.outputs import results_in
 from edgewise._core.places import place_name, result_name
 from edgewise._core.report import Unchecked
@@ -34,8 +36,7 @@ class Census:
         # The tensors that it read and did not make, by id. Holding them keeps their ids unique.
         self.read: dict[int, Tensor] = {}
         self.dtypes: set[str] = set()
-        # How many booleans or floats it read into Python.
-        self.tests_read = 0
+        self.loops = Loops()
         self.draws: dict[Draw, torch.dtype] = {}
         self.padding_rows: list[Tensor] = []
 
@@ -47,7 +48,8 @@ class Census:
         result = op.run()
         if (row := padding.row_read_by(op)) is not None:
             self.padding_rows.append(row.clone())
-        self.tests_read += isinstance(result, bool | float)
+        if isinstance(result, bool | float):
+            self.loops.note(op.site().lines, result)
         for tensor in tensors_in(result):
             self.dtypes.add(dtype_of(tensor))
             if op.is_random:
@@ -81,7 +83,9 @@ class FlatCall:
         self.journal = journal
         self.unchecked: list[Unchecked] = []
         self._stops_at_backward = False
+        self._require_memory([saved.tensor for saved in journal.tensors.values()], [])
         first = self._trial()
+        self._require_memory([*first.census.read.values(), *first.leaves], first.results.values())
         if first.is_spent:
             self._stops_at_backward = True
             journal.note("fn calls backward, so its result was taken to be that first loss.")
@@ -129,6 +133,22 @@ class FlatCall:
         if self.inputs or not self.unchecked:
             argnums = [argnum for argnum, _, _ in self.inputs]
             journal.call.require_inputs(argnums, "a tensor with requires_grad=True")
+
+    def _require_memory(self, read: list[Tensor], results: Collection[Tensor]) -> None:
+        journal = self.journal
+        tensors = {id(tensor): tensor for tensor in read if is_plain(tensor)}
+        varied = constant = 0
+        for tensor in tensors.values():
+            place = journal.place_of(tensor)
+            if tensor.requires_grad and journal.call.selects(place and place.argnum):
+                varied += tensor.numel()
+            # Before the first run, it is not known which of the others fn reads.
+            elif id(tensor) in journal.tensors and journal.runs:
+                constant += tensor.numel()
+        device = next((t.device for t in tensors.values() if t.is_cuda), None)
+        free = None if device is None else _free_memory(device)
+        part = "freeze the other weights with `requires_grad_(False)`"
+        require_memory(varied, constant, sum(t.numel() for t in results), free, part)
 
     def _trial(self) -> Trial:
         journal, census = self.journal, Census(self.journal)
@@ -205,3 +225,8 @@ class FlatCall:
                     results[path] = item if item.layout == torch.strided else item.to_dense()
         self.unchecked += [item for item in closed if item not in self.unchecked]
         return results
+
+
+def _free_memory(device: torch.device) -> int:
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached

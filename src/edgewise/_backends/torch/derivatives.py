@@ -20,8 +20,14 @@ from edgewise._backends.torch.arguments import FlatCall
 from edgewise._backends.torch.arrays import dtype_of
 from edgewise._backends.torch.journal import TorchJournal
 from edgewise._backends.torch.ops import Op
-from edgewise._backends.torch.shadow import Widen, wider_dtypes
-from edgewise._backends.torch.vectors import cotangent_for, tensor_like, to_vector
+from edgewise._backends.torch.shadow import Dtypes, Widen, rounding_to, wider_dtypes
+from edgewise._backends.torch.vectors import (
+    TensorSpace,
+    cotangent_for,
+    flattened,
+    tensor_like,
+    to_vector,
+)
 from edgewise._core.backend import Mode, Program, Subject
 from edgewise._core.call import Call
 from edgewise._core.dtypes import FLOAT32, FLOAT64, Precision, narrowest
@@ -29,7 +35,7 @@ from edgewise._core.journal import Journal
 from edgewise._core.location import Location
 from edgewise._core.places import place_name
 from edgewise._core.report import Unchecked
-from edgewise._core.vectors import Leaf, Vector, lay_out
+from edgewise._core.vectors import Flat, Leaf, Values, Vector, lay_out
 
 # From the inputs to the results. Wide constants, if there are any, come second.
 FlatFunction = Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]
@@ -89,7 +95,9 @@ class _Subject:
         self.journal: Journal = flat.journal
         self.tensors, self.inputs, self.outputs = tensors, inputs, outputs
         self.is_nested_forward = is_nested_forward
-        self.x = to_vector(tensors)
+        self.space = TensorSpace(inputs, tensors)
+        # Of each op of the native derivative, once a shadow has needed them.
+        self.dtypes = Dtypes()
         self.is_on_cpu = all(tensor.is_cpu for tensor in tensors)
         self.unchecked: list[Unchecked] = []
         self.notes: list[str] = []
@@ -107,9 +115,12 @@ class _Subject:
         def like(inputs: list[Tensor], results: Callable[[], list[Tensor]]) -> list[Tensor]:
             return results() if is_reverse else inputs
 
-        models = self.native.run(self.x, like, list)
-        pairs = zip(models, seeded, strict=True)
-        seeds = [tensor_like(model, leaf, seed).requires_grad_() for model, leaf in pairs]
+        seeds = [
+            tensor_like(model, torch.tensor(seed[leaf.span], device=model.device)).requires_grad_()
+            for model, leaf in zip(
+                self.native.run(self.space.read, like, list), seeded, strict=True
+            )
+        ]
 
         def gradient(tensors: Sequence[Tensor], constants: Sequence[Tensor]) -> list[Tensor]:
             results = self.function(tensors[:count], constants)
@@ -125,7 +136,7 @@ class _Subject:
             *([*self.tensors, *seeds], inputs, self.inputs if is_reverse else self.outputs),
             is_nested_forward=not is_reverse,
         )
-        result.results = (result.native.value(result.x),) * 2
+        result.results = (result.native.value(result.space.read),) * 2
         if not is_reverse:
             if self.flat.functions:
                 result.notes = [
@@ -171,8 +182,7 @@ class _Subject:
 
     @property
     def iterates(self) -> bool:
-        # A Python loop shows only in that it reads a test's outcome again and again.
-        return self.flat.census.tests_read >= 4
+        return self.flat.census.loops.has_converged
 
     def differentiated_value(self) -> Vector:
         # Every run here records a graph.
@@ -185,7 +195,7 @@ class _Subject:
 
     def cuts(self) -> dict[Location, Callable[[], Program]]:
         detaches = sources.Detaches()
-        replace(self.native, observer=detaches).value(self.x)
+        replace(self.native, observer=detaches).value(self.space.read)
         return {
             line: partial(replace, self.native, observer=sources.Detaches(line))
             for line in detaches.found
@@ -198,11 +208,19 @@ class _Program:
     precision: Precision
     widens: bool = False
     observer: Any = None
+    rounds: bool = False
 
-    def value(self, x: Vector) -> Vector:
-        return self.run(x, lambda _, results: results(), copies=False)  # type: ignore[no-any-return]
+    def narrowest_in_rule(self) -> Precision:
+        # A rounding run has filled these in.
+        return narrowest(precision.name for precision in self.subject.dtypes.seen.values())
 
-    def vjp(self, x: Vector, cotangent: Vector, strided: bool) -> Vector:
+    def rounding(self) -> Program:
+        return replace(self, rounds=True)
+
+    def value(self, x: Values) -> Vector:
+        return self.run(x, lambda _, results: results())  # type: ignore[no-any-return]
+
+    def vjp(self, x: Values, cotangent: Vector, strided: bool) -> list[Flat]:
         def pull_back(inputs: list[Tensor], function: Callable[[], list[Tensor]]) -> list[Tensor]:
             results = function()
             pairs = zip(results, self.subject.outputs, strict=True)
@@ -217,12 +235,17 @@ class _Program:
                     )
                 raise
 
-        return self.run(x, pull_back)  # type: ignore[no-any-return]
+        return self.run(x, pull_back, self._gradients)  # type: ignore[no-any-return]
 
-    def jvp(self, x: Vector, tangent: Vector) -> Vector:
+    def _gradients(self, found: list[Tensor]) -> list[Flat]:
+        # A rule may return a buffer of its own, which a later run or the undoing changes.
+        made = self.subject.flat.journal.storages.made
+        return [flattened(g if compat.storage_id(g) in made else g.clone()) for g in found]
+
+    def jvp(self, x: Values, tangent: Values) -> Vector:
         def push(inputs: list[Tensor], function: Callable[..., list[Tensor]]) -> list[Tensor]:
             pairs = zip(inputs, self.subject.inputs, strict=True)
-            seeds = [tensor_like(tensor, leaf, tangent) for tensor, leaf in pairs]
+            seeds = [tensor_like(tensor, tangent(leaf)) for tensor, leaf in pairs]
             jvp = _nestable_jvp if self.subject.is_nested_forward else _jvp
             return jvp(function, inputs, seeds)
 
@@ -230,20 +253,21 @@ class _Program:
 
     def run(
         self,
-        x: Vector,
+        x: Values,
         transform: Callable[[list[Tensor], Any], list[Tensor]],
         read: Callable[[list[Tensor]], Any] | None = None,
-        copies: bool = True,
     ) -> Any:
         """One run at `x`. `transform` gets the inputs, and fn as a function of them."""
         subject, journal = self.subject, self.subject.flat.journal
         wider = wider_dtypes(self.precision) if self.widens else {}
-        # Where writes cannot be seen, they must not reach `x`.
-        copies = copies or journal.is_exposed
+        if self.rounds and not subject.dtypes.seen:
+            replace(subject.native, observer=subject.dtypes).run(subject.space.read, transform)
         with journal.undoing():
             inputs, observer = [], self.observer
             for tensor, leaf in zip(subject.tensors, subject.inputs, strict=True):
-                data = tensor_like(tensor, leaf, x, wider.get(tensor.dtype), copies)
+                data = tensor_like(tensor, x(leaf), wider.get(tensor.dtype))
+                # It is this run's own, so a write to it needs no copy.
+                journal.storages.made.add(compat.storage_id(data))
                 if not self.widens:
                     tensor.data = data
                 is_replaced = self.widens or not tensor.is_leaf
@@ -253,6 +277,9 @@ class _Program:
                 is_narrow = all(narrowest([i.dtype]) is not FLOAT64 for i in subject.inputs)
                 stand_ins = dict(zip(map(id, subject.tensors), inputs, strict=True))
                 observer = Widen(self.precision, subject.flat.census.draws, is_narrow, stand_ins)
+                widen = observer
+            if self.rounds:
+                observer = rounding_to(subject.dtypes, subject.native.precision, observer)
 
             def function(tensors: Sequence[Tensor] = inputs) -> list[Tensor]:
                 return subject.function(tensors, constants)
@@ -260,7 +287,7 @@ class _Program:
             results = journal.execute(
                 lambda: transform(inputs, function), self._observing(observer)
             )
-            if self.widens and observer.has_substituted and subject.mode == "forward":
+            if self.widens and widen.has_substituted and subject.mode == "forward":
                 raise RuntimeError("fn keeps a weight where no tangent can be given to it")
             if read:
                 return read(results)

@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgewise._backends.torch.arrays import tensors_in
+from edgewise._backends.torch import compat
+from edgewise._backends.torch.arrays import dtype_of, is_plain, tensors_in
 from edgewise._backends.torch.ops import Op
-from edgewise._core.dtypes import PRECISIONS, Precision, wider
+from edgewise._core.dtypes import FLOAT64, PRECISIONS, Precision, narrowest, wider
+from edgewise._core.ops import Observer
 
 # An op and the shape of its result.
 Draw = tuple[Any, torch.Size]
@@ -28,6 +30,36 @@ def wider_dtypes(precision: Precision) -> dict[torch.dtype, torch.dtype]:
     """What each dtype that is narrower than `precision` becomes."""
     pairs = ((name, wider(name, precision)) for name in PRECISIONS)
     return {getattr(torch, old): getattr(torch, new) for old, new in pairs if old != new}
+
+
+class Dtypes:
+    """An observer that keeps the narrowest dtype of the results of each op, by their shape."""
+
+    def __init__(self) -> None:
+        self.seen: dict[Draw, Precision] = {}
+
+    def __call__(self, op: Op) -> Any:
+        result = op.run()
+        for tensor in tensors_in(op.outputs(result)):
+            key = op.name, tensor.shape
+            self.seen[key] = narrowest([dtype_of(tensor), self.seen.get(key, FLOAT64).name])
+        return result
+
+
+def rounding_to(dtypes: Dtypes, otherwise: Precision, observer: Observer) -> Observer:
+    """Rounds what a widened op gives, as the same op did in the run that `dtypes` saw."""
+
+    def rounding(op: Op) -> Any:
+        result = observer(op)
+        for tensor in () if op.is_view or op.is_uninitialized else tensors_in(op.outputs(result)):
+            if is_plain(tensor) and not compat.overlaps_itself(tensor):
+                precision = dtypes.seen.get((op.name, tensor.shape), otherwise)
+                parts = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+                narrow = parts.to(getattr(torch, precision.name))
+                parts.copy_(narrow.to(parts.dtype).where(narrow.isfinite(), parts))
+        return result
+
+    return rounding
 
 
 class Widen:

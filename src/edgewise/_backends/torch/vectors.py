@@ -1,9 +1,11 @@
 """Converts between tensors and the flat vectors that check_grad works with."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from edgewise._backends.torch import compat
@@ -11,14 +13,44 @@ from edgewise._backends.torch.arrays import dtype_name
 from edgewise._core.vectors import Leaf, Vector, lay_out, total_size
 
 
-def tensor_like(
-    tensor: Tensor, leaf: Leaf, vector: Vector, dtype: torch.dtype | None = None, copy: bool = True
-) -> Tensor:
-    """A leaf's part of `vector`, with the device, dtype and memory layout of `tensor`."""
-    source, dtype = torch.from_numpy(leaf.view(vector)), dtype or tensor.dtype
+class TensorSpace:
+    """An `edgewise._core.vectors.Space` of tensors, each on the device of its input."""
+
+    xp = torch
+
+    def __init__(self, leaves: Sequence[Leaf], tensors: Sequence[Tensor]) -> None:
+        # A run gives the tensors themselves other memory for a while. Arrays with no elements may
+        # be equal as leaves, which does no harm.
+        self._given = {leaf: t.detach() for leaf, t in zip(leaves, tensors, strict=True)}
+
+    def read(self, leaf: Leaf) -> Tensor:
+        return self.wide(flattened(self._given[leaf]))
+
+    def wide(self, array: Tensor) -> Tensor:
+        return array.to(torch.float64, copy=True)
+
+    def rounded(self, array: Tensor, leaf: Leaf) -> Tensor:
+        return array.to(self._given[leaf].dtype.to_real()).double()
+
+    def load(self, values: NDArray[Any], leaf: Leaf) -> Tensor:
+        return torch.from_numpy(values).to(self._given[leaf].device)
+
+    def host(self, array: Tensor) -> Vector:
+        return array.double().numpy(force=True)
+
+
+def flattened(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
+
+
+def tensor_like(tensor: Tensor, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Flat values in the shape, dtype and memory layout of `tensor`. It may share their memory."""
+    values = torch.view_as_complex(values.view(-1, 2)) if tensor.is_complex() else values
+    source, dtype = values.view(tensor.shape), dtype or tensor.dtype
     if tensor.is_contiguous() or compat.overlaps_itself(tensor):
-        return source.to(tensor.device, dtype, copy=copy)
-    layout = torch.empty_strided(leaf.shape, tensor.stride(), dtype=dtype, device=tensor.device)
+        return source.to(dtype)
+    layout = torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device=tensor.device)
     return layout.copy_(source)
 
 

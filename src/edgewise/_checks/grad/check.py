@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from edgewise._checks.grad import kinks
+from edgewise._checks.grad import kinks, thresholds
 from edgewise._checks.grad.native import compare_with_native
 from edgewise._checks.grad.precision import same_results, start_survey
 from edgewise._checks.grad.probes import Inputs, random_factors, random_weights
@@ -19,7 +19,7 @@ from edgewise._core.dtypes import FLOAT64
 from edgewise._core.journal import WouldCommunicate
 from edgewise._core.places import place_name
 from edgewise._core.report import Unchecked
-from edgewise._core.vectors import Leaf
+from edgewise._core.vectors import Leaf, total_size
 
 
 def check_grad(
@@ -50,6 +50,7 @@ def check_grad(
 
     Raises:
         GradientError: The derivative is wrong, or could not be checked in full.
+        MemoryError: The check would not fit in memory. The message says how to check a part.
 
     >>> import torch
     >>> from edgewise import check_grad
@@ -85,7 +86,7 @@ def check_grad(
 
 
 def _with_second_order(first: GradientReport, subject: Subject, mode: Mode) -> GradientReport:
-    seed = random_factors(len(subject.results[0] if mode == "reverse" else subject.x), 6)
+    seed = random_factors(total_size(subject.outputs if mode == "reverse" else subject.inputs), 6)
     if len(seed) == 1:
         seed[0] = 1
     elif mode == "reverse":
@@ -118,7 +119,7 @@ def _check(subject: Subject, mode: Mode, names: Names) -> GradientReport:
     weights = random_weights(
         subject.outputs, np.nan_to_num(y, posinf=0, neginf=0) if len(ignored) else y, ignored
     )
-    inputs = Inputs(leaves, subject.x, subject.iterates)
+    inputs = Inputs(leaves, subject.space, subject.space.read, subject.iterates)
     survey, no_shadow = start_survey(subject, inputs, mode, ignored, weights)
     survey.run(leaves)
     if survey.kinks or survey.unexplained:
@@ -129,7 +130,7 @@ def _check(subject: Subject, mode: Mode, names: Names) -> GradientReport:
     unchecked = [
         Unchecked(place_name(*names.of_input(leaf)), _why_unchecked(survey, leaf))
         for leaf in survey.not_wrong
-        if leaf in survey.unexplained or not survey.tolerances[leaf]
+        if leaf in survey.unexplained or leaf in survey.doubts or not survey.tolerances[leaf]
     ]
     if not same_results(subject, y, subject.differentiated_value()):
         reason = (
@@ -139,8 +140,12 @@ def _check(subject: Subject, mode: Mode, names: Names) -> GradientReport:
         unchecked.append(Unchecked("fn", reason))
     if no_shadow and survey.point.program.precision is not FLOAT64:
         notes.append(f"The function could not be run more exactly: {no_shadow}.")
+    if inputs.iterates:
+        share = f"{thresholds.SOLVER_ERROR:.1%}"
+        notes.append(f"fn loops until a test passes, so a rule was allowed an error of {share}.")
     if len(ignored):
         notes.append(f"Infinite results were taken to be constant: {len(ignored):,} of them.")
+    survey.progress.stage = "naming the faults"
     return summarize(subject, mode, names, survey, unchecked, notes)
 
 
@@ -157,6 +162,8 @@ def _obstacle(subject: Subject) -> str | None:
 
 
 def _why_unchecked(survey: Survey, leaf: Leaf) -> str:
+    if leaf in survey.doubts:
+        return survey.doubts[leaf]
     if leaf in survey.unexplained:
         return (
             "the rule and the differences disagree here, but at no element that could be "

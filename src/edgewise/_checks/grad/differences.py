@@ -12,16 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgewise._checks.grad.point import Direction, Point, norm
+from edgewise._checks.grad import thresholds
+from edgewise._checks.grad.directions import AnyDirection, norm
+from edgewise._checks.grad.point import Point
 from edgewise._core.dtypes import FLOAT64, Precision
 from edgewise._core.vectors import Vector
 
 # Large enough that float32 code inside the function always sees it.
 QUICK_STEP = 2.0**-22
-# Detail that is finer than this counts as rounding, not as the shape of the function.
-GRAIN = 2.0**-20
-# A measurement is trusted to this many times its estimated error.
-MARGIN = 4
 
 
 def ladder(precision: Precision, smallest: float = 0.0, largest: float = 1.0) -> list[float]:
@@ -62,11 +60,11 @@ class Estimate:
 
     @property
     def margin(self) -> float:
-        return MARGIN * self.error
+        return thresholds.MARGIN * self.error
 
     @property
     def is_sharp(self) -> bool:
-        return self.margin <= 0.01 * max(abs(self.slope), self.response)
+        return self.margin <= thresholds.SHARP * max(abs(self.slope), self.response)
 
     def is_rough(self, tolerance: float) -> bool:
         return self.gap_persists and self.gap > 2 * self.margin + tolerance
@@ -77,7 +75,7 @@ class Line:
     """A function along one direction through a point."""
 
     point: Point
-    direction: Direction
+    direction: AnyDirection
     # Worth the memory only where several sums of the results will be looked at.
     remembers: bool = False
     _changes: dict[float, Vector] = field(default_factory=dict)
@@ -97,10 +95,15 @@ class Gauge:
     line: Line
     weights: Vector
     magnitude: float
+    # Of the function's value, where that is known to be more than its dtype explains.
+    noise: float = 0.0
 
     @cached_property
     def rounding(self) -> float:
-        return self.line.point.program.precision.eps * self.magnitude / 2
+        return max(self.noise, self.line.point.program.precision.eps * self.magnitude / 2)
+
+    def total(self, step: float) -> float:
+        return float(self._weighted(step).sum())
 
     def rung(self, step: float) -> Rung:
         ahead, behind = self._weighted(step), self._weighted(-step)
@@ -124,9 +127,12 @@ class Gauge:
         best = Estimate()
         for step in steps:
             rungs.append(self.rung(step))
-            if step > 4 * GRAIN:
+            if step > 4 * thresholds.GRAIN:
                 best = _best(self._rated(rungs), claimed)
-                if abs(best.slope - claimed) + best.margin <= enough and best.step > GRAIN / 8:
+                if (
+                    abs(best.slope - claimed) + best.margin <= enough
+                    and best.step > thresholds.GRAIN / 8
+                ):
                     break
         return _best(self._rated(rungs), claimed)
 
@@ -135,7 +141,7 @@ class Gauge:
 
         It is NaN outside the function's domain, and infinite if it grows without bound.
         """
-        values = [float(self._weighted(sign * step).sum()) for step in steps]
+        values = [self.total(sign * step) for step in steps]
         rungs = []
         for (near, low), (far, high) in pairwise(zip(steps, values, strict=True)):
             half = sign * (high - low) / (far - near) * near
@@ -185,7 +191,7 @@ def _best(estimates: Iterator[Estimate], claimed: float) -> Estimate:
         if not has_risen or apart <= estimate.margin + best.margin:
             best = min(best, estimate, key=lambda e: e.error)
         elif estimate.gap < apart / 4 and (
-            best.step < GRAIN or abs(claimed - estimate.slope) <= estimate.margin
+            best.step < thresholds.GRAIN or abs(claimed - estimate.slope) <= estimate.margin
         ):
             # A staircase, such as a solver's last digit: flat up close, and sloped from afar.
             best = estimate

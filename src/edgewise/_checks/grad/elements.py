@@ -6,14 +6,16 @@ from functools import cached_property
 
 import numpy as np
 
-from edgewise._checks.grad.differences import GRAIN, QUICK_STEP, Estimate, Gauge, Line, ladder
-from edgewise._checks.grad.point import Direction, Rule, leaf_at, norm, unit
+from edgewise._checks.grad import thresholds
+from edgewise._checks.grad.differences import QUICK_STEP, Estimate, Gauge, Line, ladder
+from edgewise._checks.grad.directions import Direction, leaf_at, unit
+from edgewise._checks.grad.point import Rule
 from edgewise._checks.grad.probes import Inputs
+from edgewise._checks.grad.stairs import stair_height, through_stairs
 from edgewise._core.dtypes import FLOAT64
-from edgewise._core.vectors import Leaf, Vector
+from edgewise._core.vectors import Flat, Leaf, Vector
 
-# What float64 rounding leaves of a derivative that is zero, relative to an ordinary one.
-NEGLIGIBLE = 1e-12
+_NOISE_SAMPLES = 5
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Finding:
     is_wrong: bool = True
     # Set where the way of finding it already tells the pattern.
     pattern: str | None = None
+    # It was found at a point nearby, and not at the one that was asked about.
+    is_beside: bool = False
 
 
 class Element:
@@ -40,14 +44,12 @@ class Element:
         self.inputs, self.rule, self.place = inputs, rule, place
         self.point, self.leaf = rule.point, leaf_at(inputs.leaves, place)
         self.precision, self.allowance = self.point.program.precision, inputs.allowance(self.leaf)
-        self.line = self._line(abs(self.point.x[place]) or inputs.typical[self.leaf])
+        self.value = float(self.point.x(self.leaf)[place - self.leaf.start])
+        self._move_by(abs(self.value) or inputs.typical[self.leaf])
 
-    def _line(self, length: float) -> Line:
-        return Line(self.point, unit(self.place, length), remembers=True)
-
-    @property
-    def length(self) -> float:
-        return float(self.line.direction.values[0])
+    def _move_by(self, length: float) -> None:
+        self.length = length
+        self.line = Line(self.point, unit(self.place, length), remembers=True)
 
     def judge(self) -> Finding | None:
         """None if the rule is right here, or if that cannot be measured."""
@@ -62,9 +64,27 @@ class Element:
         if self._agrees_up_close():
             return None
         kinks = [f for output in self._rough_outputs() if (f := self._judge_kink(output))]
-        if kinks:
-            return max(kinks, key=lambda finding: finding.is_wrong)
-        return self._judge_mismatch(claimed, central) if is_suspect else None
+        kink = max(kinks, key=lambda finding: finding.is_wrong, default=None)
+        if not (kink.is_wrong if kink else is_suspect):
+            return kink
+        if math.isfinite(claimed) and (from_afar := self._through_stairs(central.slope)):
+            claimed, central, kink = self.rule.along(self.line.direction), from_afar, None
+            if not self._excludes(central, claimed):
+                return None
+        return kink or self._judge_mismatch(claimed, central)
+
+    def _through_stairs(self, up_close: float) -> Estimate | None:
+        """An element that is small may cross no stair when it moves by its own size."""
+        short = self.line, self.length
+        for length in (self.length, 2.0) if self.length < 1 else (self.length,):
+            self._move_by(length)
+            gauge, claimed = self._gauge(self.rule), self.rule.along(self.line.direction)
+            gauge.line = replace(self.line, remembers=False)
+            if estimate := through_stairs(gauge, self.inputs, claimed, up_close * length / short[1]):
+                self.inputs.stairs.add(self.leaf)
+                return estimate
+        self.line, self.length = short
+        return None
 
     def _agrees_at(self, step: float) -> bool:
         if self.precision is not FLOAT64:
@@ -77,22 +97,23 @@ class Element:
     def _agrees_up_close(self) -> bool:
         """Zero has no size, so the function may be smooth on the scale of a tiny epsilon."""
         steps = QUICK_STEP / 64.0 ** np.arange(1, 20)
-        return self.point.x[self.place] == 0 and any(map(self._agrees_at, steps))
+        return self.value == 0 and any(map(self._agrees_at, steps))
 
-    def is_confirmed(self) -> bool:
-        """Whether differences show the rule to be right, and not just fail to refute it."""
+    def is_confirmed(self, against: float) -> bool:
+        """Whether differences agree with the rule, and refute another claim for the same slope."""
         claimed, central = self._measure(self.rule)
-        return central.is_sharp and central.slope != 0 and not self._excludes(central, claimed)
+        is_right = central.is_sharp and central.slope != 0 and not self._excludes(central, claimed)
+        return is_right and self._excludes(central, against * self.length)
 
     def _lengthen_if_too_short(self) -> None:
         """An element that is nearly zero may change nothing when it moves by its own size."""
-        short = self.line
+        short = self.line, self.length
         for length in (self.inputs.typical[self.leaf], 1.0):
             if length > 16 * self.length and not self._measure(self.rule)[1].is_sharp:
-                self.line = self._line(length)
+                self._move_by(length)
                 central = self._measure(self.rule)[1]
-                if not central.is_sharp or central.is_rough(0.01 * central.response):
-                    self.line = short
+                if not central.is_sharp or central.is_rough(thresholds.SHARP * central.response):
+                    self.line, self.length = short
 
     def _gauge(self, rule: Rule) -> Gauge:
         return Gauge(self.line, rule.weights.values, rule.magnitude)
@@ -106,14 +127,19 @@ class Element:
     def _excludes(self, central: Estimate, claimed: float) -> bool:
         if central.is_noise or math.isnan(central.slope):
             return False
-        if abs(central.slope) <= central.margin and abs(claimed) <= NEGLIGIBLE * self.length:
+        if (
+            abs(central.slope) <= central.margin
+            and abs(claimed) <= thresholds.NEGLIGIBLE * self.length
+        ):
             return False
         slack = 2 * central.margin + self.allowance * abs(central.slope)
-        return not abs(claimed - central.slope) <= slack + NEGLIGIBLE * self.rule.magnitude
+        return (
+            not abs(claimed - central.slope) <= slack + thresholds.NEGLIGIBLE * self.rule.magnitude
+        )
 
     def _rough_outputs(self) -> list[int]:
         """The few results that bend most at this element."""
-        step = ladder(self.precision, max(GRAIN, 256 * self.precision.eps))[:1] or [0.1]
+        step = ladder(self.precision, max(thresholds.GRAIN, 256 * self.precision.eps))[:1] or [0.1]
         bends = (self.line.change(step[0]) + self.line.change(-step[0])) * self.rule.weights.values
         bends = np.nan_to_num(np.abs(bends), nan=np.inf)
         if not math.isfinite(self.rule.along(self.line.direction)):
@@ -137,7 +163,9 @@ class Element:
             return None
         known = [side for side in (left, right) if not math.isnan(side.slope)]
         finite = [side for side in known if math.isfinite(side.slope)]
-        slack = sum(2 * s.margin + 20 * self.allowance * abs(s.slope) for s in finite)
+        slack = sum(
+            2 * s.margin + thresholds.KINK_SLACK * self.allowance * abs(s.slope) for s in finite
+        )
         low, high = min(s.slope for s in known) - slack, max(s.slope for s in known) + slack
         is_defensible = (
             low <= claimed <= high
@@ -175,7 +203,7 @@ class Element:
 
     def _has_more_slopes(self, rule: Rule, claimed: float, low: float, high: float) -> bool:
         """Where several creases meet, the slopes along one axis are not all that there are."""
-        radius = max(GRAIN, 16 * self.precision.eps)
+        radius = max(thresholds.GRAIN, 16 * self.precision.eps)
         nearby = [
             rule.at(p).along(self.line.direction) for p in self.inputs.around(self.point, radius)
         ]
@@ -187,13 +215,18 @@ class Element:
 
     def _is_tied(self, rule: Rule, size: float) -> bool:
         """Whether the slope depends on how the other elements lie, however close they are."""
-        others = self.inputs.nudge(7, np.full(len(self.point.x), self.length))
-        others *= np.random.default_rng(8).uniform(0, 1, len(others))
-        others[self.place] = 0
+
+        def lengths(leaf: Leaf) -> Flat:
+            values = np.random.default_rng([8, leaf.start]).uniform(0, self.length, leaf.size)
+            if leaf == self.leaf:
+                values[self.place - leaf.start] = 0
+            return self.inputs.space.load(values, leaf)
+
+        others = self.inputs.nudge(7, lengths)
         step = max(2.0**-24, 2.0**10 * self.precision.eps)
 
         def effect(step: float) -> float:
-            moved = self.point.at(self.point.x + step * others)
+            moved = self.point.moved(others, step)
             there = Gauge(Line(moved, self.line.direction), rule.weights.values, 0.0).rung(step)
             return abs(there.slope - self._gauge(rule).rung(step).slope)
 
@@ -203,7 +236,7 @@ class Element:
 
     def _judge_mismatch(self, claimed: float, central: Estimate) -> Finding | None:
         discrepancy = abs(claimed - central.slope)
-        if discrepancy <= self._rounding_in_rule:
+        if discrepancy <= self._rounding_in_rule or self._is_noise_of_a_kernel(claimed, central):
             return None
         finding = Finding(
             self.leaf, self.place, self.rule, claimed / self.length, central.slope / self.length
@@ -233,14 +266,68 @@ class Element:
         return Direction(0, weights.values).narrow_down(error)
 
     @cached_property
+    def _slope_of_array(self) -> float:
+        size = self.rule.slope(self.inputs.broad.only(self.leaf))[1]
+        return size * self.length / self.inputs.scale_at(self.place)
+
+    @property
+    def _typical_slope(self) -> float:
+        terms = self.leaf.size if self.point.mode == "reverse" else len(self.rule.weights.values)
+        return self._slope_of_array / math.sqrt(terms)
+
+    def _is_noise_of_a_kernel(self, claimed: float, central: Estimate) -> bool:
+        """A fault changes little from here to a point nearby, while rounding starts afresh."""
+        error, size = claimed - central.slope, abs(central.slope) + self._typical_slope
+        if not abs(error) <= thresholds.NARROW_KERNEL * size:
+            return False
+        spread = self._spread_by_seed
+        if spread < abs(error) / 4:
+            spread = self._spread_nearby(central.step)
+        is_noise = abs(error) / 4 < spread < 4 * size * thresholds.NARROW_KERNEL
+        if not is_noise:
+            # A faint path through a kernel that rounds may cross no stair by itself.
+            broad = self.inputs.broad
+            gauge = replace(self._gauge(self.rule), line=Line(self.point, broad))
+            height = stair_height(gauge, self.inputs, self.rule.slope(broad)[1], 0.0)
+            is_noise, spread = height > 0, 0.0
+        if is_noise:
+            self.inputs.noise[self.leaf] = max(spread, abs(error)) / size
+        return is_noise
+
+    @property
+    def _spread_by_seed(self) -> float:
+        """A rule is linear in its cotangent or tangent, unless it rounds that."""
+        slopes, weights = [], self.rule.weights
+        for factor in 1 + np.sqrt(np.arange(_NOISE_SAMPLES) / 7):
+            if self.point.mode == "reverse":
+                rule = self.rule.weighted(replace(weights, values=factor * weights.values))
+                slopes.append(rule.along(self.line.direction) / factor)
+            else:
+                slopes.append(self.rule.along(unit(self.place, factor * self.length)) / factor)
+        return float(np.ptp(slopes))
+
+    def _spread_nearby(self, step: float) -> float:
+        """Of the rule's error. Zero if that keeps to one side, as a fault does."""
+        errors = []
+        for seed in range(_NOISE_SAMPLES):
+            shrunk = self.point.moved(self.inputs.inwards(seed), 2 * thresholds.NARROW_KERNEL)
+            rule = self.rule.at(shrunk)
+            try:
+                there = rule.along(self.line.direction)
+                gauge = Gauge(Line(rule.point, self.line.direction), rule.weights.values, 0.0)
+            except Exception:
+                return 0.0
+            errors.append(there - gauge.rung(step).slope)
+        spread = float(np.ptp(errors))
+        return spread if abs(np.mean(errors)) < spread else 0.0
+
+    @cached_property
     def _rounding_in_rule(self) -> float:
         """Terms that cancel inside a rule leave an error that is not relative to its result."""
         eps = max(self.inputs.constants.eps, self.precision.eps)
-        whole = self.rule.terms(self.inputs.broad.part(self.leaf.span))
-        size = norm(whole) * self.length / self.inputs.scales[self.place]
         if self.inputs.iterates:
-            return float(self.allowance * size / math.sqrt(len(whole)))
-        limit = 16 * eps * size
+            return self.allowance * self._typical_slope
+        limit = 16 * eps * self._slope_of_array
         claimed, central = self._measure(self.rule)
         if not abs(claimed - central.slope) <= limit:
             return 0.0

@@ -10,12 +10,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from edgewise._checks.grad.differences import GRAIN, Gauge, Line, ladder
+from edgewise._checks.grad import thresholds
+from edgewise._checks.grad.differences import Gauge, Line, ladder
+from edgewise._checks.grad.directions import Direction, Field, norm
 from edgewise._checks.grad.elements import Finding
-from edgewise._checks.grad.point import Direction, Point, Rule, Weights, norm
+from edgewise._checks.grad.point import Point, Rule, Weights
 from edgewise._checks.grad.survey import Survey
 from edgewise._core.dtypes import FLOAT64
-from edgewise._core.vectors import Leaf, Vector
+from edgewise._core.vectors import Flat, Leaf, Vector
 
 # How many of an array's values that lie outside the nearby range are measured.
 _OUTLIERS = 3
@@ -36,7 +38,9 @@ def settle(survey: Survey) -> None:
             if finding.place is not None:
                 # Prefer the numbers at the point that was asked about.
                 survey.judge(finding.rule.at(survey.point), finding.place)
-            survey.add(finding)
+            survey.add(replace(finding, is_beside=True))
+        elif leaf in beside.doubts:
+            survey.doubts[leaf] = beside.doubts[leaf]
         elif leaf in beside.unexplained:
             survey.unexplained.setdefault(leaf, beside.unexplained[leaf])
         elif (doubt := survey.unexplained.get(leaf)) and _is_from_a_kink(survey, doubt):
@@ -52,14 +56,22 @@ def _survey_beside(survey: Survey, leaves: list[Leaf]) -> Survey | None:
     """The survey again, at a point nearby. None if the function has no such point."""
     point, inputs = survey.point, survey.inputs
     radius = 2.0**-11 if point.program.precision is FLOAT64 else 2.0**-5
-    anywhere = inputs.nudge(5)
+    xp, anywhere = inputs.space.xp, inputs.nudge(5)
+
     # At the edge of a domain, the inside is usually towards zero, or above it.
-    inwards = np.abs(inputs.nudge(5, np.where(point.x == 0, inputs.scales, inputs.sizes)))
-    inwards *= np.where(point.x > 0, -1, 1)
-    for nudge in (anywhere, inwards, -inwards, np.where(point.x == 0, inwards, -inwards)):
-        if np.isfinite(point.change(Direction(0, nudge), radius)).all():
-            moved = point.at(point.x + radius * nudge)
-            beside = Survey(replace(inputs, x=moved.x), moved, survey.weights)
+    def towards(others: int, zeros: int) -> Field:
+        def values(leaf: Leaf) -> Flat:
+            x, sizes = inputs.x(leaf), inputs.sizes(leaf)
+            shares = abs(anywhere.values(leaf)) / inputs.scales(leaf)
+            at_zero = xp.full_like(x, zeros * inputs.typical[leaf])
+            return shares * xp.where(x == 0, at_zero, others * xp.sign(x) * sizes)
+
+        return inputs.everywhere(values)
+
+    for nudge in (anywhere, towards(-1, 1), towards(1, -1), towards(1, 1)):
+        if np.isfinite(point.change(nudge, radius)).all():
+            moved = point.moved(nudge, radius)
+            beside = Survey(replace(inputs, x=moved.x), moved, survey.weights, survey.progress)
             beside.run(leaves)
             return beside
     return None
@@ -67,25 +79,25 @@ def _survey_beside(survey: Survey, leaves: list[Leaf]) -> Survey | None:
 
 def _check_choices(survey: Survey, leaves: list[Leaf]) -> None:
     point, inputs, rule = survey.point, survey.inputs, survey.rules[0]
-    radius = max(GRAIN, 16 * point.program.precision.eps)
+    radius = max(thresholds.GRAIN, 16 * point.program.precision.eps)
     points = [p for p in inputs.around(point, radius) if _is_defined(p)]
     if not points:
         return
     if point.mode == "forward":
         # An infinite slope times a zero tangent is NaN, which is no fault of the other elements.
-        is_finite = ~np.isinf(rule.terms(inputs.broad))
+        is_finite = ~np.isinf(rule.output_terms(inputs.broad))
         rule = rule.weighted(Weights(rule.weights.values * is_finite))
     nearby = [rule.at(p) for p in points]
     for leaf in leaves:
-        direction = Direction(leaf.start, inputs.broad.values[leaf.span].copy())
+        direction = Direction(leaf.start, inputs.broad.on(leaf).values.copy())
         for _ in range(_OUTLIERS):
             size = norm(np.nan_to_num(rule.terms(direction), posinf=0, neginf=0))
             if (
-                not outside(rule, nearby, direction).max()
+                not _outside(rule, nearby, direction).max()
                 > 2 * inputs.allowance(leaf) * size / leaf.size**0.5
             ):
                 break
-            place = direction.narrow_down(lambda part: float(outside(rule, nearby, part).max()))
+            place = direction.narrow_down(lambda part: float(_outside(rule, nearby, part).max()))
             survey.judge(rule, place)
             if leaf in survey.findings and survey.findings[leaf].is_wrong:
                 break
@@ -95,7 +107,7 @@ def _check_choices(survey: Survey, leaves: list[Leaf]) -> None:
             survey.add(finding)
 
 
-def outside(rule: Rule, nearby: list[Rule], direction: Direction) -> Vector:
+def _outside(rule: Rule, nearby: list[Rule], direction: Direction) -> Vector:
     """How far each of a rule's terms lies outside the range that it has nearby."""
     terms, others = rule.terms(direction), [other.terms(direction) for other in nearby]
     beyond = np.fmax(np.fmin.reduce(others) - terms, terms - np.fmax.reduce(others))
@@ -112,45 +124,48 @@ def _is_defined(point: Point) -> bool:
 
 def _unshared_tie(survey: Survey, kink: Finding, points: list[Point]) -> Iterator[Finding]:
     """Moving tied elements together is smooth, so there the rule has no choice."""
-    x, rule = survey.point.x, survey.rules[0]
+    inputs, rule, xp = survey.inputs, survey.rules[0], survey.inputs.space.xp
     assert kink.place is not None
-    size = survey.inputs.scales[kink.place]
+    size, offset = inputs.scale_at(kink.place), kink.place - kink.leaf.start
+    value = float(inputs.x(kink.leaf)[offset])
     shifts = [
-        size * (x == x[kink.place]),
-        np.full(len(x), size),
-        np.nan_to_num(x, posinf=0, neginf=0),
+        inputs.everywhere(lambda leaf: size * inputs.space.wide(inputs.x(leaf) == value)),
+        inputs.everywhere(lambda leaf: xp.full_like(inputs.x(leaf), size)),
+        inputs.everywhere(lambda leaf: xp.sign(inputs.x(leaf)) * inputs.sizes(leaf)),
     ]
     rules = [rule] + (
         [] if kink.output is None else [rule.weighted(rule.weights.only(kink.output))]
     )
     for candidate in reversed(rules):
         nearby = [candidate.at(point) for point in points]
-        for shift in (Direction(0, values) for values in shifts):
-            slopes, claimed = [other.along(shift) for other in nearby], candidate.along(shift)
-            slack = 1e-3 * max(norm(other.terms(shift)) for other in nearby)
+        here, *there = (list(map(other.kept().slope, shifts)) for other in (candidate, *nearby))
+        for shift, (claimed, _), *others in zip(shifts, here, *there, strict=True):
+            slopes, sizes = zip(*others, strict=True)
+            slack = thresholds.TIE_SHARES * max(sizes)
             if not (np.ptp(slopes) <= slack < abs(claimed - slopes[0]) / 4):
                 continue
             gauge = Gauge(Line(survey.point, shift), candidate.weights.values, candidate.magnitude)
             measured = gauge.central(ladder(survey.point.program.precision), slopes[0], slack)
             if measured.is_rough(slack) or not abs(measured.slope - slopes[0]) <= 2 * slack:
                 continue
-            scale = float(np.abs(shift.values[kink.place])) or size
+            scale = abs(float(shift.values(kink.leaf)[offset])) or size
             output = None if candidate is rule else kink.output
+            both = claimed / scale, measured.slope / scale
             for leaf, place in _tied_elements(survey, nearby, shift, slack):
-                slopes = [claimed / scale, measured.slope / scale]
-                yield Finding(leaf, place, rule, slopes[0], slopes[1], output, pattern="tie")
+                yield Finding(leaf, place, rule, *both, output, pattern="tie")
             return
 
 
 def _tied_elements(
-    survey: Survey, nearby: list[Rule], shift: Direction, slack: float
+    survey: Survey, nearby: list[Rule], shift: Field, slack: float
 ) -> Iterator[tuple[Leaf, int]]:
     """In each array, the element whose share of the slope changes most from one side to another."""
-    direction = Direction(0, survey.inputs.broad.values * (shift.values != 0))
 
     def variation(part: Direction) -> float:
         return float(np.ptp([other.terms(part) for other in nearby], axis=0).max())
 
     for leaf in survey.inputs.leaves:
-        if variation(direction.part(leaf.span)) > slack:
-            yield leaf, direction.part(leaf.span).narrow_down(variation)
+        is_moved = shift.on(leaf).values != 0
+        direction = Direction(leaf.start, survey.inputs.broad.on(leaf).values * is_moved)
+        if variation(direction) > slack:
+            yield leaf, direction.narrow_down(variation)

@@ -1,37 +1,44 @@
-"""Finds derivatives that are right in the shadow and wrong in the user's own dtype."""
+"""Finds derivatives that are right in the shadow and wrong in the user's own dtype.
+
+A shadow that rounds after every operation shows how large the error of a sound program is. It takes
+no branch on the dtype, so a fault in such a branch cannot raise its own limit. An error beyond the
+limit is a fault if it is still there at points nearby, where rounding starts afresh.
+"""
 
 import math
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
-from edgewise._checks.grad.elements import NEGLIGIBLE, Element, Finding
-from edgewise._checks.grad.kinks import outside
-from edgewise._checks.grad.point import Direction, Rule, Weights, norm, unit
-from edgewise._checks.grad.precision import native_eps, native_tolerance
-from edgewise._checks.grad.probes import Inputs
-from edgewise._checks.grad.survey import Survey
+from edgewise._checks.grad import thresholds
+from edgewise._checks.grad.directions import Direction, Field, norm, unit
+from edgewise._checks.grad.distances import Distance, Exact
+from edgewise._checks.grad.elements import Element, Finding
+from edgewise._checks.grad.point import Point, Rule, Weights
+from edgewise._checks.grad.precision import native_eps, native_tolerance, tolerance_for
+from edgewise._checks.grad.survey import LOCATED, Survey
 from edgewise._core.backend import Subject
 from edgewise._core.dtypes import narrowest
 from edgewise._core.places import place_name
-from edgewise._core.vectors import Leaf, Vector
+from edgewise._core.vectors import Flat, Leaf
 
-# A smaller error than this is put down to rounding, if there is a custom rule and if there is none.
-_WITH_A_RULE, _BUILT_IN = 5e-3, 0.25
+_SAMPLES = 2
+# Below this share of its limit, an error shows that the roundings of the program are harmless.
+_HARMLESS = 1 / 64
 
 
 def compare_with_native(subject: Subject, survey: Survey) -> list[str]:
-    """Adds the faults to `survey`, and returns a note if rounding alone is notable."""
+    """Adds faults and resolutions to `survey`, and returns a note if rounding is notable."""
     errors: dict[Leaf, float] = {}
+    survey.progress.stage = f"comparing with {subject.native.precision.name}"
     for rule, direction in survey.probes:
-        comparison = _Comparison(subject, survey.inputs, rule)
-        for leaf in survey.not_wrong:
-            error, finding = comparison.examine(leaf, direction.part(leaf.span))
+        for leaf, error in _Comparison(subject, survey, rule, direction).run().items():
             errors[leaf] = max(error, errors.get(leaf, 0.0))
-            if finding:
-                survey.add(finding)
-    worst = max(survey.not_wrong, key=errors.__getitem__, default=None)
+    sound = [leaf for leaf in survey.not_wrong if leaf not in survey.doubts]
+    worst = max(sound, key=errors.__getitem__, default=None)
     if worst is None or not errors[worst] > native_tolerance(subject):
         return []
     return [
@@ -42,102 +49,202 @@ def compare_with_native(subject: Subject, survey: Survey) -> list[str]:
 
 
 class _Comparison:
-    def __init__(self, subject: Subject, inputs: Inputs, shadow: Rule) -> None:
-        self.subject, self.inputs, self.shadow = subject, inputs, shadow
-        self.native = shadow.at(replace(shadow.point, program=subject.native))
-        self.eps = native_eps(subject)
+    def __init__(self, subject: Subject, survey: Survey, shadow: Rule, direction: Field) -> None:
+        self.subject, self.survey, self.shadow, self.direction = subject, survey, shadow, direction
+        self.inputs, self.space, self.eps = survey.inputs, subject.space, native_eps(subject)
+        self.native = shadow.run_by(subject.native).kept()
+        # The first compares derivatives as they are, and gives the resolution. The second weighs
+        # each element by the size of its input, which shows an overflow at a large one.
+        self.is_first = shadow is survey.rules[0]
+        self.is_reverse = shadow.point.mode == "reverse"
+        self.floor = max(thresholds.DTYPE_ERROR, self.eps)
 
-    def examine(self, leaf: Leaf, direction: Direction) -> tuple[float, Finding | None]:
-        """The relative error of the array's derivative, and the fault if it is one."""
-        terms = self.shadow.terms(direction)
-        error = self.native.terms(direction)
-        error -= terms
-        typical = norm(terms) / math.sqrt(len(terms))
-        if max(error.max(), -error.min()) <= native_tolerance(self.subject) * typical:
-            return 0.0, None
-        is_known = np.isfinite(terms)
-        terms, error = np.where(is_known, terms, 0), np.where(is_known, np.abs(error), 0)
-        if not np.isfinite(error).all():
-            return 0.0, self._located(leaf, direction)
-        # A derivative that is zero has no size to compare its rounding with.
-        ordinary = max(self.shadow.magnitude, norm(direction.values))
-        if norm(terms) <= NEGLIGIBLE * ordinary:
-            terms = np.full(len(terms), ordinary / math.sqrt(len(terms)))
-        relative = norm(error) / norm(terms)
-        if not self._is_beyond_rounding(leaf, direction, terms, error):
-            return relative, None
-        finding = self._located(leaf, direction)
-        assert finding.place is not None
-        # Then it is the function that differs between dtypes, as by a default epsilon.
-        is_right = Element(self.inputs, self.native, finding.place).is_confirmed()
-        return relative, None if is_right else finding
+    def run(self) -> dict[Leaf, float]:
+        """The relative error of each array's derivative."""
+        errors, peaks = {}, {}
+        for leaf in self.survey.not_wrong:
+            exact, error = self._compared(leaf, self.native)
+            errors[leaf] = exact.distance(error, _HARMLESS * self.floor)
+            peaks[leaf] = float(abs(exact.values).max()) / exact.typical
+        least = self.floor * (_HARMLESS if self.is_first else 1)
+        notable = [x for x, e in errors.items() if e.whole > least or max(e) > self.floor]
+        rounding = self.shadow.point.program.rounding()
+        noise = self._noise(notable, lambda rule: rule.run_by(rounding))
+        limits = {
+            leaf: Distance(
+                *(self.floor + thresholds.ROUNDING_MARGIN * n for n in noise.get(leaf, [0] * 3))
+            )
+            for leaf in errors
+        }
+        self._judge_excess(
+            {x: errors[x] for x in notable if self._exceeds(errors[x], limits[x])}, limits
+        )
+        self._judge_stability({x: errors[x].whole for x in notable if self._is_open(x)})
+        for leaf, error in errors.items() if self.is_first else ():
+            # A fault must stand out at the points nearby too, whose rounding may be larger.
+            whole, _, element = (1.5 * a + b for a, b in zip(limits[leaf], error, strict=True))
+            self.survey.in_own_dtype[leaf] = whole, element * (1 + peaks[leaf])
+        return {leaf: error.whole for leaf, error in errors.items()}
+
+    def _is_open(self, leaf: Leaf) -> bool:
+        finding = self.survey.findings.get(leaf)
+        return leaf not in self.survey.doubts and not (finding and finding.is_wrong)
 
     @cached_property
-    def has_rules(self) -> bool:
+    def _has_rules(self) -> bool:
         return bool(self.subject.custom_rules())
 
+    def _exceeds(self, error: Distance, limit: Distance) -> bool:
+        # A built-in operation may be inexact at single elements, in ways that no shadow sees.
+        count = len(error) if self._has_rules else 1
+        return any(a > b for a, b in zip(error[:count], limit, strict=False))
+
+    # Measuring
+
+    def _derivative(self, rule: Rule, leaf: Leaf) -> Flat:
+        if not self.is_reverse:
+            return rule.output_terms(self.direction.only(leaf)) / self.inputs.typical[leaf]
+        gradient = self.space.wide(rule.gradient(leaf))
+        if not self.is_first:
+            gradient *= self.inputs.sizes(leaf) / self.inputs.typical[leaf]
+        return gradient
+
+    def _compared(self, leaf: Leaf, rule: Rule, shadow: Rule | None = None) -> tuple[Exact, Flat]:
+        """The shadow's derivative, and the error of `rule` beside it."""
+        xp = self.space.xp if self.is_reverse else np
+        values, error = self._derivative(shadow or self.shadow, leaf), self._derivative(rule, leaf)
+        error -= values
+        if not math.isfinite(values.sum()):
+            values, error = (xp.where(xp.isfinite(values), x, 0.0) for x in (values, error))
+        # An error may be too small to hold in the dtype.
+        if (spacing := 2 * narrowest([leaf.dtype]).smallest) > self.floor * _HARMLESS * abs(
+            values
+        ).mean():
+            error = xp.where(abs(error) <= spacing, 0.0, error)
+        width = leaf.shape[-1] * (1 + leaf.is_complex) if self.is_reverse and leaf.shape else 1
+        exact = Exact(values, width, xp)
+        ordinary = max(self.shadow.magnitude / self.inputs.typical[leaf], math.sqrt(leaf.size))
+        is_zero = exact.size <= thresholds.NEGLIGIBLE * ordinary
+        return Exact(values, width, xp, ordinary) if is_zero else exact, error
+
+    def _noise(self, leaves: list[Leaf], running: Callable[[Rule], Rule]) -> dict[Leaf, Distance]:
+        """The largest errors of a few runs whose inputs are off by as much as rounding."""
+        noise = dict.fromkeys(leaves, Distance(0.0, 0.0, 0.0))
+        for seed in range(_SAMPLES if leaves else 0):
+            shrunk = self.shadow.point.moved(self.inputs.inwards(seed), self.eps)
+            # The point may be on the edge of the function's domain.
+            for point in (shrunk, self.shadow.point):
+                with suppress(Exception):
+                    found = self._distances(leaves, running(self.shadow.at(point)).kept())
+                    if all(math.isfinite(distance.whole) for distance in found.values()):
+                        noise = {x: Distance(*map(max, noise[x], found[x])) for x in leaves}
+                        break
+        return noise
+
+    def _distances(self, leaves: Iterable[Leaf], rule: Rule) -> dict[Leaf, Distance]:
+        pairs = ((leaf, self._compared(leaf, rule)) for leaf in leaves)
+        return {leaf: exact.distance(error) for leaf, (exact, error) in pairs}
+
+    def _nearby(self, seed: int) -> Point:
+        """A few floats away, at values that the inputs' dtypes can hold."""
+        moved = self.shadow.point.moved(self.inputs.inwards(_SAMPLES + seed), 4 * self.eps)
+        return replace(moved, x=lambda leaf: self.space.rounded(moved.x(leaf), leaf))
+
+    # Judging
+
+    def _judge_excess(self, errors: dict[Leaf, Distance], limits: dict[Leaf, Distance]) -> None:
+        """For errors that rounding does not explain."""
+        worst, is_steady = {}, dict.fromkeys(errors, True)
+        for leaf, distance in errors.items():
+            exact, error = self._compared(leaf, self.native)
+            place = exact.worst_place(error, not distance.element > limits[leaf].element)
+            worst[leaf] = place, float(error[place])
+        lasting = list(errors)
+        for seed in range(_SAMPLES if errors else 0):
+            shadow = self.shadow.at(self._nearby(seed))
+            native = shadow.run_by(self.subject.native)
+            with suppress(Exception):
+                for leaf in [x for x in lasting if math.isfinite(errors[x].whole)]:
+                    (exact, error), (place, before) = (
+                        self._compared(leaf, native, shadow),
+                        worst[leaf],
+                    )
+                    is_steady[leaf] &= 0.25 < float(error[place]) / (before or math.inf) < 4
+                    if not self._exceeds(exact.distance(error), limits[leaf]):
+                        lasting.remove(leaf)
+        for leaf in lasting:
+            size = errors[leaf].whole
+            is_large = self._has_rules or size > thresholds.UNSTABLE_BUILT_IN
+            if not self._has_rules and size <= self._error_of_value:
+                continue
+            is_fault = (
+                is_steady[leaf] and is_large and not max(errors[leaf]) <= self._error_of_value
+            )
+            self._blame(leaf, worst[leaf][0], size, is_fault, "more than its roundings explain")
+
+    def _judge_stability(self, errors: dict[Leaf, float]) -> None:
+        """For errors that rounding explains, but that a better formula would not have."""
+        leaves = [x for x, error in errors.items() if error > thresholds.UNSTABLE_RULE]
+        if not leaves:
+            return
+        limit = thresholds.UNSTABLE_RULE if self._has_rules else thresholds.UNSTABLE_BUILT_IN
+        eps = max(self.eps, self.shadow.point.program.narrowest_in_rule().eps)
+        limit = max(limit, tolerance_for(eps), self._error_of_value)
+        results = float(np.abs(self.shadow.weights.values * self.shadow.point.y).sum())
+        invisible, effects = thresholds.INVISIBLE * self.eps * results, {}
+        for leaf in (leaf for leaf in leaves if errors[leaf] > limit):
+            exact, error = self._compared(leaf, self.native)
+            effect, typical = float(abs(error).sum()), self.inputs.typical[leaf]
+            # An input near zero says nothing of how far it may move, so there it is left open.
+            if effect * max(typical, 1.0) > invisible:
+                effects[leaf] = exact.worst_place(error, False), effect * typical > invisible
+        conditioning = self._noise(list(effects), lambda rule: rule)
+        for leaf, (place, is_fault) in effects.items():
+            if errors[leaf] > thresholds.CONDITIONING * conditioning[leaf].whole:
+                self._blame(leaf, place, errors[leaf], is_fault, "since terms cancel in it")
+
     @cached_property
-    def tolerance(self) -> float:
+    def _error_of_value(self) -> float:
         """No derivative is expected to be much more exact than the value."""
         weights, exact = self.shadow.weights.values, self.shadow.point.y
         rounded = np.where(weights != 0, self.subject.results[0], 0)
-        of_value = norm(weights * (rounded - exact)) / (self.shadow.magnitude or math.inf)
-        least = _WITH_A_RULE if self.has_rules else _BUILT_IN
-        return max(native_tolerance(self.subject), least, 4 * of_value)
+        error = norm(weights * (rounded - exact)) / (self.shadow.magnitude or math.inf)
+        return thresholds.ROUNDING_MARGIN * error
 
-    @cached_property
-    def nearby(self) -> list[Rule]:
-        """The shadow's rule under changes as small as rounding, of the inputs and the weights."""
-        weights, radius = self.shadow.weights, max(2 * self.eps, min(8 * self.eps, 1e-3))
-        rng = np.random.default_rng(9)
-        return [self.shadow] + [
-            Rule(
-                point,
-                replace(
-                    weights,
-                    values=weights.values * rng.normal(1, self.eps / 2, len(weights.values)),
-                ),
+    def _blame(self, leaf: Leaf, place: int, error: float, is_fault: bool, reason: str) -> None:
+        is_early = len(self.survey.findings) + len(self.survey.doubts) < LOCATED
+        finding = self._finding(leaf, place, names_output=is_early)
+        assert finding.place is not None
+        # Then it is the function that differs between dtypes, as by a default epsilon.
+        exact = self.shadow.along(unit(finding.place))
+        if is_early and Element(self.inputs, self.native, finding.place).is_confirmed(exact):
+            return
+        if is_fault:
+            self.survey.add(finding)
+        else:
+            self.survey.doubts[leaf] = (
+                f"in {self.subject.native.precision.name} its derivative is {error:.1%} away from "
+                f"the exact one, {reason}. Compute it in a wider dtype, or by another formula"
             )
-            for point in self.inputs.around(self.shadow.point, radius, self.inputs.sizes)
-        ]
 
-    def _is_beyond_rounding(
-        self, leaf: Leaf, direction: Direction, terms: Vector, error: Vector
-    ) -> bool:
-        size = norm(terms)
-        typical = size / math.sqrt(len(terms))
-        is_large = (error > self.tolerance * (np.abs(terms) + typical)) & self.has_rules
-        # An error may be too small to hold in the dtype.
-        spacing = 2 * narrowest([leaf.dtype]).smallest * float(np.abs(direction.values).max())
-        if error.max() <= spacing or not (is_large.any() or norm(error) > self.tolerance * size):
-            return False
-        excess = np.where(error > 0, outside(self.native, self.nearby, direction), 0)
-        spread = np.nan_to_num(np.ptp([rule.terms(direction) for rule in self.nearby], axis=0))
-        # Or too small to change the result, as where tanh saturates.
-        results = np.abs(self.shadow.weights.values * self.shadow.point.y)
-        is_spread_out = norm(excess) > self.tolerance * size + 2 * norm(spread)
-        if is_spread_out and excess.sum() > 16 * self.eps * results.sum():
-            return True
-        floor = 4 * spread.max() + 16 * self.eps * results.max() + spacing
-        return bool((is_large & (excess > floor + self.tolerance * typical)).any())
-
-    def _located(self, leaf: Leaf, direction: Direction) -> Finding:
-        def excess(part: Direction) -> float:
-            return float(outside(self.native, self.nearby, part).max())
-
-        element = unit(direction.narrow_down(excess))
+    def _finding(self, leaf: Leaf, place: int, names_output: bool) -> Finding:
+        """`place` is within the array in reverse mode, and among the results in forward mode."""
         weights = self.shadow.weights
 
-        def slopes(chosen: Weights) -> tuple[float, float]:
-            native, shadow = (rule.weighted(chosen) for rule in (self.native, self.shadow))
-            return native.along(element), shadow.along(element)
+        def slopes(chosen: Weights, direction: Direction) -> tuple[float, float]:
+            rules = self.native, self.shadow
+            native, shadow = (r if chosen is weights else r.weighted(chosen) for r in rules)
+            return native.along(direction), shadow.along(direction)
 
-        response = self.shadow.point.change(
-            unit(element.start, self.inputs.scales[element.start]), 1e-6
-        )
-        largest = int(np.nan_to_num(np.abs(response * weights.values)).argmax())
-        output: int | None = largest
-        claimed, measured = slopes(weights.only(largest))
-        if abs(claimed - measured) <= self.tolerance * abs(measured):
-            output, (claimed, measured) = None, slopes(weights)
-        return Finding(leaf, element.start, self.native, claimed, measured, output, pattern="dtype")
+        def gap(part: Direction) -> float:
+            return abs(np.subtract(*slopes(weights.only(place), part)))
+
+        place = leaf.start + place if self.is_reverse else self.direction.on(leaf).narrow_down(gap)
+        both, output = slopes(weights, unit(place)), None
+        if names_output:
+            change = self.shadow.point.change(unit(place, self.inputs.scale_at(place)), 1e-6)
+            largest = int(np.nan_to_num(np.abs(change * weights.values)).argmax())
+            alone = slopes(weights.only(largest), unit(place))
+            if not math.isclose(*alone, rel_tol=4 * self.floor):
+                both, output = alone, largest
+        return Finding(leaf, place, self.native, *both, output, pattern="dtype")

@@ -10,8 +10,9 @@ from functools import cached_property
 import numpy as np
 
 from edgewise._checks.grad.differences import Gauge, Line, ladder
+from edgewise._checks.grad.directions import Direction, leaf_at, norm, unit
 from edgewise._checks.grad.elements import Finding
-from edgewise._checks.grad.point import Direction, Rule, Weights, leaf_at, norm, unit
+from edgewise._checks.grad.point import Rule, Weights
 from edgewise._checks.grad.probes import Inputs
 from edgewise._core.backend import Subject
 from edgewise._core.location import Location
@@ -30,9 +31,9 @@ class Diagnosis:
     def __init__(self, subject: Subject, inputs: Inputs, finding: Finding) -> None:
         self.subject, self.inputs, self.finding = subject, inputs, finding
         self.rule, self.leaf = finding.rule, finding.leaf
-        self.direction = inputs.relative.part(self.leaf.span)
+        self.direction = inputs.relative.on(self.leaf)
         if not self.direction.values.all():
-            self.direction = inputs.broad.part(self.leaf.span)
+            self.direction = inputs.broad.on(self.leaf)
         self.is_reverse = self.rule.point.mode == "reverse"
         self.seed = "cotangent" if self.is_reverse else "tangent"
 
@@ -44,7 +45,10 @@ class Diagnosis:
         ]
         if found := next(filter(None, (test() for test in tests)), None):
             return found
-        is_close = math.isclose(self.finding.claimed, self.finding.measured, rel_tol=0.01)
+        # One element may be close by chance, so the whole array must be.
+        measured, (claimed, size) = self._measured[0], self.rule.slope(self.direction)
+        is_close = abs(claimed - measured) <= 0.01 * size
+        is_close &= math.isclose(self.finding.claimed, self.finding.measured, rel_tol=0.01)
         advice = (
             "The two are within 1%. If the function is a solver or an approximation, and the rule "
             "is that of the exact result, solve more exactly and check again."
@@ -54,10 +58,13 @@ class Diagnosis:
     @cached_property
     def _measured(self) -> tuple[float, float]:
         """The slope along the array's random direction, and how close a claim must come to it."""
+        return self._measure(self.direction)
+
+    def _measure(self, direction: Direction) -> tuple[float, float]:
         point, rule = self.rule.point, self.rule
-        gauge = Gauge(Line(point, self.direction), rule.weights.values, rule.magnitude)
+        gauge = Gauge(Line(point, direction), rule.weights.values, rule.magnitude)
         precision = point.program.precision
-        largest = max(self.inputs.largest_step(self.direction), 2.0**8 * precision.eps)
+        largest = max(self.inputs.largest_step(direction), 2.0**8 * precision.eps)
         estimate = gauge.central(ladder(precision, largest=largest), math.nan, 0.0)
         slack = estimate.margin + 5e-4 * estimate.response
         return (estimate.slope, slack) if estimate.is_sharp else (math.nan, 0.0)
@@ -104,7 +111,7 @@ class Diagnosis:
         if not widest or widest[0].precision.eps > self.rule.point.program.precision.eps:
             return None
         try:
-            rule = self.rule.at(replace(self.rule.point, program=widest[0]))
+            rule = self.rule.run_by(widest[0])
             is_mended = self.finding.sides is None and self._mends_element(rule)
         except Exception:
             return None
@@ -125,7 +132,7 @@ class Diagnosis:
         for line, program in self.subject.cuts().items():
             # A cut may be one that the code needs, as before a write to a Ref or a weight.
             with suppress(Exception):
-                rule = self.rule.at(replace(self.rule.point, program=program()))
+                rule = self.rule.run_by(program())
                 self._entry(rule)
                 uncut[line] = rule
         gap = abs(self.finding.claimed - self.finding.measured)
@@ -220,6 +227,12 @@ class Diagnosis:
         factor = finding.claimed / finding.measured
         if not self._fits(self.rule.along(self.direction) / factor):
             return None
+        # That one element may have most of the array's slope.
+        rest = Direction(self.leaf.start, self.direction.values.copy())
+        rest.values[finding.place - self.leaf.start] = 0
+        measured, slack = self._measure(rest)
+        if abs(self.rule.along(rest) / factor - measured) > slack:
+            return None
         if math.isclose(factor, -1, rel_tol=1e-3):
             return Pattern("sign", "The derivative has the wrong sign throughout this array.")
         advice = f"The derivative is {factor:.5g} times the true one throughout this array."
@@ -239,7 +252,7 @@ class Diagnosis:
         if finding.place is None or finding.output is None or finding.claimed or finding.sides:
             return None
         element, step = unit(finding.place), self.rule.point.program.precision.eps ** (1 / 3)
-        step *= self.inputs.scales[finding.place]
+        step *= self.inputs.scale_at(finding.place)
         point = self.rule.point
         slopes = (point.change(element, step) - point.change(element, -step)) / (2 * step)
         result = leaf_at(self.subject.outputs, finding.output)
@@ -265,7 +278,7 @@ class Diagnosis:
         place, point = self.finding.place, self.rule.point
         if place is None:
             return None
-        moved = point.at(point.moved(unit(place, self.inputs.scales[place]), 2.0**-10))
+        moved = point.moved(unit(place, self.inputs.scale_at(place)), 2.0**-10)
         advice = (
             "The function is smooth here, and the rule is right just beside this point. A `where`, "
             "`abs` or `maximum` that switches exactly here keeps the value but not the derivative."

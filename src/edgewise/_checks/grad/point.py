@@ -1,69 +1,18 @@
 """A function at one point: how its result changes, and how its rule says that it changes."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from edgewise._checks.grad.directions import AnyDirection, Direction, Field, leaf_at, norm, unit
 from edgewise._core.backend import Mode, Program
-from edgewise._core.vectors import Leaf, Places, Vector
+from edgewise._core.vectors import Flat, Leaf, Places, Space, Values, Vector, total_size
 
-
-def dot(a: Vector, b: Vector) -> float:
-    # Not BLAS, whose threads would fight the framework's for the cores.
-    return float(np.einsum("i,i", a, b))
-
-
-def norm(a: Vector) -> float:
-    total = dot(a, a)
-    if 1e-290 < total < 1e290 or not a.any():
-        return math.sqrt(total)
-    largest = float(np.abs(a).max())
-    return largest * math.sqrt(dot(a / largest, a / largest)) if largest < math.inf else largest
-
-
-@dataclass(frozen=True)
-class Direction:
-    """A change of the inputs that is zero outside one stretch of them."""
-
-    start: int
-    values: Vector
-
-    @property
-    def span(self) -> slice:
-        return slice(self.start, self.start + len(self.values))
-
-    def part(self, span: slice) -> "Direction":
-        return Direction(span.start, self.values[span.start - self.start : span.stop - self.start])
-
-    def dense(self, size: int) -> Vector:
-        if len(self.values) == size:
-            return self.values
-        values = np.zeros(size)
-        values[self.span] = self.values
-        return values
-
-    def narrow_down(self, score: Callable[["Direction"], float]) -> int:
-        """The place of one element, found by following the half with the higher score."""
-        here, best = self, math.inf
-        while len(here.values) > 1:
-            middle = here.start + len(here.values) // 2
-            first = here.part(slice(here.start, middle))
-            second = here.part(slice(middle, here.span.stop))
-            of_first = _nan_is_high(score(first))
-            of_second = 0.0 if of_first >= 0.75 * best > 0 else _nan_is_high(score(second))
-            here, best = (first, of_first) if of_first >= of_second else (second, of_second)
-        return here.start
-
-
-def unit(place: int, length: float = 1.0) -> Direction:
-    return Direction(place, np.array([length]))
-
-
-def _nan_is_high(score: float) -> float:
-    return math.inf if math.isnan(score) else score
+# A rule that is not `kept` holds this many elements of its gradient, or a sixteenth of a large one.
+_HELD = 2**22
 
 
 @dataclass(frozen=True)
@@ -81,7 +30,10 @@ class Weights:
 class Point:
     program: Program
     mode: Mode
-    x: Vector
+    space: Space
+    # All the inputs, also those that are not checked.
+    leaves: list[Leaf]
+    x: Values
     # The places of results that are infinite, as under a mask, and are taken to be constant.
     ignored: Places
 
@@ -91,23 +43,23 @@ class Point:
         y[self.ignored] = 0
         return y
 
-    def at(self, x: Vector) -> "Point":
-        return Point(self.program, self.mode, x, self.ignored)
+    def on(self, leaf: Leaf) -> Vector:
+        return self.space.host(self.x(leaf))
 
-    def moved(self, direction: Direction, step: float) -> Vector:
-        if len(direction.values) == len(self.x):
-            x = direction.values * step
-            x += self.x
-            return x
-        x = self.x.copy()
-        x[direction.span] += step * direction.values
-        return x
+    def moved(self, direction: AnyDirection, step: float) -> "Point":
+        def x(leaf: Leaf) -> Flat:
+            values = self.x(leaf)
+            if (change := direction.of(leaf, self.space)) is not None:
+                values += change * step
+            return values
 
-    def change(self, direction: Direction, step: float) -> Vector:
+        return replace(self, x=x)
+
+    def change(self, direction: AnyDirection, step: float) -> Vector:
         """How the results change over one step. NaN where that leaves the function's domain."""
         y = self.y
         try:
-            change = self.program.value(self.moved(direction, step)) - y
+            change = self.program.value(self.moved(direction, step).x) - y
         except Exception:
             return np.full(len(y), np.nan)
         change[self.ignored] = 0
@@ -120,10 +72,22 @@ class Rule:
 
     point: Point
     weights: Weights
+    # Only a few rules at a time may hold a gradient as large as the model.
+    is_kept: bool = False
+    _gradients: dict[Leaf, Flat] = field(default_factory=dict, init=False, compare=False)
 
-    @cached_property
-    def gradient(self) -> Vector:
-        return self.point.program.vjp(self.point.x, self.weights.values, self.weights.strided)
+    def gradient(self, leaf: Leaf) -> Flat:
+        """In the dtype of the program. It must not be written to."""
+        if leaf not in self._gradients:
+            point, weights = self.point, self.weights
+            self._gradients.clear()
+            found = point.program.vjp(point.x, weights.values, weights.strided)
+            # Arrays are examined in their order, so the next ones will be wanted.
+            end = leaf.start + max(_HELD, total_size(point.leaves) // 16, leaf.size)
+            for other, gradient in zip(point.leaves, found, strict=True):
+                if self._holds_all or leaf.start <= other.start <= end - other.size:
+                    self._gradients[other] = gradient
+        return self._gradients[leaf]
 
     @cached_property
     def magnitude(self) -> float:
@@ -132,13 +96,43 @@ class Rule:
 
     def terms(self, direction: Direction) -> Vector:
         """They sum to the claimed slope: one an input in reverse mode, one an output in forward."""
-        if self.point.mode == "reverse":
-            return _product(self.gradient[direction.span], direction.values)
-        tangent = self.point.program.jvp(self.point.x, direction.dense(len(self.point.x)))
-        return _product(tangent, self.weights.values)
+        if self.point.mode == "forward":
+            return self.output_terms(direction)
+        leaf = leaf_at(self.point.leaves, direction.start)
+        first = direction.start - leaf.start
+        gradient = self.gradient(leaf)[first : first + len(direction.values)]
+        return _product(self.point.space.host(gradient), direction.values, np)
 
-    def along(self, direction: Direction) -> float:
-        return float(self.terms(direction).sum())
+    def output_terms(self, direction: AnyDirection) -> Vector:
+        point, space = self.point, self.point.space
+
+        def tangent(leaf: Leaf) -> Flat:
+            change = direction.of(leaf, space)
+            return space.load(np.zeros(leaf.size), leaf) if change is None else space.wide(change)
+
+        return _product(point.program.jvp(point.x, tangent), self.weights.values, np)
+
+    def slope(self, direction: AnyDirection) -> tuple[float, float]:
+        """The sum of the terms, and their norm, which is what a random sum of them comes to."""
+        if self.point.mode == "forward":
+            parts = [self.output_terms(direction)]
+        elif isinstance(direction, Field):
+            rule, xp = self.kept(), self.point.space.xp
+            parts = (_product(rule.gradient(x), direction.values(x), xp) for x in direction.leaves)  # type: ignore[assignment]
+        else:
+            parts = [self.terms(direction)]
+        sums, norms = zip(*((float(terms.sum()), norm(terms)) for terms in parts), strict=True)
+        return sum(sums), norm(np.array(norms))
+
+    def along(self, direction: AnyDirection) -> float:
+        return self.slope(direction)[0]
+
+    def kept(self) -> "Rule":
+        return self if self._holds_all else Rule(self.point, self.weights, is_kept=True)
+
+    @cached_property
+    def _holds_all(self) -> bool:
+        return self.is_kept or total_size(self.point.leaves) <= _HELD
 
     def at(self, point: Point) -> "Rule":
         return Rule(point, self.weights)
@@ -146,14 +140,11 @@ class Rule:
     def weighted(self, weights: Weights) -> "Rule":
         return Rule(self.point, weights)
 
+    def run_by(self, program: Program) -> "Rule":
+        return self.at(replace(self.point, program=program))
 
-def _product(values: Vector, factors: Vector) -> Vector:
+
+def _product(values: Flat, factors: Flat, xp: Any) -> Flat:
     """Zero wherever the factor is, even beside a NaN."""
     product = values * factors
-    if not math.isfinite(product.sum()):
-        product[factors == 0] = 0
-    return product
-
-
-def leaf_at(leaves: list[Leaf], place: int) -> Leaf:
-    return next(leaf for leaf in leaves if place < leaf.span.stop)
+    return product if math.isfinite(product.sum()) else xp.where(factors == 0, 0.0, product)

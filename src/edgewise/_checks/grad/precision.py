@@ -1,10 +1,13 @@
 """Chooses the arithmetic to measure in: the widest that gives the function's own values."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
-from edgewise._checks.grad.point import Direction, Point, Weights, norm, unit
+from edgewise._checks.grad import thresholds
+from edgewise._checks.grad.directions import norm, unit
+from edgewise._checks.grad.point import Point, Weights
 from edgewise._checks.grad.probes import Inputs
 from edgewise._checks.grad.survey import Survey
 from edgewise._core.backend import Mode, Subject
@@ -21,9 +24,13 @@ def native_eps(subject: Subject) -> float:
     return eps if subject.is_on_cpu or eps < 1e-10 else max(eps, FLOAT16.eps)
 
 
-def native_tolerance(subject: Subject) -> float:
+def tolerance_for(eps: float) -> float:
     """The relative difference that rounding may cause in a long computation."""
-    return max(1e-6, min(0.06, 2 * math.sqrt(native_eps(subject))))
+    return max(1e-6, min(thresholds.SAME_VALUES, 2 * math.sqrt(eps)))
+
+
+def native_tolerance(subject: Subject) -> float:
+    return tolerance_for(native_eps(subject))
 
 
 def same_results(
@@ -51,29 +58,32 @@ def start_survey(
 ) -> tuple[Survey, str]:
     """A survey in the widest arithmetic that works, and why none wider did."""
     y, obstacle = subject.results[0], ""
+    native = Point(subject.native, mode, subject.space, subject.inputs, inputs.x, ignored)
     for program in subject.shadows():
-        survey = Survey(inputs, Point(program, mode, subject.x, ignored), weights)
+        survey = Survey(inputs, replace(native, program=program), weights, subject.journal.progress)
         try:
             if _reproduces(subject, survey.point, inputs, y):
                 for rule in survey.rules:
-                    rule.along(unit(0))
+                    rule.along(unit(inputs.leaves[0].start))
                 return survey, obstacle
             problem = "gives other values"
         except Exception as error:
             first_line = str(error).strip().partition("\n")[0][:200]
             problem = f"raises {type(error).__name__}: {first_line}"
         obstacle = obstacle or f"in {program.precision.name} it {problem}"
-    return Survey(inputs, Point(subject.native, mode, subject.x, ignored), weights), obstacle
+    return Survey(inputs, native, weights, subject.journal.progress), obstacle
 
 
 def _reproduces(subject: Subject, point: Point, inputs: Inputs, y: Vector) -> bool:
     if same_results(subject, y, point.y):
         return True
     # An ill-conditioned function magnifies rounding as much as it magnifies a nudge.
-    nudges = [Direction(0, inputs.nudge(seed, inputs.sizes)) for seed in range(3)]
+    nudges = [inputs.nudge(seed, inputs.sizes) for seed in range(3)]
     blur = np.fmax.reduce([np.abs(point.change(n, native_eps(subject))) for n in nudges])
     # A small result, such as a confident loss, keeps the rounding of the terms that cancel in it.
-    cancelled = native_eps(subject) * max(1.0, float(inputs.sizes.max()))
+    cancelled = native_eps(subject) * max(
+        1.0, *(float(inputs.sizes(x).max()) for x in inputs.leaves)
+    )
     return same_results(
         subject, y, point.y, np.nan_to_num(blur) + cancelled + _DRIFT * np.abs(point.y)
     )

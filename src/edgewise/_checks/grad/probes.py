@@ -1,14 +1,21 @@
 """The seeded random directions and cotangents that a function is tried with."""
 
-from dataclasses import dataclass
-from functools import cached_property
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
-from edgewise._checks.grad.point import Direction, Point, Weights, norm
+from edgewise._checks.grad import thresholds
+from edgewise._checks.grad.directions import AnyDirection, Field, leaf_at, norm
+from edgewise._checks.grad.point import Point, Weights
 from edgewise._core.dtypes import FLOAT32, FLOAT64, Precision, narrowest
-from edgewise._core.vectors import Leaf, Places, Vector
+from edgewise._core.vectors import Flat, Leaf, Places, Space, Values, Vector, total_size
 
+# Up to this many elements, a direction is worth its memory. A larger one is made again as needed.
+_CACHED = 2**22
 # Either sign, from 1/2 to just under 1, and exact even in bfloat16.
 _FACTORS = np.concatenate([np.arange(128, 256), -np.arange(128, 256)]) / 256
 
@@ -33,70 +40,115 @@ def random_weights(outputs: list[Leaf], y: Vector, ignored: Places) -> list[Weig
     return [Weights(first), Weights(second, strided=True)]
 
 
+def _random_bytes(leaf: Leaf, seed: int) -> NDArray[np.int8]:
+    """Of either sign, and from 64 to 128."""
+    bits = np.random.PCG64([seed, leaf.start]).random_raw(leaf.size // 8 + 1)
+    values = bits.view(np.int8)[: leaf.size]
+    return np.asarray((values & 63 | 64) ^ (values >> 7))
+
+
 @dataclass(frozen=True)
 class Inputs:
     """The differentiated arrays, and what counts as a small change in them."""
 
     leaves: list[Leaf]
-    x: Vector
+    space: Space
+    x: Values
     # The function loops until a test passes, so it is only as exact as that test.
     iterates: bool
+    # The relative noise of a rule that was found to round inside, where no shadow reaches.
+    noise: dict[Leaf, float] = field(default_factory=dict)
+    # The arrays in which the function itself was found to do so.
+    stairs: set[Leaf] = field(default_factory=set)
 
     def allowance(self, leaf: Leaf) -> float:
         """The relative error that a right rule may have, as from a constant with few digits."""
-        return max(2e-3 if self.iterates else 5e-5, narrowest([leaf.dtype]).eps / 2)
+        least = thresholds.SOLVER_ERROR if self.iterates else thresholds.RULE_ERROR
+        return max(least, narrowest([leaf.dtype]).eps / 2, self.noise.get(leaf, 0.0))
 
-    @cached_property
-    def sizes(self) -> Vector:
-        sizes = np.abs(self.x)
-        if not np.isfinite(sizes.sum()):
-            sizes[~np.isfinite(sizes)] = 0
-        return sizes
+    def sizes(self, leaf: Leaf) -> Flat:
+        xp, sizes = self.space.xp, abs(self.x(leaf))
+        return sizes if math.isfinite(sizes.sum()) else xp.where(xp.isfinite(sizes), sizes, 0.0)
 
     @cached_property
     def typical(self) -> dict[Leaf, float]:
-        return {leaf: float(self.sizes[leaf.span].mean()) or 1.0 for leaf in self.leaves}
+        return {leaf: float(self.sizes(leaf).mean()) or 1.0 for leaf in self.leaves}
 
-    @cached_property
-    def scales(self) -> Vector:
+    def scales(self, leaf: Leaf) -> Flat:
         """Each element's size, but at least the typical one of its array."""
-        scales = np.zeros(len(self.x))
-        for leaf, typical in self.typical.items():
-            np.maximum(self.sizes[leaf.span], typical, out=scales[leaf.span])
-        return scales
+        return self.space.xp.clip(self.sizes(leaf), self.typical[leaf], None)
+
+    def scale_at(self, place: int) -> float:
+        leaf = leaf_at(self.leaves, place)
+        return float(self.scales(leaf)[place - leaf.start])
+
+    def has_zeros(self, leaf: Leaf) -> bool:
+        return not self.x(leaf).all()
+
+    def everywhere(self, values: Callable[[Leaf], Flat]) -> Field:
+        is_small = total_size(self.leaves) <= _CACHED
+        return Field(dict.fromkeys(self.leaves), self.space, cache(values) if is_small else values)
+
+    def random(self, seed: int, by: Values) -> Field:
+        """`by` times random factors of either sign, from a half to one."""
+        factors = cache(lambda leaf: self.space.load(_random_bytes(leaf, seed), leaf))
+
+        def values(leaf: Leaf) -> Flat:
+            product = by(leaf)
+            product *= factors(leaf)
+            product /= 128
+            return product
+
+        return self.everywhere(values)
 
     @cached_property
-    def broad(self) -> Direction:
+    def broad(self) -> Field:
         """Moves every element, zeros too."""
-        return Direction(0, np.multiply(f := random_factors(len(self.x), 3), self.scales, out=f))
+        return self.random(3, self.scales)
 
     @cached_property
-    def relative(self) -> Direction:
+    def relative(self) -> Field:
         """Moves every element by its own size, so that none changes its sign."""
-        return Direction(0, np.multiply(f := random_factors(len(self.x), 4), self.sizes, out=f))
+        return self.random(4, self.sizes)
+
+    def inwards(self, seed: int) -> Field:
+        """Shrinks every element by a random share of itself, which leaves few domains."""
+
+        def values(leaf: Leaf) -> Flat:
+            shares = (_random_bytes(leaf, seed) & 63).astype(np.float32) / -64
+            return (
+                self.space.xp.sign(self.x(leaf)) * self.sizes(leaf) * self.space.load(shares, leaf)
+            )
+
+        return self.everywhere(values)
 
     @cached_property
     def constants(self) -> Precision:
         """What the numbers written in the function are rounded to, even in a shadow."""
         return FLOAT64 if narrowest(leaf.dtype for leaf in self.leaves) is FLOAT64 else FLOAT32
 
-    def largest_step(self, direction: Direction) -> float:
+    def largest_step(self, direction: AnyDirection) -> float:
         """Keeps an array of one sign on that side, since an iteration may not end on the other."""
         limit = 1.0
         for leaf in self.leaves:
-            if direction.start <= leaf.start < direction.span.stop:
-                x, moves = self.x[leaf.span], np.abs(direction.part(leaf.span).values)
-                if (x >= 0).all() or (x <= 0).all():
-                    room = np.abs(x[x != 0]) / moves[x != 0]
-                    limit = min(limit, max(2.0**-14, np.fmin.reduce(room, initial=2.0) / 2))
+            if (moves := direction.of(leaf, self.space)) is None:
+                continue
+            if ((x := self.x(leaf)) >= 0).all() or (x <= 0).all():
+                room = self.space.host(abs(x[x != 0] / moves[x != 0]))
+                limit = min(limit, max(2.0**-14, np.fmin.reduce(room, initial=2.0) / 2))
         return limit
 
-    def nudge(self, seed: int, by: Vector | None = None) -> Vector:
+    def nudge(self, seed: int, by: Values | None = None) -> Field:
         """A direction in which no two elements move alike, so that every tie is broken."""
-        draws = np.random.default_rng(seed).uniform(-0.5, 0.5, len(self.x))
-        return (draws + np.copysign(0.5, draws)) * (self.scales if by is None else by)
 
-    def around(self, point: Point, radius: float, by: Vector | None = None) -> list[Point]:
+        def values(leaf: Leaf) -> Flat:
+            draws = np.random.default_rng([seed, leaf.start]).uniform(-0.5, 0.5, leaf.size)
+            draws += np.copysign(0.5, draws)
+            return (by or self.scales)(leaf) * self.space.load(draws, leaf)
+
+        return self.everywhere(values)
+
+    def around(self, point: Point, radius: float, by: Values | None = None) -> list[Point]:
         """Six points near `point`, in opposite pairs."""
-        nudges = (radius * self.nudge(seed, by) for seed in range(3))
-        return [point.at(point.x + sign * nudge) for nudge in nudges for sign in (1, -1)]
+        nudges = (self.nudge(seed, by) for seed in range(3))
+        return [point.moved(nudge, sign * radius) for nudge in nudges for sign in (1, -1)]

@@ -6,18 +6,20 @@ from typing import Any, Literal
 
 import numpy as np
 
+from edgewise._checks.grad import thresholds
+from edgewise._checks.grad.directions import leaf_at
 from edgewise._checks.grad.elements import Finding
 from edgewise._checks.grad.patterns import Diagnosis, Pattern
-from edgewise._checks.grad.point import leaf_at
 from edgewise._checks.grad.report import CheckedArray, GradientReport, Kink, Mismatch
 from edgewise._checks.grad.survey import Survey
 from edgewise._core.backend import Mode, Subject
 from edgewise._core.places import place_name, result_name
 from edgewise._core.report import Unchecked
-from edgewise._core.vectors import Leaf
+from edgewise._core.vectors import Leaf, total_size
 
 # Naming a pattern takes more runs than finding the fault, so later arrays get none.
 _DIAGNOSED = 4
+_BESIDE = "These slopes are of a point close by, since none could be measured at the one given."
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Names:
     of: Subject | None = None
 
     def is_seed(self, leaf: Leaf) -> bool:
-        return self.of is not None and leaf.start >= len(self.of.x)
+        return self.of is not None and leaf.start >= total_size(self.of.inputs)
 
     def of_input(self, leaf: Leaf) -> tuple[int | None, str]:
         return (
@@ -90,13 +92,15 @@ def _checked(names: Names, survey: Survey) -> tuple[CheckedArray, ...]:
     for leaf in survey.inputs.leaves:
         finding, tolerances = survey.findings.get(leaf), survey.tolerances[leaf]
         is_right = not (finding and finding.is_wrong) and leaf not in survey.unexplained
+        is_right &= leaf not in survey.doubts
         if not is_right or not tolerances or names.is_seed(leaf):
             continue
         whole = element = None
         if tolerance := max(filter(None, tolerances), default=None):
-            # A random sum of errors may come out small, so ten times the tolerance is safe.
-            whole = max(2 * survey.inputs.allowance(leaf), 10 * tolerance)
-            element = max(whole, 10 * tolerance * math.sqrt(leaf.size))
+            of_array, of_element = survey.in_own_dtype.get(leaf, (0.0, 0.0))
+            seen = thresholds.BAD_LUCK * tolerance
+            whole = max(2 * survey.inputs.allowance(leaf), seen, of_array)
+            element = max(whole, seen * math.sqrt(leaf.size), of_element)
         arrays.append(CheckedArray(leaf.argnum, leaf.path, leaf.shape, whole, element))
     return tuple(arrays)
 
@@ -127,7 +131,7 @@ def _mismatch(names: Names, finding: Finding, survey: Survey | None) -> Mismatch
         measured=float(finding.measured),
         sides=finding.sides,
         pattern=pattern.name,
-        advice=pattern.advice,
+        advice=" ".join(filter(None, [_BESIDE * finding.is_beside, pattern.advice])),
         cuts=pattern.cuts,
     )
 

@@ -6,23 +6,22 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from edgewise._checks.grad import thresholds
 from edgewise._checks.grad.differences import QUICK_STEP, Estimate, Gauge, Line, ladder
-from edgewise._checks.grad.elements import NEGLIGIBLE, Element, Finding
-from edgewise._checks.grad.point import Direction, Point, Rule, Weights, leaf_at, norm
+from edgewise._checks.grad.directions import AnyDirection, Direction, Field, leaf_at, unit
+from edgewise._checks.grad.elements import Element, Finding
+from edgewise._checks.grad.point import Point, Rule, Weights
 from edgewise._checks.grad.probes import Inputs
+from edgewise._checks.grad.stairs import stair_height
 from edgewise._core.dtypes import FLOAT64
-from edgewise._core.vectors import Leaf
+from edgewise._core.progress import Progress
+from edgewise._core.report import count
+from edgewise._core.vectors import Leaf, total_size
 
-# Relative to the size of the terms of a slope: agreement this close needs no closer look.
-TIGHT = 1e-6
-# The same for the gap between the one-sided slopes, which curvature alone also opens.
-TIGHT_GAP = 3e-5
-# An array counts as checked only if the tolerance was at most this much of its slope.
-COARSEST = 5e-3
-# With this few elements in all, each is also checked alone.
-FEW = 64
-# Later arrays with a kink are checked beside it, without looking for its place.
-KINKS_LOCATED = 4
+# The first arrays with a kink or a fault are examined in full, and later ones in few runs.
+LOCATED = 4
+# Arrays move together if their slopes are within this many powers of two.
+_OCTAVES = 9
 
 # Arrays, each with the size of its claimed slope.
 Group = dict[Leaf, float]
@@ -32,7 +31,7 @@ Group = dict[Leaf, float]
 class Reading:
     """A claimed slope beside the measured one."""
 
-    direction: Direction
+    direction: Field
     claimed: float
     # The norm of the terms of the claimed slope, which is what a random sum of them comes to.
     size: float
@@ -46,19 +45,19 @@ class Reading:
 
     @property
     def tolerance(self) -> float:
-        return self.measured.margin + TIGHT * self.size
+        return self.measured.margin + thresholds.AGREEMENT * self.size
 
     @property
     def is_flat(self) -> bool:
         """Both slopes are zero, as far as arithmetic can tell."""
-        negligible, measured = NEGLIGIBLE * self.reference, self.measured
+        negligible, measured = thresholds.NEGLIGIBLE * self.reference, self.measured
         is_zero = self.discrepancy <= measured.margin + self.size * (not measured.is_sharp)
         is_zero &= measured.margin <= 1e-3 * self.reference
         return self.size <= negligible and is_zero and not self.is_resolved
 
     @property
     def is_resolved(self) -> bool:
-        return self.tolerance <= COARSEST * max(self.size, self.measured.response) > 0
+        return self.tolerance <= thresholds.COARSEST * max(self.size, self.measured.response) > 0
 
     @property
     def agrees(self) -> bool:
@@ -66,7 +65,7 @@ class Reading:
 
     @property
     def is_rough(self) -> bool:
-        return self.measured.is_rough(TIGHT_GAP * self.size)
+        return self.measured.is_rough(thresholds.SMOOTH_GAP * self.size)
 
 
 @dataclass
@@ -74,6 +73,7 @@ class Survey:
     inputs: Inputs
     point: Point
     weights: list[Weights]
+    progress: Progress
     findings: dict[Leaf, Finding] = field(default_factory=dict)
     # The tolerance of each direction that agreed, relative to the slope. None if that is zero.
     tolerances: dict[Leaf, list[float | None]] = field(default_factory=lambda: defaultdict(list))
@@ -81,19 +81,21 @@ class Survey:
     unexplained: dict[Leaf, Finding] = field(default_factory=dict)
     # The last reading of each array that was too coarse to say anything.
     unresolved: dict[Leaf, Reading] = field(default_factory=dict)
+    # The resolutions, for an array and for an element, of the comparison with the function's dtype.
+    in_own_dtype: dict[Leaf, tuple[float, float]] = field(default_factory=dict)
+    # Why nothing could be settled, where a cause is known.
+    doubts: dict[Leaf, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.rules = [Rule(self.point, weights) for weights in self.weights]
+        self.rules = [Rule(self.point, weights, is_kept=True) for weights in self.weights]
         self.probes = [(self.rules[0], self.inputs.broad), (self.rules[1], self.inputs.relative)]
 
     def run(self, leaves: list[Leaf]) -> None:
         for rule, direction in self.probes:
             pending = [leaf for leaf in leaves if self._is_open(leaf)]
             for group in self._groups(rule, direction, pending):
-                if len(group) == 1 or not self._clears(rule, direction, group):
-                    for leaf in group:
-                        self._examine(rule, direction.part(leaf.span), leaf)
-        if len(self.point.x) <= FEW:
+                self._divide(rule, direction, group)
+        if total_size(self.point.leaves) <= thresholds.FEW_ELEMENTS:
             for leaf in leaves:
                 for place in range(leaf.start, leaf.span.stop):
                     if self._is_open(leaf):
@@ -120,46 +122,66 @@ class Survey:
         return [finding for finding in self.findings.values() if not finding.is_wrong]
 
     def _is_open(self, leaf: Leaf) -> bool:
-        return leaf not in self.findings and leaf not in self.unexplained
+        return not any(leaf in x for x in (self.findings, self.unexplained, self.doubts))
 
-    def _groups(self, rule: Rule, direction: Direction, leaves: list[Leaf]) -> list[Group]:
-        """Arrays whose slopes are of a size can share a direction without hiding each other."""
+    def _groups(self, rule: Rule, direction: Field, leaves: list[Leaf]) -> list[Group]:
         if len(leaves) == 1:
             return [{leaves[0]: math.nan}]
+        sizes = {leaf: rule.slope(direction.only(leaf))[1] for leaf in leaves}
+        largest = max(filter(math.isfinite, sizes.values()), default=1.0)
         groups: dict[object, Group] = defaultdict(dict)
-        for leaf in leaves:
-            size = norm(rule.terms(direction.part(leaf.span)))
-            if size <= NEGLIGIBLE * rule.magnitude:
+        for leaf, size in sizes.items():
+            if size <= thresholds.NEGLIGIBLE * rule.magnitude:
                 groups["flat"][leaf] = size
             else:
-                groups[math.log2(size) // 3 if math.isfinite(size) else leaf][leaf] = size
+                rank = math.log2(largest / size) // _OCTAVES if math.isfinite(size) else leaf
+                groups[rank][leaf] = size
         return list(groups.values())
 
-    def _clears(self, rule: Rule, direction: Direction, group: Group) -> bool:
-        values = np.zeros(len(self.point.x))
-        for leaf in group:
-            values[leaf.span] = direction.values[leaf.span]
-        joint = Direction(0, values)
-        reading = self._quickly(rule, joint)
+    def _divide(self, rule: Rule, direction: Field, group: Group) -> None:
+        """Clears the arrays together, or else in about as many parts as each part has arrays."""
+        leaves, every = list(group), self.inputs.leaves
+        done = sum(len(self.tolerances[x]) > (rule is not self.rules[0]) for x in every)
+        self.progress.stage = (
+            f"direction {1 + (rule is not self.rules[0])} of 2, "
+            f"{done + len(self.findings):,} of {count(len(every), 'array')} done"
+        )
+        if len(leaves) == 1:
+            self._examine(rule, direction.only(leaves[0]), leaves[0])
+        elif not self._clears(rule, direction, group):
+            size = math.isqrt(len(leaves)) if len(leaves) > 8 else 1
+            for start in range(0, len(leaves), size):
+                self._divide(rule, direction, {x: group[x] for x in leaves[start : start + size]})
+
+    def _clears(self, rule: Rule, direction: Field, group: Group) -> bool:
+        """Each array moves so far that all have the same slope, and none can hide another."""
+        smallest = min(group.values())
+        is_flat = smallest <= thresholds.NEGLIGIBLE * rule.magnitude
+        factors = {leaf: 1.0 if is_flat else smallest / size for leaf, size in group.items()}
+        reading = self._quickly(rule, direction.scaled(factors))
         if not reading.agrees and reading.discrepancy < 0.01 * reading.size + 1e-6 * rule.magnitude:
             reading = self._carefully(rule, reading)
         if reading.is_flat:
             is_clear = min(self.inputs.typical[leaf] for leaf in group) > 2.0**-8
         else:
-            smallest = min(group.values())
-            is_clear = reading.agrees and reading.tolerance <= 1e-4 * smallest
+            is_clear = (
+                reading.agrees and reading.tolerance <= thresholds.SHARED_DIRECTION * smallest
+            )
         if not is_clear or reading.is_rough:
             return False
         for leaf in group:
-            self._pass(leaf, replace(reading, size=group[leaf]), reading.tolerance)
+            self._pass(leaf, replace(reading, size=smallest), reading.tolerance)
         return True
 
     def _pass(self, leaf: Leaf, reading: Reading, tolerance: float) -> None:
         size = reading.size or reading.measured.response
         self.tolerances[leaf].append(None if reading.is_flat else tolerance / size)
 
-    def _examine(self, rule: Rule, direction: Direction, leaf: Leaf) -> None:
-        if not direction.values.any():
+    def _examine(self, rule: Rule, direction: Field, leaf: Leaf) -> None:
+        if not direction.values(leaf).any():
+            return
+        is_later = len(self.findings) - len(self.kinks) >= LOCATED
+        if is_later and self._is_plainly_wrong(rule, leaf, self._likeliest(rule, direction)):
             return
         reading = self._quickly(rule, direction)
         if not math.isfinite(reading.claimed):
@@ -168,6 +190,8 @@ class Survey:
         if not reading.agrees:
             # Most faults are in every element, and one element is cheap to measure.
             is_far_off = reading.discrepancy > 1e-4 * reading.size
+            if is_far_off and is_later and self._is_plainly_wrong(rule, leaf, None):
+                return
             if (
                 is_far_off
                 and self._may_locate()
@@ -178,7 +202,7 @@ class Survey:
         typical = self.inputs.typical[leaf]
         if not reading.is_resolved and typical < 2.0**-4 and rule is self.rules[0]:
             # An array of nearly zero may change nothing when it moves by its own size.
-            longer = Direction(direction.start, direction.values / typical)
+            longer = direction.scaled({leaf: 1 / typical})
             again = self._carefully(rule, self._quickly(rule, longer))
             reading = again if again.is_resolved else reading
         if reading.agrees and not reading.is_rough:
@@ -194,29 +218,59 @@ class Survey:
             self._pass(leaf, reading, reading.tolerance)
         elif reading.is_resolved and reading.discrepancy <= loose:
             self._pass(leaf, reading, reading.discrepancy)
+        elif self._has_stairs(rule, reading, leaf):
+            self.doubts[leaf] = (
+                "fn rounds inside a kernel that could not be run more exactly, so its slope is "
+                "lost among the jumps. Let the kernel compute in the dtype of its input, or "
+                "compare it with a plain function that passes this check"
+            )
         elif reading.discrepancy > loose and not reading.measured.is_noise:
             self._leave_unexplained(rule, reading, leaf)
-        elif not self.point.x[leaf.span].all():
+        elif self.inputs.has_zeros(leaf):
             # The function may be much finer at a zero than the steps, and smooth beside it.
             self._leave_unexplained(rule, reading, leaf)
         else:
             self.unresolved[leaf] = reading
 
+    def _has_stairs(self, rule: Rule, reading: Reading, leaf: Leaf) -> bool:
+        gauge = self._gauge(rule, reading.direction)
+        slopes = reading.claimed, reading.measured.slope
+        return leaf in self.inputs.stairs or stair_height(gauge, self.inputs, *slopes) > 0
+
     def _leave_unexplained(self, rule: Rule, reading: Reading, leaf: Leaf) -> None:
-        is_smooth = reading.measured.gap < reading.discrepancy and self.point.x[leaf.span].all()
+        is_smooth = reading.measured.gap < reading.discrepancy and not self.inputs.has_zeros(leaf)
         is_wrong = reading.is_resolved and bool(is_smooth)
         slopes = reading.claimed, reading.measured.slope
         self.unexplained[leaf] = Finding(leaf, None, rule, *slopes, is_wrong=is_wrong)
 
     def _may_locate(self) -> bool:
-        return len(self.kinks) < KINKS_LOCATED
+        return len(self.kinks) < LOCATED
+
+    def _is_plainly_wrong(self, rule: Rule, leaf: Leaf, place: int | None) -> bool:
+        """Four runs settle it for an element, or a whole array, where the function is smooth."""
+        if self.point.program.precision is not FLOAT64:
+            return False
+        length = 1.0 if place is None else self.inputs.scale_at(place)
+        direction = self.inputs.broad.only(leaf) if place is None else unit(place, length)
+        (claimed, size), gauge = rule.slope(direction), self._gauge(rule, direction)
+        near = gauge.rung(QUICK_STEP)
+        error = abs(near.slope - claimed)
+        allowed = 4 * self.inputs.allowance(leaf) + thresholds.NARROW_KERNEL
+        if not math.inf > error > allowed * size or not near.slope:
+            return False
+        far = gauge.rung(5 * QUICK_STEP)
+        blur = abs(far.slope - near.slope) + far.gap + gauge.rounding / QUICK_STEP
+        if not blur < thresholds.SHARP * min(error, near.response):
+            return False
+        self.add(Finding(leaf, place, rule, claimed / length, near.slope / length))
+        return True
 
     def _examine_nonfinite(self, rule: Rule, reading: Reading, leaf: Leaf) -> None:
-        bad = np.flatnonzero(~np.isfinite(rule.terms(reading.direction)))
+        terms = rule.terms(reading.direction.on(leaf))
+        bad = np.flatnonzero(~np.isfinite(terms))
         if self.point.mode == "reverse":
             # NaN is never defensible, so it goes before an infinite slope.
-            values = rule.gradient[leaf.span][bad]
-            place = leaf.start + int(bad[np.isnan(values).argmax()]) if len(bad) else leaf.start
+            place = leaf.start + (int(bad[np.isnan(terms[bad]).argmax()]) if len(bad) else 0)
         else:
             # One bad element spoils the tangent whatever the direction, so ask the function.
             rule = rule.weighted(rule.weights.only(int(bad[0]) if len(bad) else 0))
@@ -225,20 +279,22 @@ class Survey:
         if not self.judge(rule, place) or is_elsewhere:
             self._leave_unexplained(rule, reading, leaf)
 
-    def _bend(self, rule: Rule, direction: Direction) -> float:
+    def _bend(self, rule: Rule, direction: AnyDirection) -> float:
         rung = self._gauge(rule, direction).rung(self._middle_step)
         return rung.gap + 1e-3 * rung.response
 
-    def _likeliest(self, rule: Rule, direction: Direction) -> int:
+    def _likeliest(self, rule: Rule, direction: Field) -> int:
+        (leaf,) = direction.leaves
+        moves: Direction = direction.on(leaf)
         if self.point.mode == "reverse":
-            return direction.start + int(np.abs(rule.terms(direction)).argmax())
-        return direction.start + int(np.abs(direction.values).argmin())
+            return leaf.start + int(np.abs(rule.terms(moves)).argmax())
+        return leaf.start + int(np.abs(moves.values).argmin())
 
     def _worst(self, rule: Rule, reading: Reading) -> int:
         step = reading.measured.step if reading.is_resolved else self._middle_step
         counts_gaps = reading.is_rough or not reading.is_resolved
 
-        def trouble(part: Direction) -> float:
+        def trouble(part: AnyDirection) -> float:
             rung = self._gauge(rule, part).rung(step)
             return abs(rung.slope - rule.along(part)) + counts_gaps * rung.gap
 
@@ -248,18 +304,20 @@ class Survey:
     def _middle_step(self) -> float:
         return max(QUICK_STEP, self.point.program.precision.eps ** (1 / 2))
 
-    def _gauge(self, rule: Rule, direction: Direction) -> Gauge:
+    def _gauge(self, rule: Rule, direction: AnyDirection) -> Gauge:
         return Gauge(Line(self.point, direction), rule.weights.values, rule.magnitude)
 
-    def _quickly(self, rule: Rule, direction: Direction) -> Reading:
-        """Two evaluations. Their error is unknown, so only a close agreement means anything."""
-        terms = rule.terms(direction)
-        claimed, size = float(terms.sum()), norm(terms)
+    def _quickly(self, rule: Rule, direction: Field) -> Reading:
+        """A few evaluations. Their error is unknown, so only a close agreement means anything."""
+        claimed, size = rule.slope(direction)
         gauge, measured = self._gauge(rule, direction), Estimate()
         if self.point.program.precision is FLOAT64 and 0 < size < math.inf:
-            step = max(QUICK_STEP, 8 * gauge.rounding / (TIGHT * size))
-            rung = gauge.rung(min(step, 2.0**-14))
-            is_close = abs(rung.slope - claimed) <= TIGHT * size and rung.gap <= TIGHT_GAP * size
+            close = thresholds.AGREEMENT * size
+            rung = gauge.rung(min(max(QUICK_STEP, 8 * gauge.rounding / close), 2.0**-14))
+            is_close = abs(rung.slope - claimed) <= close
+            if is_close and rung.gap > thresholds.SMOOTH_GAP * size:
+                # The curvature of many elements adds up. Unlike a kink's gap, its gap doubles.
+                is_close = abs(gauge.rung(2 * rung.step).gap - 2 * rung.gap) <= 2 * close
             error = gauge.rounding / rung.step if is_close else math.inf
             measured = Estimate(rung.slope, error, rung.step, rung.response)
         return Reading(direction, claimed, size, measured, rule.magnitude)
@@ -267,9 +325,6 @@ class Survey:
     def _carefully(self, rule: Rule, reading: Reading) -> Reading:
         direction, precision = reading.direction, self.point.program.precision
         largest = max(self.inputs.largest_step(direction), 2.0**8 * precision.eps)
-        steps = ladder(precision, largest=largest)
-        measured = self._gauge(rule, direction).central(
-            steps, reading.claimed, TIGHT * reading.size
-        )
-        reference = max(rule.magnitude, norm(direction.values))
-        return replace(reading, measured=measured, reference=reference)
+        steps, enough = ladder(precision, largest=largest), thresholds.AGREEMENT * reading.size
+        measured = self._gauge(rule, direction).central(steps, reading.claimed, enough)
+        return replace(reading, measured=measured, reference=max(rule.magnitude, direction.length))

@@ -1,0 +1,60 @@
+"""Converts between JAX arrays and the flat vectors that check_grad works with."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from edgewise._core.dtypes import PRECISIONS
+from edgewise._core.vectors import Flat, Leaf, Vector, lay_out, total_size
+
+
+def accelerator_of(arrays: Sequence[Any]) -> Any:
+    """The one device that holds them all, unless that is a CPU."""
+    device, *others = {device for array in arrays for device in array.devices()}
+    return None if others or device.platform == "cpu" else device
+
+
+class ArraySpace:
+    """An `edgewise._core.vectors.Space`. On an accelerator it needs x64 to be on.
+
+    On a CPU it works with NumPy, which reads the same memory and compiles nothing.
+    """
+
+    def __init__(self, leaves: Sequence[Leaf], arrays: Sequence[Any]) -> None:
+        self._given, self._device = dict(zip(leaves, arrays, strict=True)), accelerator_of(arrays)
+        self.xp: Any = np if self._device is None else jnp
+
+    def flattened(self, array: Any) -> Flat:
+        array = self.xp.asarray(array)
+        is_complex = jnp.issubdtype(array.dtype, jnp.complexfloating)
+        return (self.xp.stack([array.real, array.imag], -1) if is_complex else array).reshape(-1)
+
+    def shaped(self, values: Flat, leaf: Leaf) -> Any:
+        return (values.view(np.complex128) if leaf.is_complex else values).reshape(leaf.shape)
+
+    def read(self, leaf: Leaf) -> Flat:
+        return self.wide(self.flattened(self._given[leaf]))
+
+    def wide(self, array: Flat) -> Flat:
+        return self.xp.array(array, np.float64)
+
+    def rounded(self, array: Flat, leaf: Leaf) -> Flat:
+        return self.wide(array.astype(jnp.dtype(PRECISIONS[leaf.dtype].name)))
+
+    def load(self, values: NDArray[Any], leaf: Leaf) -> Flat:
+        return values if self._device is None else jax.device_put(values, self._device)
+
+    def host(self, array: Flat) -> Vector:
+        return np.asarray(array, np.float64)
+
+
+def to_vector(arrays: Sequence[Any]) -> Vector:
+    leaves = lay_out((None, "", array.shape, str(array.dtype)) for array in arrays)
+    vector = np.empty(total_size(leaves))
+    for array, leaf in zip(arrays, leaves, strict=True):
+        leaf.view(vector)[...] = np.asarray(array)
+    return vector

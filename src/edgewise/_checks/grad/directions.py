@@ -1,0 +1,111 @@
+"""Changes of the inputs: a `Field` over whole arrays, and a `Direction` within one of them."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from edgewise._core.vectors import Flat, Leaf, Space, Vector
+
+
+def _squares(a: Flat) -> float:
+    # Not NumPy's BLAS, whose threads would fight the framework's for the cores.
+    return float(np.einsum("i,i", a, a) if isinstance(a, np.ndarray) else a @ a)
+
+
+def norm(a: Flat) -> float:
+    total = _squares(a)
+    if 1e-290 < total < 1e290 or not a.any():
+        return math.sqrt(total)
+    largest = float(abs(a).max())
+    return largest * math.sqrt(_squares(a / largest)) if largest < math.inf else largest
+
+
+def leaf_at(leaves: list[Leaf], place: int) -> Leaf:
+    return leaves[bisect_right(leaves, place, key=lambda leaf: leaf.span.stop)]
+
+
+@dataclass(frozen=True)
+class Direction:
+    """It is on the host, and zero outside one stretch of one input, or of the results."""
+
+    start: int
+    values: Vector
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + len(self.values))
+
+    def part(self, span: slice) -> "Direction":
+        return Direction(span.start, self.values[span.start - self.start : span.stop - self.start])
+
+    def dense(self, size: int) -> Vector:
+        if len(self.values) == size:
+            return self.values
+        values = np.zeros(size)
+        values[self.span] = self.values
+        return values
+
+    def of(self, leaf: Leaf, space: Space) -> Flat | None:
+        """Its change of one input, if it has any. That must not be written to."""
+        if not 0 <= self.start - leaf.start < leaf.size:
+            return None
+        return space.load(Direction(self.start - leaf.start, self.values).dense(leaf.size), leaf)
+
+    def narrow_down(self, score: Callable[["Direction"], float]) -> int:
+        """The place of one element, found by following the half with the higher score."""
+        here, best = self, math.inf
+        while len(here.values) > 1:
+            middle = here.start + len(here.values) // 2
+            first = here.part(slice(here.start, middle))
+            second = here.part(slice(middle, here.span.stop))
+            of_first = _nan_is_high(score(first))
+            of_second = 0.0 if of_first >= 0.75 * best > 0 else _nan_is_high(score(second))
+            here, best = (first, of_first) if of_first >= of_second else (second, of_second)
+        return here.start
+
+
+def unit(place: int, length: float = 1.0) -> Direction:
+    return Direction(place, np.array([length]))
+
+
+@dataclass(frozen=True)
+class Field:
+    """It is computed one array at a time, on that array's device, so it takes no memory."""
+
+    leaves: Mapping[Leaf, object]
+    space: Space
+    values: Callable[[Leaf], Flat]
+
+    def of(self, leaf: Leaf, space: Space) -> Flat | None:
+        return self.values(leaf) if leaf in self.leaves else None
+
+    def only(self, *leaves: Leaf) -> "Field":
+        return replace(self, leaves=dict.fromkeys(leaves))
+
+    def scaled(self, factors: Mapping[Leaf, float]) -> "Field":
+        """Zero for the arrays that have no factor."""
+        return Field(factors, self.space, lambda leaf: self.values(leaf) * factors[leaf])
+
+    def on(self, leaf: Leaf) -> Direction:
+        return Direction(leaf.start, self.space.host(self.values(leaf)))
+
+    @property
+    def length(self) -> float:
+        return norm(np.array([norm(self.values(leaf)) for leaf in self.leaves]))
+
+    def narrow_down(self, score: Callable[["AnyDirection"], float]) -> int:
+        leaves = list(self.leaves)
+        while len(leaves) > 1:
+            halves = leaves[: len(leaves) // 2], leaves[len(leaves) // 2 :]
+            leaves = max(halves, key=lambda half: _nan_is_high(score(self.only(*half))))
+        return self.on(leaves[0]).narrow_down(score)
+
+
+AnyDirection = Direction | Field
+
+
+def _nan_is_high(score: float) -> float:
+    return math.inf if math.isnan(score) else score

@@ -1,0 +1,62 @@
+"""Measures a slope through the stairs of a kernel that rounds inside, where no shadow reaches.
+
+Up close such a function is flat, or has only the slope of its other paths, so any rule looks wrong.
+What gives it away are its jumps: small, on both sides of the point, and still there however
+narrow an interval is taken. Their height is then the noise of every measurement.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from edgewise._checks.grad import thresholds
+from edgewise._checks.grad.differences import Estimate, Gauge
+from edgewise._checks.grad.probes import Inputs
+from edgewise._core.dtypes import FLOAT32, FLOAT64
+
+# Of the direction: how far out to look, and how narrow an interval proves a jump.
+_REACH, _NARROWEST = 0.4, 2.0**-30
+# Uneven, or even stairs would give every quarter the same slope.
+_CUTS = np.array([0, 0.22, 0.49, 0.73, 1])
+
+
+def through_stairs(
+    gauge: Gauge, inputs: Inputs, claimed: float, up_close: float
+) -> Estimate | None:
+    if not (height := stair_height(gauge, inputs, claimed, up_close)):
+        return None
+    steps = _reach(gauge, inputs) / 2.3 ** np.arange(12, -1, -1)
+    return replace(gauge, noise=height).central(list(steps), np.nan, 0.0)
+
+
+def stair_height(gauge: Gauge, inputs: Inputs, claimed: float, up_close: float) -> float:
+    """Zero if the line has no stairs that lead from the slope `up_close` towards `claimed`."""
+    if gauge.line.point.program.precision is not FLOAT64:
+        return 0.0
+    reach, heights = _reach(gauge, inputs), []
+    tallest = max(abs(claimed), abs(up_close)) * reach / thresholds.STAIRS
+    for side in (1, -1):
+        heights.append(_jump(gauge, side * reach, -1 if claimed < up_close else 1))
+        if not 0 < heights[-1] <= max(tallest, 4 * FLOAT32.eps * gauge.magnitude):
+            return 0.0
+    return max(heights)
+
+
+def _reach(gauge: Gauge, inputs: Inputs) -> float:
+    return min(_REACH, inputs.largest_step(gauge.line.direction))
+
+
+def _jump(gauge: Gauge, end: float, sign: float) -> float:
+    """Follows the steepest quarter of an interval. Zero if that leads to no jump."""
+    start, first, last, height, before = 0.0, 0.0, gauge.total(end), 0.0, 0.0
+    while abs(end - start) > _NARROWEST:
+        steps = start + (end - start) * _CUTS
+        values = [first, *map(gauge.total, steps[1:-1]), last]
+        slopes = np.diff(values) / np.diff(steps)
+        k = int((sign * slopes).argmax())
+        start, end, first, last = steps[k], steps[k + 1], values[k], values[k + 1]
+        height, before = float(np.ptp(slopes) * abs(end - start)), height
+        if not height > 2**10 * gauge.rounding:
+            return 0.0
+    # What a corner gives shrinks with the interval.
+    return height if height > 0.6 * before else 0.0
