@@ -60,6 +60,13 @@ class Backend(Protocol):
     def differentiate(self, journal: Any, grad: Grad, observer: Observer | None) -> Outputs:
         """Runs the call and its backward pass, within `journal.undoing`."""
 
+    def run_in_float64(self, journal: Any, grad: Grad, observer: Observer | None) -> Outputs:
+        """Runs the call in float64, with `grad` its backward pass too, within `journal.undoing`.
+
+        The observer gets each op as a `WideOp`, and no views. The outputs are in float64, and
+        each has the `dtype` that the program gave it.
+        """
+
     def subject(self, call: Call, mode: Mode) -> AbstractContextManager["Subject"]: ...
 
 

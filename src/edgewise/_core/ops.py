@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgewise._core.location import Site
+from edgewise._core.report import Unchecked
 
 # One integer for a whole array, or one for each of its elements.
 Tag = int | NDArray[np.int32]
@@ -96,7 +97,30 @@ class Op(Protocol):
         """The outputs for other operands, which it leaves as they are."""
 
 
+class WideOp(Op, Protocol):
+    """An op of a run in float64. Its operands and results are float64, and its draws are not new.
+
+    In JAX, x64 is on while an observer has it.
+    """
+
+    @property
+    def narrow(self) -> Op:
+        """As the program made it. Its operands are these, rounded to the program's dtypes."""
+
+    @property
+    def dtypes(self) -> list[str]:
+        """Those that the program gives its outputs."""
+
+    def run_with_rounding(self) -> Any:
+        """As `run`, plus the error that the op makes in its own dtypes, on rounded operands."""
+
+
 Observer = Callable[[Any], Any]
+
+
+def not_widened(site: Site) -> Unchecked:
+    reason = "it cannot run in float64, so what it loses is not seen. Check its plain equivalent"
+    return Unchecked(f"`{site.op}` at {site.lines[0]}", reason)
 
 
 class Tags(Protocol):

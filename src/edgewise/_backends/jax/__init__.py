@@ -3,10 +3,20 @@
 from edgewise._backends.jax import arrays
 from edgewise._backends.jax.backward import differentiate
 from edgewise._backends.jax.derivatives import subject
+from edgewise._backends.jax.float64 import run_in_float64
 from edgewise._backends.jax.journal import JaxJournal as Journal
 from edgewise._backends.jax.tags import ArrayTags as Tags
 from edgewise._backends.jax.variants import variants
 
 name = "jax"
 
-__all__ = ["Journal", "Tags", "arrays", "differentiate", "name", "subject", "variants"]
+__all__ = [
+    "Journal",
+    "Tags",
+    "arrays",
+    "differentiate",
+    "name",
+    "run_in_float64",
+    "subject",
+    "variants",
+]

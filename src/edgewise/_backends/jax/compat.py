@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax._src import core as private_core
 from jax._src import source_info_util, tree_util
-from jax._src.interpreters import ad
+from jax._src.interpreters import ad, partial_eval
 from jax.extend import core
 
 from edgewise._core.guards import patched
@@ -18,6 +18,7 @@ current_source = source_info_util.current
 
 # Part of every cache key. What is traced for an observer is thus kept apart from the user's traces.
 _OBSERVED = jax.make_user_context(False)
+_KEEPS_CASTS = jax.make_user_context(False)
 
 
 def is_pytree_class(kind: type) -> bool:
@@ -71,6 +72,24 @@ def observed_tracing() -> Iterator[None]:
             yield
     finally:
         rules[ad.custom_lin_p] = transpose  # type: ignore[assignment]
+
+
+@contextmanager
+def keeping_casts_of_constants() -> Iterator[None]:
+    """Tracing would turn the 0.999 in ``0.999 * x`` into bfloat16's 1.0, and leave no op for it."""
+    rules, convert = partial_eval.const_fold_rules, core.primitives.convert_element_type_p
+    fold = rules[convert]
+
+    def unless_half(consts: Any, params: dict[str, Any], *rest: Any) -> Any:
+        is_kept = _KEEPS_CASTS.value and str(params["new_dtype"]) in ("bfloat16", "float16")
+        return None if is_kept else fold(consts, params, *rest)
+
+    rules[convert] = unless_half
+    try:
+        with _KEEPS_CASTS(True):
+            yield
+    finally:
+        rules[convert] = fold
 
 
 def lifting_flax_guard() -> AbstractContextManager[object]:

@@ -53,6 +53,8 @@ class Op:
     # None for a primitive that runs eagerly.
     equation: Any = None
     is_move: bool = False
+    # From other parameters to the `compute` of the same primitive.
+    with_params: Any = None
 
     is_view = is_literal = is_collective = False
 
@@ -61,8 +63,11 @@ class Op:
         cls, equation: Any, parent: "Op | None", operands: Sequence[Any] = (), step: Any = None
     ) -> "Op":
         primitive, params, source = equation.primitive, equation.params, equation.source_info
-        compute = partial(bind, primitive, params)
-        return cls(primitive.name, params, source, list(operands), compute, parent, step, equation)
+        with_params = partial(partial, bind, primitive)
+        return cls(
+            *(primitive.name, params, source, list(operands), with_params(params)),
+            *(parent, step, equation, False, with_params),
+        )
 
     @property
     def chain(self) -> Iterator["Op"]:

@@ -22,7 +22,7 @@ from edgewise._backends.jax.ops import Op, bind, ops_in
 from edgewise._core.dtypes import FLOAT16, FLOAT64, PRECISIONS, Precision, narrowest
 
 # Their meaning depends on the dtype.
-_BITWISE = {"bitcast_convert_type", "nextafter", "random_gamma", "rng_bit_generator", "rng_uniform"}
+BITWISE = {"bitcast_convert_type", "nextafter", "random_gamma", "rng_bit_generator", "rng_uniform"}
 
 
 def widened_precision(jaxpr: AnyJaxpr) -> Precision:
@@ -75,7 +75,7 @@ class Widen:
             kernel = compat.interpreted_kernel(op.equation)
             return self.evaluate(kernel, opened(kernel)[1], *operands)
         params = op.params
-        if op.name in FOREIGN or op.name in _BITWISE:
+        if op.name in FOREIGN or op.name in BITWISE:
             pairs = zip(operands, map(dtype_of, op.equation.invars), strict=True)
             operands = [x.astype(dtype) if dtype in PRECISIONS else x for x, dtype in pairs]
         elif op.written:
@@ -84,7 +84,7 @@ class Widen:
         else:
             params = {
                 name: widened_dtype(value, FLOAT64) if isinstance(value, np.dtype) else value
-                for name, value in map_jaxprs(self._retraced, params).items()
+                for name, value in map_jaxprs(self.retraced, params).items()
             }
             if op.name == "dot_general":
                 # It may name an algorithm, and with that the dtypes.
@@ -101,7 +101,7 @@ class Widen:
         )
         return list(body(*operands))
 
-    def _retraced(self, jaxpr: AnyJaxpr) -> AnyJaxpr:
+    def retraced(self, jaxpr: AnyJaxpr) -> AnyJaxpr:
         body, consts = opened(jaxpr)
         types = [_wide_type(variable.aval) for variable in body.invars]
         wide = jax.make_jaxpr(lambda *args: self.evaluate(body, consts, *args))(*types)

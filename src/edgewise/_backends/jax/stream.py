@@ -39,7 +39,8 @@ class Stream(Interpreter):
         name, source = primitive.name, compat.current_source()
         if jaxpr := compat.expansion(primitive, params, lambda: list(map(jax.typeof, operands))):
             name, params = "closed_call", {"call_jaxpr": jaxpr}
-        op = Op(name, params, source, [*operands], partial(bind, primitive, params))
+        with_params = partial(partial, bind, primitive)
+        op = Op(name, params, source, [*operands], with_params(params), with_params=with_params)
         with Unprofiled():
             return self.enter(op)
 
@@ -168,8 +169,13 @@ class _Lockstep(Stream):
         # These only mark a value as one that differs by device, as all do here.
         if op.name in ("pvary", "pbroadcast"):
             return op.operands
-        compute = self._mapped(_Local(op.equation), self._each, self._each, self._is_typed)
-        return self._observe(replace(op, compute=compute, equation=None))
+
+        def with_params(params: dict[str, Any]) -> Any:
+            local = _Local(op.equation.replace(params=params))
+            return self._mapped(local, self._each, self._each, self._is_typed)
+
+        compute = with_params(op.params)
+        return self._observe(replace(op, compute=compute, equation=None, with_params=with_params))
 
     def _row(self, op: Op, array: Any, step: int) -> Any:
         return self._move(op, lambda x: jnp.asarray(np.asarray(x)[:, step]), array)

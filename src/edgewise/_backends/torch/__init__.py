@@ -3,10 +3,20 @@
 from edgewise._backends.torch import arrays
 from edgewise._backends.torch.backward import differentiate
 from edgewise._backends.torch.derivatives import subject
+from edgewise._backends.torch.float64 import run_in_float64
 from edgewise._backends.torch.journal import TorchJournal as Journal
 from edgewise._backends.torch.tags import StorageTags as Tags
 from edgewise._backends.torch.variants import TorchVariants as variants
 
 name = "torch"
 
-__all__ = ["Journal", "Tags", "arrays", "differentiate", "name", "subject", "variants"]
+__all__ = [
+    "Journal",
+    "Tags",
+    "arrays",
+    "differentiate",
+    "name",
+    "run_in_float64",
+    "subject",
+    "variants",
+]

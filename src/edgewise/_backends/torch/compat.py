@@ -95,6 +95,17 @@ def compiling_without_limit(receive_code: Callable[[str], None]) -> Iterator[Non
         GraphLowering.save_output_code = before
 
 
+@contextmanager
+def using_onednn(is_used: bool) -> Iterator[None]:
+    """The public switch sets other flags too, and warns of them."""
+    before = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(is_used)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(before)
+
+
 def is_scripted(item: Any) -> bool:
     return issubclass(type(item), torch.jit.ScriptModule | torch._C.ScriptFunction)
 

@@ -1,0 +1,196 @@
+"""Runs a JAX call in float64, while its Python code sees the dtypes that it asked for.
+
+Each array that the run computes has a float64 twin, and holds that twin's values, rounded. So the
+program keeps its promotions, its random draws and the branches that it takes on a dtype.
+"""
+
+import weakref
+from dataclasses import dataclass, fields
+from functools import lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import primitives
+
+from edgewise._backends.jax import compat
+from edgewise._backends.jax.arguments import widened_dtype
+from edgewise._backends.jax.arrays import dtype_of, is_array, is_ref
+from edgewise._backends.jax.backward import differentiate
+from edgewise._backends.jax.jaxprs import AnyJaxpr, inner_jaxprs, map_jaxprs
+from edgewise._backends.jax.journal import JaxJournal
+from edgewise._backends.jax.ops import Op
+from edgewise._backends.jax.shadow import BITWISE, Widen
+from edgewise._core.dtypes import FLOAT64
+from edgewise._core.loss import Grad
+from edgewise._core.ops import Observer, not_widened
+from edgewise._core.outputs import Output, Outputs, collect
+from edgewise._core.report import Unchecked
+
+_NARROW = {jnp.dtype(name) for name in ("float32", "bfloat16", "float16", "complex64")}
+
+
+def run_in_float64(journal: JaxJournal, grad: Grad, observer: Observer | None) -> Outputs:
+    run = _Run(observer)
+    with compat.keeping_casts_of_constants():
+        if grad:
+            outputs = differentiate(journal, grad, run)
+        else:
+            outputs = collect(journal, journal.execute(journal.invoke, run))
+    # The journal does not count a Ref whose every update was rounded away.
+    for ref in run.written.values():
+        if place := journal.place_of(ref):
+            outputs.named.setdefault(str(place), Output(ref, "state"))
+    with jax.enable_x64(True):
+        for name, (item, role, _) in outputs.named.items():
+            if is_array(item) and not isinstance(item, jax.core.Tracer):
+                twin = run.twin_of(item)
+                outputs.named[name] = Output(
+                    twin[...] if is_ref(twin) else twin, role, dtype_of(item)
+                )
+    outputs.unchecked += run.unchecked
+    return outputs
+
+
+@dataclass(kw_only=True)
+class WideOp(Op):
+    """An `edgewise._core.ops.WideOp`."""
+
+    narrow: Op
+    # Of the results of the program's op.
+    types: list[Any]
+    is_widened: bool
+    # Whether the program itself runs with x64.
+    has_x64: bool
+
+    @property
+    def dtypes(self) -> list[str]:
+        return [*map(dtype_of, self.types), *map(dtype_of, self.narrow.written)]
+
+    def run_with_rounding(self) -> list[Any]:
+        results, narrow = self.run(), self.narrow
+        if not self.is_widened or self.is_move or any(map(is_ref, self.operands)):
+            return results
+        with jax.enable_x64(self.has_x64):
+            native = narrow.run()
+        exact = self.compute(*map(_widened, narrow.operands))
+        with jax.disable_jit(False):
+            return [
+                _with_error(wide, got, due) if got.dtype in _NARROW else wide
+                for wide, got, due in zip(results, native, exact, strict=True)
+            ]
+
+
+@jax.jit
+def _with_error(wide: Any, got: Any, due: Any) -> Any:
+    # Where the exact result is no number, the rounding is not to blame.
+    return wide + jnp.where(jnp.isfinite(due), got.astype(due.dtype) - due, 0)
+
+
+class _Run:
+    """The observer of the program's own ops. An array that it has only read has no twin."""
+
+    def __init__(self, observer: Observer | None) -> None:
+        self.observer = observer
+        self.unchecked: list[Unchecked] = []
+        self.written: dict[int, Any] = {}
+        self._twins: dict[int, tuple[object, Any]] = {}
+
+    def twin_of(self, value: Any) -> Any:
+        if id(value) in self._twins:
+            return self._twins[id(value)][1]
+        if is_ref(value) and value.dtype in _NARROW:
+            self._keep(value, jax.new_ref(_widened(value[...])))
+            return self.twin_of(value)
+        return _widened(value)
+
+    def _keep(self, array: Any, twin: Any) -> None:
+        key, twins = id(array), self._twins
+        twins[key] = weakref.ref(array, lambda _: twins.pop(key, None)), twin
+
+    def __call__(self, op: Op) -> list[Any]:
+        has_x64 = bool(jax.config.jax_enable_x64)  # type: ignore[attr-defined]
+        # A Python number has the dtype that the program gives it.
+        op.operands = [
+            np.asarray(x, jax.typeof(x).dtype) if isinstance(x, float | complex) else x
+            for x in op.operands
+        ]
+        compute = self._in_float64(op)
+        is_widened = compute is not None
+        if compute is None:
+            native = op.run()
+            types = list(map(jax.typeof, native))
+            compute = lambda *_: list(map(_widened, native))  # noqa: E731
+        else:
+            types = _types_of(op)
+        with jax.enable_x64(True):
+            own = {field.name: getattr(op, field.name) for field in fields(op)}
+            own |= {"operands": list(map(self.twin_of, op.operands)), "compute": compute}
+            wide = WideOp(**own, narrow=op, types=types, is_widened=is_widened, has_x64=has_x64)
+            results = self.observer(wide) if self.observer else wide.run()
+            for ref, twin in zip(op.written, wide.written, strict=True):
+                if is_widened and twin is not ref:
+                    ref[...] = twin[...].astype(ref.dtype)
+                    self.written[id(ref)] = ref
+            return list(map(self._rounded, results, types))
+
+    def _rounded(self, wide: Any, kind: Any) -> Any:
+        if getattr(kind, "dtype", None) not in _NARROW or dtype_of(wide) == dtype_of(kind):
+            return wide
+        array = _converted(wide, kind.dtype, kind.weak_type)
+        self._keep(array, wide)
+        return array
+
+    def _in_float64(self, op: Op) -> Any:
+        """How to compute it from the twins. None for an op that runs as it is."""
+        if op.is_move:
+            return op.compute
+        dtypes = [*(getattr(x, "dtype", None) for x in op.operands), *op.params.values()]
+        if not any(isinstance(dtype, np.dtype) and dtype in _NARROW for dtype in dtypes):
+            return None
+        if op.name == "pallas_call" and op.equation:
+            return lambda *operands: Widen()(Op.of(op.equation, op.parent, operands))
+        if op.is_opaque:
+            if (entry := not_widened(op.site())) not in self.unchecked:
+                self.unchecked.append(entry)
+            return None
+        if op.name in BITWISE or op.name in ("new_ref", "empty_ref"):
+            return None
+        if op.name == "reduce_precision":
+            # jax.checkpoint rounds to the dtype's own digits. Fewer are asked for by the program.
+            digits = jnp.finfo(op.operands[0].dtype).nmant  # type: ignore[no-untyped-call]
+            return op.compute if op.params["mantissa_bits"] < digits else lambda x: [x]
+        params = map_jaxprs(_retraced, op.params) if inner_jaxprs(op.params) else op.params
+        params = {
+            name: widened_dtype(value, FLOAT64) if isinstance(value, np.dtype) else value
+            for name, value in params.items()
+        }
+        # It may name an algorithm, and with that the dtypes.
+        return op.with_params(params | {"precision": None} if op.name == "dot_general" else params)
+
+
+@lru_cache(256)
+def _retraced(jaxpr: AnyJaxpr) -> AnyJaxpr:
+    with jax.enable_x64(True):
+        return Widen().retraced(jaxpr)
+
+
+def _types_of(op: Op) -> list[Any]:
+    if op.is_move:
+        return [jax.typeof(op.operands[0])]
+    if op.equation:
+        return [variable.aval for variable in op.equation.outvars]
+    return list(map(jax.typeof, op.rerun(op.preserved())[: None if not op.written else -1]))
+
+
+def _widened(value: Any) -> Any:
+    if getattr(value, "dtype", None) not in _NARROW or is_ref(value):
+        return value
+    dtype = widened_dtype(value.dtype, FLOAT64)
+    return _converted(value, dtype, False) if is_array(value) else np.asarray(value, dtype)
+
+
+def _converted(array: Any, dtype: Any, is_weak: bool) -> Any:
+    convert = primitives.convert_element_type_p
+    return convert.bind(array, new_dtype=dtype, weak_type=is_weak, sharding=None)

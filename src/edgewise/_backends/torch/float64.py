@@ -1,0 +1,283 @@
+"""Runs a PyTorch call in float64, while its Python code sees the dtypes that it asked for.
+
+Each storage that the run computes has a float64 twin, and holds that twin's values, rounded. So
+views, ops in place, autocast and autograd need no rules, and no weight changes its dtype.
+"""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import chain, repeat, zip_longest
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from edgewise._backends.torch import compat
+from edgewise._backends.torch.arrays import dtype_name, dtype_of, tensors_in
+from edgewise._backends.torch.backward import differentiate
+from edgewise._backends.torch.journal import TorchJournal
+from edgewise._backends.torch.ops import Op
+from edgewise._backends.torch.shadow import wider_dtypes
+from edgewise._core.dtypes import FLOAT64
+from edgewise._core.loss import Grad
+from edgewise._core.ops import Observer, not_widened
+from edgewise._core.outputs import Output, Outputs, collect
+from edgewise._core.report import Unchecked
+
+_WIDER = wider_dtypes(FLOAT64)
+# Views that their schemas do not declare.
+_UNSAFE_VIEWS = ("unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk")
+# The dtypes of the results of each op, by the kinds of its operands.
+_RETURNS: dict[object, list[torch.dtype]] = {}
+
+
+def run_in_float64(journal: TorchJournal, grad: Grad, observer: Observer | None) -> Outputs:
+    run = _Run(observer)
+    with _kernels_with_float64():
+        if grad:
+            outputs = differentiate(journal, grad, run)
+        else:
+            outputs = collect(journal, journal.execute(journal.invoke, run))
+    for name, (item, role, _) in outputs.named.items():
+        if isinstance(item, Tensor) and (values := compat.stored_values(item)) is not None:
+            outputs.named[name] = Output(run.twins.read(values.detach()), role, dtype_of(item))
+    outputs.unchecked += run.unchecked
+    return outputs
+
+
+@contextmanager
+def _kernels_with_float64() -> Iterator[None]:
+    """An LSTM, and attention on a GPU, choose a kernel by the dtype before any op is seen."""
+    with ExitStack() as exits:
+        exits.enter_context(compat.using_onednn(False))
+        if torch.cuda.is_initialized():
+            exits.enter_context(sdpa_kernel(SDPBackend.MATH))
+        yield
+
+
+class _Twins:
+    """A storage that the run has only read has no twin: its own values are exact."""
+
+    def __init__(self) -> None:
+        # Any tensor on the twin's memory, which is laid out as the storage is.
+        self._twins: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
+        # The size of a real number in each, since memory can be read as another dtype.
+        self._widths: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+    def read(self, tensor: Tensor, to_write: bool = False) -> Tensor:
+        if tensor.dtype not in _WIDER:
+            if to_write:
+                self.forget(tensor)
+            return tensor
+        if not _is_dense(tensor):
+            return tensor.to(_WIDER[tensor.dtype])
+        storage, real = tensor.untyped_storage(), tensor.dtype.to_real()
+        size = storage.nbytes() // real.itemsize
+        twin = self._twins.get(storage)
+        if twin is None or self._widths[storage] != real.itemsize or len(twin) < size:
+            if not to_write:
+                return tensor.to(_WIDER[tensor.dtype])
+            twin = torch.empty(0, dtype=real, device=tensor.device).set_(storage).double()
+            self._twins[storage], self._widths[storage] = twin, real.itemsize
+        if tensor.is_complex():
+            twin = torch.view_as_complex(twin[: size // 2 * 2].view(-1, 2))
+        view = twin.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        return view.conj() if tensor.is_conj() else view
+
+    def rounded(self, wide: Tensor, dtype: torch.dtype) -> Tensor:
+        """A new tensor of that dtype, whose twin is `wide`."""
+        tensor = wide.to(dtype)
+        if dtype in _WIDER and _is_dense(tensor) and wide.dtype == _WIDER[dtype]:
+            if wide.storage_offset() or wide.stride() != tensor.stride() or wide.is_conj():
+                wide = torch.empty_like(tensor, dtype=wide.dtype).copy_(wide)
+            parts = torch.view_as_real(wide) if wide.is_complex() else wide
+            storage = tensor.untyped_storage()
+            self._twins[storage] = parts.as_strided((parts.numel(),), (1,))
+            self._widths[storage] = dtype.to_real().itemsize
+        return tensor
+
+    def write(self, tensor: Tensor, wide: Tensor) -> None:
+        """After an op has written to what `read` gave for `tensor`."""
+        if wide is not tensor:
+            if wide.shape != tensor.shape:
+                self.read(tensor.resize_(wide.shape), to_write=True).copy_(wide)
+            tensor.copy_(wide)
+
+    def forget(self, tensor: Tensor) -> None:
+        if _is_dense(tensor):
+            self._twins.pop(tensor.untyped_storage(), None)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    is_strided = tensor.layout == torch.strided and not tensor.is_nested
+    return is_strided and not tensor.is_neg() and bool(compat.storage_id(tensor))
+
+
+@dataclass
+class WideOp(Op):
+    """An `edgewise._core.ops.WideOp`."""
+
+    narrow: Op
+    owner: "_Run"
+    # Of the tensors that the program's op returns. None where it runs as it is.
+    returns: list[torch.dtype] | None
+
+    @property
+    def dtypes(self) -> list[str]:
+        dtypes = [*(self.returns or ()), *(tensor.dtype for tensor in self.narrow.written)]
+        return list(map(dtype_name, dtypes))
+
+    def run(self) -> Any:
+        if self.returns is not None:
+            try:
+                return self.func(*self.args, **self.kwargs)
+            except RuntimeError:
+                # It has no float64 kernel. If the fault is fn's, it comes again.
+                result = self._as_it_is()
+                self.owner.leave_unchecked(self.narrow)
+                return result
+        return self._as_it_is()
+
+    def _as_it_is(self) -> Any:
+        narrow = self.narrow
+        result = narrow.run()
+        for tensor, wide in zip(narrow.written, self.written, strict=True):
+            if wide is not tensor and _is_dense(wide):
+                (wide if wide.shape == tensor.shape else wide.resize_(tensor.shape)).copy_(tensor)
+        self.returns = [x.dtype for x in _new_in(result, narrow)]
+        twins = dict(zip(map(id, narrow.written), self.written, strict=True))
+        result = _mapped(lambda x: twins[id(x)] if id(x) in twins else _widened(x), result)
+        if self.name == "native_dropout" and self.args[2] is not False:
+            return self.args[0] * result[1] / ((1 - self.args[1]) or 1), result[1]
+        return result
+
+    def run_with_rounding(self) -> Any:
+        if self.returns is None:
+            return self.run()
+        narrow = self.narrow
+        with compat.using_onednn(self.owner.has_onednn):
+            native = narrow.rerun(narrow.operands)
+        # This op may have one operand more, a dtype.
+        pairs = zip_longest(narrow.operands, self.operands)
+        operands = [old.to(new.dtype) if isinstance(old, Tensor) else new for old, new in pairs]
+        try:
+            exact = self.rerun(operands)
+        except RuntimeError:
+            return self.run()
+        result = self.run()
+        for wide, got, due in zip(self.outputs(result), native, exact, strict=False):
+            is_rounded = isinstance(got, Tensor) and got.dtype in _WIDER and _is_dense(wide)
+            if is_rounded and got.shape == wide.shape and not compat.overlaps_itself(wide):
+                # Where the exact result is no number, the rounding is not to blame.
+                wide += (got - due).masked_fill_(~due.isfinite(), 0)
+        return result
+
+
+class _Run:
+    """The observer of the program's own ops."""
+
+    def __init__(self, observer: Observer | None) -> None:
+        self.observer, self.twins = observer, _Twins()
+        self.asks_for_sites = getattr(observer, "asks_for_sites", False)
+        self.unchecked: list[Unchecked] = []
+        self.has_onednn = bool(torch.backends.mkldnn.enabled)
+
+    def __call__(self, op: Op) -> Any:
+        if op.is_view or op.is_uninitialized or op.name in _UNSAFE_VIEWS:
+            return op.run()
+        wide = self._widened(op)
+        result = self.observer(wide) if self.observer else wide.run()
+        for tensor, twin in zip(op.written, wide.written, strict=True):
+            if op.is_collective:
+                # Its result may still be on the way.
+                self.twins.forget(tensor)
+            elif _is_dense(tensor):
+                self.twins.write(tensor, twin)
+        given = dict(zip(map(id, wide.written), op.written, strict=True))
+        # A list of results has one dtype, and any length.
+        dtypes = chain(wide.returns, repeat(wide.returns[-1])) if wide.returns else iter(())
+
+        def narrowed(x: Tensor) -> Tensor:
+            if id(x) in given:
+                return given[id(x)]
+            return self.twins.rounded(x, next(dtypes, x.dtype))
+
+        return _mapped(narrowed, result)
+
+    def _widened(self, op: Op) -> WideOp:
+        written = set(map(id, op.written))
+        seen: dict[int, Tensor] = {}
+        # What is written comes first, so that a view of it among the others is of its twin.
+        for x in (*op.written, *op.operands):
+            if isinstance(x, Tensor) and id(x) not in seen:
+                seen[id(x)] = self.twins.read(x, id(x) in written)
+        returns = self._returns_of(op)
+        operands = [
+            _WIDER.get(x, x) if isinstance(x, torch.dtype) else seen.get(id(x), x)
+            for x in op.operands
+        ]
+        wide = op.on(iter(operands))
+        args, kwargs = wide.args, wide.kwargs
+        if any(dtype in _WIDER for dtype in returns or ()):
+            args, kwargs = _asking_for_float64(wide, _WIDER.get(returns[0]))  # type: ignore[index]
+        return WideOp(op.func, args, kwargs, op.schema, op.sites, op, self, returns)
+
+    def _returns_of(self, op: Op) -> list[torch.dtype] | None:
+        """The op runs as it is once for each choice of dtypes, to show those of its results."""
+        if op.is_opaque and any(x.dtype in _WIDER for x in tensors_in(op.operands)):
+            self.leave_unchecked(op)
+        # Draws depend on the dtype, and so does the test of a loss scaler.
+        is_kept = op.is_random or op.is_literal or op.name.startswith("amp_")
+        if is_kept or op.schema.namespace != "aten" or not all(map(_is_dense, op.written)):
+            return None
+        if op.schema.written and not op.schema.allocates:
+            return []
+        key = op.func, torch.get_default_dtype(), *map(_kind, op.operands), *op.kwargs
+        if key not in _RETURNS:
+            with compat.using_onednn(self.has_onednn):
+                trial = op.on(iter(op.preserved()))
+                _RETURNS[key] = [x.dtype for x in _new_in(trial.run(), trial)]
+        return _RETURNS[key]
+
+    def leave_unchecked(self, op: Op) -> None:
+        if (entry := not_widened(op.site())) not in self.unchecked:
+            self.unchecked.append(entry)
+
+
+def _kind(operand: Any) -> object:
+    """What the dtypes of an op's results can depend on."""
+    if isinstance(operand, Tensor):
+        return operand.dtype, operand.ndim == 0, operand.is_cpu
+    return operand if isinstance(operand, bool | str | torch.dtype) else type(operand)
+
+
+def _asking_for_float64(op: Op, dtype: torch.dtype | None) -> tuple[Any, dict[str, Any]]:
+    """An op on integers alone would give the default dtype."""
+    args, kwargs, parameters = op.args, op.kwargs, op.schema.parameters
+    if "half_to_float" in parameters:
+        return (*args[:-1], False), kwargs
+    if any(x.is_floating_point() or x.is_complex() for x in tensors_in(args)):
+        return args, kwargs
+    if "dtype" in parameters[len(args) :]:
+        return args, kwargs | {"dtype": dtype}
+    if op.is_pointwise:
+        is_whole = [isinstance(x, Tensor) and x.dtype != torch.bool for x in args]
+        return tuple(x.double() if w else x for x, w in zip(args, is_whole, strict=True)), kwargs
+    return args, kwargs
+
+
+def _new_in(result: Any, op: Op) -> list[Tensor]:
+    return [x for x in tensors_in(result) if all(x is not old for old in op.written)]
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(_WIDER.get(tensor.dtype, tensor.dtype))
+
+
+def _mapped(change: Any, value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_mapped(change, item) for item in value)
+    return change(value) if isinstance(value, Tensor) else value
