@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from edgewise._checks.perturbation.report import Difference, PerturbationReport, Statement
     from edgewise._checks.promotions.find import find_promotions
     from edgewise._checks.promotions.report import Promotion, PromotionReport
+    from edgewise._checks.watch.error import NonfiniteError
+    from edgewise._checks.watch.watch import watch
     from edgewise._core.location import Location
     from edgewise._core.report import Report, ReportError, Unchecked
 
@@ -37,6 +39,7 @@ __all__ = [
     "Kink",
     "Location",
     "Mismatch",
+    "NonfiniteError",
     "NonfiniteReport",
     "Origin",
     "PerturbationReport",
@@ -55,6 +58,7 @@ __all__ = [
     "show_source",
     "show_table",
     "warns",
+    "watch",
 ]
 __version__ = "0.1.0"
 
@@ -69,6 +73,8 @@ _LOADED_ON_USE = {
     "_checks.perturbation.report": ["Difference", "PerturbationReport", "Statement"],
     "_checks.promotions.find": ["find_promotions"],
     "_checks.promotions.report": ["Promotion", "PromotionReport"],
+    "_checks.watch.error": ["NonfiniteError"],
+    "_checks.watch.watch": ["watch"],
 }
 
 # Hidden from type checkers, for which it would make every misspelt name exist.

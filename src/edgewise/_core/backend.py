@@ -18,6 +18,7 @@ from edgewise._core.ops import Observer, Tags
 from edgewise._core.outputs import Outputs
 from edgewise._core.places import first_of_each
 from edgewise._core.report import Unchecked
+from edgewise._core.steps import Sentry
 from edgewise._core.vectors import Flat, Leaf, Space, Values, Vector
 
 Mode = Literal["reverse", "forward"]
@@ -54,6 +55,7 @@ class Backend(Protocol):
     name: str
     arrays: Arrays
     Journal: Callable[[Call], Journal]
+    Sentry: Callable[[], Sentry]
     Tags: Callable[[], Tags]
     variants: Callable[[Any], "Variants"]
 
@@ -71,11 +73,13 @@ class Backend(Protocol):
 
 
 def backend_for(call: Call, framework: str | None) -> Backend:
-    if framework is None:
-        framework = _framework_of(call)
-    elif framework not in _FRAMEWORKS:
+    return backend_named(_framework_of(call) if framework is None else framework)
+
+
+def backend_named(framework: str) -> Backend:
+    if framework not in _FRAMEWORKS:
         raise ValueError(f"framework must be 'jax', 'torch' or None, got {framework!r}")
-    elif find_spec(framework) is None:
+    if find_spec(framework) is None:
         raise ModuleNotFoundError(
             f"framework={framework!r} needs {framework}: install edgewise[{framework}]"
         )

@@ -1,6 +1,6 @@
 """Gives every run the same items from an iterator, which cannot be rewound."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 # An item, and what puts the random generators where drawing it left them.
@@ -42,3 +42,15 @@ class Replay:
 
     def __bool__(self) -> bool:
         return bool(self._source)
+
+
+def recorded(iterator: Any, draw: Callable[[Any], Drawn]) -> Replay:
+    # A step may hand its iterator back, and the stand-ins must not pile up.
+    is_spent = type(iterator) is Replay and iterator._position == len(iterator._drawn)
+    return Replay(iterator._source if is_spent else iterator, draw)
+
+
+def rewind(items: Iterable[Any]) -> None:
+    for item in items:
+        if type(item) is Replay:
+            item._rewound()

@@ -9,6 +9,7 @@ each backend adds the memory of its own arrays.
 """
 
 import random
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -48,6 +49,29 @@ def _numpys_state() -> dict[str, Any]:
     return dict(state)
 
 
+GLOBAL_GENERATORS: list[Generator] = [
+    (random.getstate, random.setstate),
+    (_numpys_state, np.random.set_state),
+]
+
+
+def generator_of(item: Any) -> Generator | None:
+    """For a random generator of Python's or NumPy's that holds its own state."""
+    kind = type(item)
+    if issubclass(kind, np.random.BitGenerator):
+        return partial(getattr, item, "state"), partial(setattr, item, "state")
+    if issubclass(kind, np.random.RandomState):
+        return partial(item.get_state, legacy=False), item.set_state
+    if issubclass(kind, random.Random) and kind is not random.SystemRandom:
+        return item.getstate, item.setstate
+    return None
+
+
+def is_diagnosing() -> bool:
+    """Whether this thread is within a run that a journal will undo."""
+    return isinstance(getattr(sys.getprofile(), "__self__", None), Journal)
+
+
 class Journal(Reach):
     def __init__(self, call: Call) -> None:
         super().__init__()
@@ -68,8 +92,8 @@ class Journal(Reach):
         self._substitutes: dict[int, Any] = {}
         self._places: tuple[int, dict[int, Place]] = (0, {})
         with guards.TURN:
-            self.add_generator(random.getstate, random.setstate)
-            self.add_generator(_numpys_state, np.random.set_state)
+            for generator in GLOBAL_GENERATORS:
+                self.add_generator(*generator)
             self.add(("", item) for item in (call.args, call.kwargs, call.fn))
         self._replays = {
             key: Replay(iterator, self._draw)
@@ -129,12 +153,8 @@ class Journal(Reach):
                     self._ndarrays.append((item, item.tobytes()))
             elif issubclass(kind, np.random.Generator):
                 yield item.bit_generator
-            elif issubclass(kind, np.random.BitGenerator):
-                self.add_generator(partial(getattr, item, "state"), partial(setattr, item, "state"))
-            elif issubclass(kind, np.random.RandomState):
-                self.add_generator(partial(item.get_state, legacy=False), item.set_state)
-            elif issubclass(kind, random.Random) and kind is not random.SystemRandom:
-                self.add_generator(item.getstate, item.setstate)
+            elif generator := generator_of(item):
+                self.add_generator(*generator)
 
     # Running
 

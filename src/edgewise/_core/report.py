@@ -138,3 +138,9 @@ def number(value: complex) -> str:
 
 def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'s' * (amount != 1)}"
+
+
+def listed(names: list[str]) -> str:
+    if len(names) < 5:
+        return ", ".join(names)
+    return f"{', '.join(names[:3])} and {len(names) - 3} more"

@@ -5,6 +5,7 @@ from edgewise._backends.torch.backward import differentiate
 from edgewise._backends.torch.derivatives import subject
 from edgewise._backends.torch.float64 import run_in_float64
 from edgewise._backends.torch.journal import TorchJournal as Journal
+from edgewise._backends.torch.steps import TorchSentry as Sentry
 from edgewise._backends.torch.tags import StorageTags as Tags
 from edgewise._backends.torch.variants import TorchVariants as variants
 
@@ -12,6 +13,7 @@ name = "torch"
 
 __all__ = [
     "Journal",
+    "Sentry",
     "Tags",
     "arrays",
     "differentiate",

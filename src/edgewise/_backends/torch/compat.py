@@ -1,7 +1,9 @@
 """All that the backend uses of PyTorch's private API. It is tried on 2.11, 2.13 and 2.14."""
 
+import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from types import CodeType, SimpleNamespace
@@ -10,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._C._dynamo import eval_frame
+from torch._compile import _disable_dynamo
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from edgewise._core import guards
@@ -49,6 +52,11 @@ def never_compiled(function: Any) -> Any:
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
     return function
+
+
+def never_traced(function: Any) -> Any:
+    """Also where compiled code calls it, which then breaks its graph there."""
+    return _disable_dynamo(function)
 
 
 @contextmanager
@@ -266,7 +274,56 @@ def registered_backward(info: Any) -> Any:
     return getattr(info, "_backward_fn", None)
 
 
+# Optimizers and loss scalers
+
+
+@contextmanager
+def before_every_optimizer(hook: Callable[..., Any]) -> Iterator[None]:
+    """The public function takes a new key each time, for which torch.compile compiles anew."""
+    hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
+    with _HOOK_LOCK:
+        _hook_users.append(hook)
+        hooks[_HOOK_KEY] = hook
+    try:
+        yield
+    finally:
+        with _HOOK_LOCK:
+            _hook_users.remove(hook)
+            if not _hook_users:
+                del hooks[_HOOK_KEY]
+
+
+# PyTorch counts its keys up from zero.
+_HOOK_KEY, _HOOK_LOCK = -1, threading.Lock()
+_hook_users: list[object] = []
+
+
+def scaler_state(scaler: Any) -> list[Tensor]:
+    """The scale and the steps since it last changed, or nothing before its first use."""
+    return [] if scaler._scale is None else [scaler._scale, scaler._growth_tracker]
+
+
+def first_scale(scaler: Any) -> float:
+    return float(scaler._init_scale)
+
+
+def own_buffers(module: torch.nn.Module) -> Iterable[Tensor | None]:
+    """Ten times as fast as ``buffers(recurse=False)``."""
+    return module._buffers.values()
+
+
+def largest_magnitudes(tensors: list[Tensor]) -> Sequence[Tensor]:
+    """One kernel on a GPU, for tensors of one dtype."""
+    return torch._foreach_norm(tensors, math.inf)
+
+
 # Ranks
+
+
+def is_joining(model: torch.nn.parallel.DistributedDataParallel) -> bool:
+    """Whether it is under ``Join``, where a rank that is out of data mimics the others."""
+    return bool(model._join_config.enable)
+
 
 COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
 

@@ -18,7 +18,7 @@ from edgewise._core.backend import Backend
 from edgewise._core.call import Call
 from edgewise._core.loss import Grad
 from edgewise._core.outputs import collect
-from edgewise._core.report import Unchecked, could_not_follow
+from edgewise._core.report import Unchecked, could_not_follow, listed
 
 
 class Search:
@@ -98,7 +98,7 @@ class Search:
             return NonfiniteReport(min(origins, key=lambda origin: origin.phase == "backward"))
         if unexplained:
             return self._not_repeated(unexplained[0])
-        notes = [f"The infinities in {_listed(masks)} were put there on purpose."] if masks else []
+        notes = [f"The infinities in {listed(masks)} were put there on purpose."] if masks else []
         return NonfiniteReport(unchecked=tuple(unchecked), notes=tuple(notes))
 
     def explain_skipped_step(self) -> NonfiniteReport:
@@ -149,9 +149,3 @@ class Search:
             if type(again) is type(error):
                 reason = f"it raises {name}, and no NaN or infinity was seen to cause that"
         return NonfiniteReport(unchecked=(Unchecked("fn", reason),))
-
-
-def _listed(names: list[str]) -> str:
-    return (
-        ", ".join(names) if len(names) < 5 else f"{', '.join(names[:3])} and {len(names) - 3} more"
-    )

@@ -1,0 +1,74 @@
+"""Stops a plain step on its way: after a backward pass, and before an optimizer writes."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from edgewise._backends.torch import compat
+from edgewise._backends.torch.arrays import tensors_in
+
+
+class Listener(Protocol):
+    def after_backward(self, outputs: list[Tensor], returned: list[Tensor] | None) -> None:
+        """`returned` has the results of ``autograd.grad``, and is None for ``backward``."""
+
+    def before_update(self, optimizer: Any) -> None: ...
+
+
+class _Current(threading.local):
+    listener: Listener | None = None
+
+
+_current = _Current()
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    outer, _current.listener = _current.listener, listener
+    try:
+        with (
+            compat.intercepting_backward(partial(_backward, listener)),
+            compat.before_every_optimizer(_before_step),
+        ):
+            yield
+    finally:
+        _current.listener = outer
+
+
+def _backward(
+    listener: Listener, engine: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any
+) -> Any:
+    returned = engine(outputs, *args, **kwargs)
+    # A reentrant checkpoint starts a pass within a pass.
+    if compat.current_node() is None and _current.listener is listener:
+        gradients = None if kwargs.get("accumulate_grad") else list(tensors_in(returned))
+        listener.after_backward(list(tensors_in(outputs)), gradients)
+    return returned
+
+
+@compat.never_traced
+def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if (listener := _current.listener) is None:
+        return None
+    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+    if not callable(closure):
+        listener.before_update(optimizer)
+        return None
+    is_first = True
+
+    def gated() -> Any:
+        nonlocal is_first
+        loss = closure()
+        # L-BFGS calls it again with weights that it has moved, and may back out of a bad move.
+        if is_first:
+            is_first = False
+            _before_step(optimizer, (), {})
+        return loss
+
+    if "closure" in kwargs:
+        return args, kwargs | {"closure": gated}
+    return (args[0], gated, *args[2:]), kwargs

@@ -1,0 +1,1 @@
+"""Catches the first step of a run that is not finite."""

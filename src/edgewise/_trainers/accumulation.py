@@ -1,0 +1,64 @@
+"""A trainer's step: the batches that it adds up, and one update. It is saved and replayed whole."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from edgewise._backends import torch as backend
+from edgewise._backends.torch.steps import TorchSentry, TorchStep
+from edgewise._core.call import Call
+from edgewise._core.places import Place
+from edgewise._core.steps import Finding
+
+# Gets the backend, the step, what was found, the call that replays it, and its number.
+Judge = Callable[[Any, TorchStep, Finding, Call, int], None]
+# Runs a batch forward and backward, and returns its loss. It is told whether that is the last.
+Pass = Callable[[Any, bool], Any]
+
+
+class Accumulation:
+    def __init__(self, judge: Judge) -> None:
+        self._judge, self._sentry = judge, TorchSentry()
+        self.step: TorchStep | None = None
+        self._number = 0
+        self.batches: list[tuple[Any, Pass, Callable[[], None]]] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Lightning pickles a trainer to spawn its ranks.
+        return type(self), (self._judge,)
+
+    def begin(self, number: int, named: dict[str, Any], left_out: Iterable[Any]) -> TorchStep:
+        roots = [(Place(None, name), item) for name, item in named.items()]
+        self.step, self._number = self._sentry.begin(roots, left_out), number
+        return self.step
+
+    def add(self, batch: Any, again: Pass) -> None:
+        assert self.step
+        self.step.add([(Place(len(self.batches), ""), batch)])
+        # A loader may draw random numbers between two batches.
+        self.batches.append((batch, again, self.step.generators()))
+
+    def drop(self) -> None:
+        self.step, self.batches = None, []
+
+    def end(self, finding: Finding | None = None) -> None:
+        """Tests the new weights, unless the step was stopped with a finding."""
+        step, batches = self.step, self.batches
+        self.drop()
+        if step and (finding := finding or step.finish(None)):
+            call = Call(_replay(step, batches), tuple(batch for batch, _, _ in batches), {}, None)
+            self._judge(backend, step, finding, call, self._number)
+
+
+def _replay(step: TorchStep, recorded: list[tuple[Any, Pass, Callable[[], None]]]) -> Any:
+    passes = tuple(again for _, again, _ in recorded)
+
+    def replay(*batches: Any) -> dict[str, list[Any]]:
+        losses: list[Any] = []
+        for position, (batch, again) in enumerate(zip(batches, passes, strict=True)):
+            recorded[position][2]()
+            losses.append(again(batch, position == len(batches) - 1))
+            if len(batches) > 1:
+                step.note_batch(position, losses[-1])
+        return {"the loss": losses}
+
+    return replay

@@ -1,0 +1,80 @@
+"""Watches the `Trainer` of transformers, by a callback and a wrapper around `training_step`."""
+
+from contextlib import ExitStack, nullcontext, suppress
+from functools import wraps
+from typing import Any
+
+from transformers import TrainerCallback
+
+from edgewise._core.journal import is_diagnosing
+from edgewise._core.steps import Finding, Stop
+from edgewise._trainers.accumulation import Accumulation, Judge
+
+
+def attach(trainer: Any, judge: Judge) -> None:
+    if trainer.is_deepspeed_enabled:
+        raise ValueError(
+            "watch cannot take a Trainer that uses DeepSpeed, which writes the weights within its "
+            "backward pass"
+        )
+    if any(isinstance(callback, Watch) for callback in trainer.callback_handler.callbacks):
+        return
+    accumulation, training_step = Accumulation(judge), trainer.training_step
+
+    @wraps(training_step)
+    def watched(wrapped: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        # A diagnostic or a callback may call it too.
+        if not callback.is_in_step or is_diagnosing():
+            return training_step(wrapped, inputs, *args, **kwargs)
+        model = trainer.model
+        step = accumulation.step or accumulation.begin(
+            trainer.state.global_step,
+            {"model": model, "trainer": trainer},
+            [trainer.train_dataset, trainer.eval_dataset, trainer.processing_class],
+        )
+
+        def again(batch: Any, is_last: bool) -> Any:
+            # The model is mentioned so that a report names the weights after it.
+            with nullcontext(model) if is_last else trainer.accelerator.no_sync(wrapped):
+                return training_step(wrapped, batch, *args, **kwargs)
+
+        accumulation.add(inputs, again)
+        loss = training_step(wrapped, inputs, *args, **kwargs)
+        step.note_losses([loss])
+        return loss
+
+    callback = Watch(accumulation)
+    trainer.training_step = watched
+    trainer.add_callback(callback)
+
+
+class Watch(TrainerCallback):  # type: ignore[misc]
+    def __init__(self, accumulation: Accumulation) -> None:
+        self._accumulation, self.is_in_step = accumulation, False
+        self._hooks = ExitStack()
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.on_train_end()
+        self.is_in_step = True
+
+    def on_pre_optimizer_step(self, *args: Any, optimizer: Any, **kwargs: Any) -> None:
+        self.is_in_step = False
+        if (step := self._accumulation.step) is None:
+            return
+        # accelerate wraps it once more with each call of `train`.
+        while type(optimizer).__name__ == "AcceleratedOptimizer":
+            optimizer = optimizer.optimizer
+        with suppress(Stop):
+            step.before_update(optimizer, is_past_scaler=False)
+            self._hooks.callback(optimizer.register_step_pre_hook(step.locate_update).remove)
+            return
+        self._accumulation.end(Finding.BAD)
+
+    def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        self._hooks.close()
+        self._accumulation.end()
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        self._hooks.close()
+        self._accumulation.drop()
+        self.is_in_step = False

@@ -1,0 +1,268 @@
+"""`watch` in the Trainers of transformers and of Lightning."""
+
+import pickle
+import warnings
+from functools import partial
+
+import lightning
+import pytest
+import pytorch_lightning
+import torch
+import transformers
+from lightning.pytorch.plugins import MixedPrecision
+from torch.utils.data import DataLoader, TensorDataset
+
+from edgewise import NonfiniteError, find_nonfinite, watch
+from tests.checks.watch.runs import caught, distance
+from tests.core.diagnostics import assert_born_in
+from tests.stacks import faults
+from tests.stacks.networks import Network, examples
+from tests.stacks.states import assert_same_bits, bits
+
+with warnings.catch_warnings():
+    # The Trainer imports peft.
+    warnings.filterwarnings("ignore", "Support for Transformers < 5", FutureWarning)
+    from transformers import Trainer
+
+pytestmark = [
+    pytest.mark.usefixtures("fresh_accelerate"),
+    pytest.mark.filterwarnings(r"ignore:`isinstance\(treespec, LeafSpec\)`:FutureWarning"),
+    pytest.mark.filterwarnings("ignore:The 'train_dataloader' does not have many workers"),
+    pytest.mark.filterwarnings("ignore:GPU available but not used"),
+    # After a step that a scaler skips.
+    pytest.mark.filterwarnings(r"ignore:Detected call of `lr_scheduler.step\(\)`"),
+]
+
+
+def data(bad=(), count=48):
+    x, y = examples(count=count)
+    y[list(bad), 0] = 0
+    return x, y
+
+
+def state_of(model, optimizer, scheduler):
+    parts = [part.state_dict() for part in (model, optimizer, scheduler)]
+    return bits([parts, torch.get_rng_state()])
+
+
+# transformers
+
+
+class Regressor(Network):
+    def __init__(self):
+        super().__init__(faults.no_fault)
+
+    def forward(self, x, labels):
+        return {"loss": distance(super().forward(x), labels)}
+
+
+class InOrder(Trainer):
+    def _get_train_sampler(self, *args):
+        return torch.utils.data.SequentialSampler(self.train_dataset)
+
+
+class States(transformers.TrainerCallback):
+    def __init__(self):
+        self.before = []
+
+    def on_step_begin(self, *args, model, optimizer, lr_scheduler, **kwargs):
+        self.before.append(state_of(model, optimizer, lr_scheduler))
+
+
+def trainer_of(folder, rows, model=Regressor, scale=None, **options):
+    torch.manual_seed(0)
+    defaults = {"per_device_train_batch_size": 4, "num_train_epochs": 1, "learning_rate": 0.01}
+    quiet = {"report_to": [], "disable_tqdm": True, "save_strategy": "no", "use_cpu": True}
+    arguments = transformers.TrainingArguments(folder, **(defaults | options), **quiet)
+    if isinstance(rows, tuple):
+        rows = [{"x": x, "labels": y} for x, y in zip(*rows, strict=True)]
+    trainer = InOrder(model(), arguments, train_dataset=rows, callbacks=[states := States()])
+    trainer.states = states
+    if scale:
+        # accelerate makes one only for a GPU.
+        trainer.accelerator.scaler = torch.amp.GradScaler("cpu", scale)
+        trainer.accelerator.native_amp, trainer.accelerator.state._mixed_precision = True, "fp16"
+    return trainer
+
+
+def final_state(trainer):
+    return state_of(trainer.model, trainer.optimizer, trainer.lr_scheduler)
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("accumulation", [1, 3])
+def test_transformers_is_unchanged_until_the_bad_step_and_is_then_as_before_it(
+    tmp_path, accumulation, bf16
+):
+    make = partial(trainer_of, tmp_path, gradient_accumulation_steps=accumulation, bf16=bf16)
+    (plain := make(data())).train()
+    expected = final_state(plain)
+    healthy = make(data())
+    assert watch(watch(healthy)) is healthy
+    healthy.train()
+    assert_same_bits(final_state(healthy), expected)
+
+    trainer = watch(make(data(bad=[29])))
+    error = caught(trainer.train)
+    assert error.step == trainer.state.global_step == 7 // accumulation
+    assert_born_in(error.report, distance)
+    assert error.report.origin.reaches == "the gradient of model.first.weight"
+    assert len(error.arguments) == accumulation
+    assert error.arguments[7 % accumulation]["labels"][1, 0] == 0
+    assert ("arguments[1]" in str(error)) == (accumulation == 3)
+    assert_same_bits(final_state(trainer), plain.states.before[error.step])
+    assert all(weight.grad is None for weight in trainer.model.parameters())
+    assert not find_nonfinite(trainer.model, kwargs=error.arguments[7 % accumulation], grad=True).ok
+
+    trainer.train_dataset = healthy.train_dataset
+    assert trainer.train().global_step == 12 // accumulation
+
+
+def test_transformers_with_a_scaler_skips_in_silence_but_not_for_ever(tmp_path):
+    make = partial(trainer_of, tmp_path, scale=2.0**20, num_train_epochs=2)
+    (plain := make(data(bad=[29]))).train()
+    expected = final_state(plain)
+    (trainer := watch(make(data(bad=[29])))).train()
+    assert trainer.accelerator.scaler.get_scale() < 2**19
+    assert_same_bits(final_state(trainer), expected)
+
+    error = caught(watch(make(data(bad=range(48)))).train)
+    assert_born_in(error.report, distance)
+    assert "skipped 8 steps" in str(error)
+    assert "put back" not in str(error)
+
+
+def llama(dtype=torch.float32):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "vocab_size": 32}
+    config = transformers.LlamaConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)
+    return transformers.LlamaForCausalLM(config).to(dtype)
+
+
+TOKENS = [{"input_ids": row, "labels": row} for row in torch.arange(96).reshape(16, 6) % 20]
+
+
+def test_a_language_model_with_checkpoints_stops_at_a_batch_with_no_label(tmp_path):
+    rows = [row | {"labels": torch.full((6,), -100)} for row in TOKENS[:4]]
+    options = {
+        "gradient_checkpointing": True,
+        "gradient_checkpointing_kwargs": {"use_reentrant": True},
+    }
+    error = caught(watch(trainer_of(tmp_path, TOKENS + rows, llama, **options)).train)
+    assert (error.step, error.report.origin.reaches) == (4, "the loss")
+    assert "transformers" in error.report.origin.filename
+
+
+def test_adam_in_float16_is_named_in_transformers(tmp_path):
+    trainer = trainer_of(tmp_path, TOKENS, partial(llama, torch.float16), optim="adamw_torch")
+    error = caught(watch(trainer).train)
+    assert error.step == 0
+    assert "eps" in error.report.origin.advice
+    assert "optimizer.step(" in error.report.origin.source
+    assert "old weights are gone" in " ".join(error.report.notes)
+
+
+# Lightning
+
+
+class Steps:
+    def __init__(self, by_hand=False):
+        super().__init__()
+        self.network, self.before = Network(faults.no_fault), {}
+        self.automatic_optimization = not by_hand
+
+    def training_step(self, batch):
+        loss = distance(self.network(batch[0]), batch[1])
+        self.log("loss", loss, on_epoch=True)
+        if not self.automatic_optimization:
+            self.optimizers().zero_grad()
+            self.manual_backward(loss)
+            self.optimizers().step()
+            self.lr_schedulers().step()
+        return loss
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), 0.01)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.before.setdefault(self.global_step, self.state())
+
+    def state(self):
+        trainer = self.trainer
+        return state_of(self, trainer.optimizers[0], trainer.lr_scheduler_configs[0].scheduler)
+
+
+class Module(Steps, lightning.LightningModule):
+    pass
+
+
+class OldModule(Steps, pytorch_lightning.LightningModule):
+    pass
+
+
+def fit(rows, wrap=watch, by_hand=False, scale=None, package=lightning, **options):
+    """The module, and the error if there was one."""
+    torch.manual_seed(0)
+    module = (Module if package is lightning else OldModule)(by_hand)
+    if scale:
+        options["plugins"] = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", scale))
+    off = ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"]
+    options = {"accelerator": "cpu", "max_epochs": 2, **dict.fromkeys(off, False), **options}
+    try:
+        wrap(package.Trainer(**options)).fit(module, DataLoader(TensorDataset(*rows), 4))
+    except NonfiniteError as error:
+        return module, error
+    return module, None
+
+
+WAYS = {
+    "plain": {},
+    "accumulated": {"accumulate_grad_batches": 5, "gradient_clip_val": 1.0},
+    "bfloat16": {"accumulate_grad_batches": 3, "precision": "bf16-mixed"},
+    "by hand": {"by_hand": True},
+    "pytorch_lightning": {"package": pytorch_lightning},
+    "pickled": {"wrap": lambda trainer: pickle.loads(pickle.dumps(watch(trainer)))},
+}
+
+
+@pytest.mark.parametrize("options", WAYS.values(), ids=list(WAYS))
+def test_lightning_is_unchanged_until_the_bad_step_and_is_then_as_before_it(options):
+    plain, _ = fit(data(), **options | {"wrap": lambda trainer: trainer})
+    expected, logged = plain.state(), bits(plain.trainer.callback_metrics)
+    healthy, error = fit(data(), **options)
+    assert error is None
+    assert_same_bits(healthy.state(), expected)
+    assert_same_bits(bits(healthy.trainer.callback_metrics), logged)
+
+    accumulation = options.get("accumulate_grad_batches", 1)
+    module, error = fit(data(bad=[29]), **options)
+    assert error.step == module.trainer.global_step == 7 // accumulation
+    assert_born_in(error.report, distance)
+    assert len(error.arguments) == accumulation
+    assert error.arguments[7 % accumulation][1][1, 0] == 0
+    assert "put back" not in str(error)
+    assert_same_bits(module.state(), plain.before[error.step])
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_lightning_with_a_scaler_skips_in_silence_but_not_for_ever(accumulation):
+    options = {"scale": 2.0**20, "accumulate_grad_batches": accumulation}
+    expected = fit(data(bad=[29]), lambda trainer: trainer, **options)[0].state()
+    module, error = fit(data(bad=[29]), **options)
+    assert error is None
+    assert module.trainer.precision_plugin.scaler.get_scale() < 2**19
+    assert_same_bits(module.state(), expected)
+
+    module, error = fit(data(bad=range(48)), **options)
+    assert_born_in(error.report, distance)
+    assert "skipped 8 steps" in str(error)
+    assert error.step == module.trainer.global_step == 7
+
+
+def test_adam_in_float16_is_named_in_lightning():
+    x, y = data()
+    _, error = fit((x * torch.tensor([0, 1, 1]), y), precision="16-true")
+    assert error.step == 0
+    assert "eps" in error.report.origin.advice
+    assert "old weights are gone" in " ".join(error.report.notes)
