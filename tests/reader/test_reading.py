@@ -71,6 +71,19 @@ def test_each_symptom_is_one_click_from_an_answer_on_the_first_screen(visit, bas
     assert sorted(reached) == [name for name in PAGES_THAT_RAN if name.startswith("guides/")]
 
 
+def test_a_phone_shows_every_group_of_symptoms_on_its_first_screen(visit):
+    page = visit("index", PHONE)
+    for group in page.locator("section:has(> .symptoms)").all():
+        link = page.locator(f".symptom-groups a[href='#{group.get_attribute('id')}']")
+        page.evaluate("scrollTo({top: 0, behavior: 'instant'})")
+        expect(link).to_be_in_viewport(ratio=0.99)
+        link.click()
+        cards = group.locator(".sd-card")
+        assert cards.count() <= 5, "split this group"
+        expect(cards.first).to_be_in_viewport(ratio=0.99)
+        expect(cards.last).to_be_in_viewport(ratio=0.99)
+
+
 def test_a_claim_opens_to_show_its_check_and_where_it_held(visit):
     claim = visit("guides/kinks").locator(".claim-held").first
     expect(claim.locator("pre")).to_be_hidden()

@@ -163,6 +163,12 @@ def test_the_words_of_a_card_put_its_guide_first(visit, address, title, text):
         ("custom function pytorch", "torch-custom-function"),
         ("custom_vjp wrong", "jax-custom-derivatives"),
         ("clipped parameter", "kinks"),
+        ("loss spike after resuming from checkpoint", "resume"),
+        ("resume checkpoint", "resume"),
+        ("same seed in workers", "random-numbers"),
+        ("jax key reuse", "random-numbers"),
+        ("eval mode batch norm", "evaluation"),
+        ("dropout in eval mode", "evaluation"),
     ],
 )
 def test_a_symptom_in_other_words_puts_its_guide_first(visit, words, guide):
