@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from edgewise._checks.nonfinite.report import NonfiniteReport, Origin
     from edgewise._checks.perturbation.find import find_perturbation
     from edgewise._checks.perturbation.report import Difference, PerturbationReport, Statement
+    from edgewise._checks.precision.find import find_precision_loss
+    from edgewise._checks.precision.report import Culprit, Deviation, LineError, PrecisionReport
     from edgewise._checks.promotions.find import find_promotions
     from edgewise._checks.promotions.report import Promotion, PromotionReport
     from edgewise._checks.watch.error import NonfiniteError
@@ -33,16 +35,20 @@ if TYPE_CHECKING:
 __all__ = [
     "CheckedArray",
     "ClaimError",
+    "Culprit",
+    "Deviation",
     "Difference",
     "GradientError",
     "GradientReport",
     "Kink",
+    "LineError",
     "Location",
     "Mismatch",
     "NonfiniteError",
     "NonfiniteReport",
     "Origin",
     "PerturbationReport",
+    "PrecisionReport",
     "Promotion",
     "PromotionReport",
     "Report",
@@ -53,6 +59,7 @@ __all__ = [
     "claim",
     "find_nonfinite",
     "find_perturbation",
+    "find_precision_loss",
     "find_promotions",
     "raises",
     "show_source",
@@ -71,6 +78,8 @@ _LOADED_ON_USE = {
     "_checks.nonfinite.report": ["NonfiniteReport", "Origin"],
     "_checks.perturbation.find": ["find_perturbation"],
     "_checks.perturbation.report": ["Difference", "PerturbationReport", "Statement"],
+    "_checks.precision.find": ["find_precision_loss"],
+    "_checks.precision.report": ["Culprit", "Deviation", "LineError", "PrecisionReport"],
     "_checks.promotions.find": ["find_promotions"],
     "_checks.promotions.report": ["Promotion", "PromotionReport"],
     "_checks.watch.error": ["NonfiniteError"],

@@ -45,6 +45,12 @@ class Arrays(Protocol):
     def host(self, item: Any) -> NDArray[Any]:
         """As a NumPy array, with a float of fewer than 32 bits held in float32."""
 
+    def flat(self, item: Any) -> Any:
+        """As a real vector, which may share its memory: of PyTorch on its device, or of NumPy."""
+
+    def free_bytes(self, item: Any) -> int | None:
+        """On the accelerator that holds it. None on the host."""
+
     def filled(self, item: Any, mask: NDArray[Any], value: float) -> Any:
         """A copy with `value` wherever `mask` is true."""
 

@@ -1,10 +1,11 @@
-"""Refuses a gradient check that cannot fit, before it has taken the memory of the user's run."""
+"""Refuses a check that cannot fit, before it has taken the memory of the user's run."""
 
 import psutil
 
 # The least that a check takes, in bytes for each element. An array that is varied has a float64
 # copy and two float64 gradients. A constant has the copy, and a result several vectors on the host.
 _VARIED, _CONSTANT, _RESULT = 24, 8, 56
+_COMPARED = 10
 
 
 def require_memory(
@@ -24,3 +25,16 @@ def require_memory(
                 f"pass one layer as fn, choose arguments with `argnums`, {how_to_leave_out}, or "
                 "use a smaller batch"
             )
+
+
+def require_room_for_float64(results: int, free_on_device: int | None) -> None:
+    """Each element of the results has a copy and a twin. What fn holds on the way comes on top."""
+    needed, place = _COMPARED * results, "the device" if free_on_device else "the host"
+    available = free_on_device or psutil.virtual_memory().available
+    if needed > available:
+        raise MemoryError(
+            f"a run in float64 needs at least {needed / 2**30:,.1f} GiB on {place} for the "
+            f"{results:,} numbers that fn returns or changes, and {available / 2**30:,.1f} GiB "
+            "are free. Check a part: pass one layer as fn, leave out the gradient or the "
+            "optimizer, or use a smaller batch"
+        )

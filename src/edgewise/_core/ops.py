@@ -111,8 +111,19 @@ class WideOp(Op, Protocol):
     def dtypes(self) -> list[str]:
         """Those that the program gives its outputs."""
 
-    def run_with_rounding(self) -> Any:
-        """As `run`, plus the error that the op makes in its own dtypes, on rounded operands."""
+    @property
+    def is_under_autocast(self) -> bool: ...
+
+    def run_with_rounding(self, scale: float = 1.0) -> Any:
+        """As `run`, plus the error that the op makes in its own dtypes, on rounded operands.
+
+        The error is multiplied by `scale`. Unless that is 1, an overflow counts as an error of
+        the value's own size, so that errors stay numbers.
+        """
+
+    @property
+    def roundings(self) -> list[tuple[Any, Any] | None]:
+        """After `run_with_rounding`, for each output: what the op gave, and what was due."""
 
 
 Observer = Callable[[Any], Any]

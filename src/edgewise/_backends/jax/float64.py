@@ -5,8 +5,9 @@ program keeps its promotions, its random draws and the branches that it takes on
 """
 
 import weakref
-from dataclasses import dataclass, fields
-from functools import lru_cache
+from dataclasses import dataclass, field, fields
+from functools import lru_cache, partial
+from operator import getitem
 from typing import Any
 
 import jax
@@ -42,13 +43,12 @@ def run_in_float64(journal: JaxJournal, grad: Grad, observer: Observer | None) -
     for ref in run.written.values():
         if place := journal.place_of(ref):
             outputs.named.setdefault(str(place), Output(ref, "state"))
-    with jax.enable_x64(True):
-        for name, (item, role, _) in outputs.named.items():
-            if is_array(item) and not isinstance(item, jax.core.Tracer):
-                twin = run.twin_of(item)
-                outputs.named[name] = Output(
-                    twin[...] if is_ref(twin) else twin, role, dtype_of(item)
-                )
+    for name, (item, role, _) in outputs.named.items():
+        if is_array(item) and not isinstance(item, jax.core.Tracer):
+            # The observer sees a Ref being read, and can thus tell where its values are from.
+            array = journal.execute(partial(getitem, item, ...), run) if is_ref(item) else item
+            with jax.enable_x64(True):
+                outputs.named[name] = Output(run.twin_of(array), role, dtype_of(item))
     outputs.unchecked += run.unchecked
     return outputs
 
@@ -63,29 +63,51 @@ class WideOp(Op):
     is_widened: bool
     # Whether the program itself runs with x64.
     has_x64: bool
+    roundings: list[tuple[Any, Any] | None] = field(default_factory=list)
+
+    is_under_autocast = False
 
     @property
     def dtypes(self) -> list[str]:
         return [*map(dtype_of, self.types), *map(dtype_of, self.narrow.written)]
 
-    def run_with_rounding(self) -> list[Any]:
+    def run_with_rounding(self, scale: float = 1.0) -> list[Any]:
         results, narrow = self.run(), self.narrow
         if not self.is_widened or self.is_move or any(map(is_ref, self.operands)):
             return results
         with jax.enable_x64(self.has_x64):
             native = narrow.run()
         exact = self.compute(*map(_widened, narrow.operands))
-        with jax.disable_jit(False):
-            return [
-                _with_error(wide, got, due) if got.dtype in _NARROW else wide
-                for wide, got, due in zip(results, native, exact, strict=True)
-            ]
+        pairs = zip(native, exact, strict=True)
+        self.roundings = [(got, due) if got.dtype in _NARROW else None for got, due in pairs]
+        return [
+            _with_error(wide, *pair, scale) if pair else wide
+            for wide, pair in zip(results, self.roundings, strict=True)
+        ]
 
 
-@jax.jit
-def _with_error(wide: Any, got: Any, due: Any) -> Any:
+def _with_error(wide: Any, got: Any, due: Any, scale: float) -> Any:
+    if _is_for_numpy(wide):
+        with np.errstate(all="ignore"):
+            return jax.device_put(_add_error(np, *map(np.asarray, (wide, got, due)), scale))
+    with jax.disable_jit(False):
+        return _add_error_compiled(jnp, wide, got, due, scale)
+
+
+def _add_error(xp: Any, wide: Any, got: Any, due: Any, scale: Any) -> Any:
+    got = got.astype(due.dtype)
+    error = xp.where(xp.isfinite(got) | (scale == 1), got - due, due)
     # Where the exact result is no number, the rounding is not to blame.
-    return wide + jnp.where(jnp.isfinite(due), got.astype(due.dtype) - due, 0)
+    return wide + scale * xp.where(xp.isfinite(due), error, 0)
+
+
+_add_error_compiled = jax.jit(_add_error, static_argnums=0)
+
+
+def _is_for_numpy(array: Any) -> bool:
+    """JAX compiles a kernel for each shape, which takes far longer than a small array does."""
+    is_small = isinstance(array, jax.Array) and array.size <= 2**14 and not array.committed
+    return is_small and jax.default_backend() == "cpu" and jax.sharding.get_abstract_mesh().empty
 
 
 class _Run:
@@ -125,7 +147,7 @@ class _Run:
         else:
             types = _types_of(op)
         with jax.enable_x64(True):
-            own = {field.name: getattr(op, field.name) for field in fields(op)}
+            own = {part.name: getattr(op, part.name) for part in fields(op)}
             own |= {"operands": list(map(self.twin_of, op.operands)), "compute": compute}
             wide = WideOp(**own, narrow=op, types=types, is_widened=is_widened, has_x64=has_x64)
             results = self.observer(wide) if self.observer else wide.run()
@@ -192,5 +214,8 @@ def _widened(value: Any) -> Any:
 
 
 def _converted(array: Any, dtype: Any, is_weak: bool) -> Any:
+    if not is_weak and _is_for_numpy(array):
+        with np.errstate(all="ignore"):
+            return jax.device_put(np.asarray(array).astype(dtype))
     convert = primitives.convert_element_type_p
     return convert.bind(array, new_dtype=dtype, weak_type=is_weak, sharding=None)

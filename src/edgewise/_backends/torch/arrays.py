@@ -77,6 +77,27 @@ def host(item: Any) -> NDArray[Any]:
     return values.to("cpu", torch.float32 if is_narrow else None, copy=True).numpy(force=True)
 
 
+def flat(item: Any) -> Any:
+    if not isinstance(item, Tensor):
+        values = np.ravel(item)
+        return values.view(values.real.dtype)
+    item = item.to_dense() if item.is_sparse else item
+    if (stored := compat.stored_values(item)) is None:
+        return np.zeros(0)
+    stored = stored.dequantize() if stored.is_quantized else stored.detach()
+    stored = stored.as_subclass(Tensor).resolve_conj().resolve_neg()
+    if stored.is_floating_point() and stored.element_size() == 1:
+        stored = stored.float()
+    return (torch.view_as_real(stored) if stored.is_complex() else stored).reshape(-1)
+
+
+def free_bytes(item: Any) -> int | None:
+    if not isinstance(item, Tensor) or not item.is_cuda:
+        return None
+    cached = torch.cuda.memory_reserved(item.device) - torch.cuda.memory_allocated(item.device)
+    return torch.cuda.mem_get_info(item.device)[0] + cached
+
+
 def filled(item: Any, mask: NDArray[Any], value: float) -> Any:
     if not isinstance(item, Tensor):
         return value if mask else item

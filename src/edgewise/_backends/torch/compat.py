@@ -114,6 +114,12 @@ def using_onednn(is_used: bool) -> Iterator[None]:
         torch._C._set_mkldnn_enabled(before)
 
 
+def is_under_autocast() -> bool:
+    """Within an op autocast is off, and only the depth of its blocks shows it."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0
+
+
 def is_scripted(item: Any) -> bool:
     return issubclass(type(item), torch.jit.ScriptModule | torch._C.ScriptFunction)
 

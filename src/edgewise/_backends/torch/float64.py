@@ -7,7 +7,7 @@ views, ops in place, autocast and autograd need no rules, and no weight changes 
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import chain, repeat, zip_longest
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from edgewise._backends.torch import compat
-from edgewise._backends.torch.arrays import dtype_name, dtype_of, tensors_in
+from edgewise._backends.torch.arrays import dtype_name, dtype_of, is_finite, tensors_in
 from edgewise._backends.torch.backward import differentiate
 from edgewise._backends.torch.journal import TorchJournal
 from edgewise._backends.torch.ops import Op
@@ -35,7 +35,7 @@ _RETURNS: dict[object, list[torch.dtype]] = {}
 
 
 def run_in_float64(journal: TorchJournal, grad: Grad, observer: Observer | None) -> Outputs:
-    run = _Run(observer)
+    run = _Run(journal, observer)
     with _kernels_with_float64():
         if grad:
             outputs = differentiate(journal, grad, run)
@@ -124,11 +124,16 @@ class WideOp(Op):
     owner: "_Run"
     # Of the tensors that the program's op returns. None where it runs as it is.
     returns: list[torch.dtype] | None
+    roundings: list[tuple[Tensor, Tensor] | None] = field(default_factory=list)
 
     @property
     def dtypes(self) -> list[str]:
         dtypes = [*(self.returns or ()), *(tensor.dtype for tensor in self.narrow.written)]
         return list(map(dtype_name, dtypes))
+
+    @property
+    def is_under_autocast(self) -> bool:
+        return compat.is_under_autocast()
 
     def run(self) -> Any:
         if self.returns is not None:
@@ -145,7 +150,10 @@ class WideOp(Op):
         narrow = self.narrow
         result = narrow.run()
         for tensor, wide in zip(narrow.written, self.written, strict=True):
-            if wide is not tensor and _is_dense(wide):
+            if self.func is compat.SCALER_TEST and tensor is not narrow.args[1]:
+                # The gradients keep their digits as a loss scaler divides them.
+                wide *= 1 if wide is tensor else self.args[2].reshape(())
+            elif wide is not tensor and _is_dense(wide):
                 (wide if wide.shape == tensor.shape else wide.resize_(tensor.shape)).copy_(tensor)
         self.returns = [x.dtype for x in _new_in(result, narrow)]
         twins = dict(zip(map(id, narrow.written), self.written, strict=True))
@@ -154,7 +162,7 @@ class WideOp(Op):
             return self.args[0] * result[1] / ((1 - self.args[1]) or 1), result[1]
         return result
 
-    def run_with_rounding(self) -> Any:
+    def run_with_rounding(self, scale: float = 1.0) -> Any:
         if self.returns is None:
             return self.run()
         narrow = self.narrow
@@ -171,16 +179,27 @@ class WideOp(Op):
         for wide, got, due in zip(self.outputs(result), native, exact, strict=False):
             is_rounded = isinstance(got, Tensor) and got.dtype in _WIDER and _is_dense(wide)
             if is_rounded and got.shape == wide.shape and not compat.overlaps_itself(wide):
-                # Where the exact result is no number, the rounding is not to blame.
-                wide += (got - due).masked_fill_(~due.isfinite(), 0)
+                wide.add_(_error_of(got, due, keeps_overflow=scale == 1), alpha=scale)
+                self.roundings.append((got, due))
+            else:
+                self.roundings.append(None)
         return result
+
+
+def _error_of(got: Tensor, due: Tensor, keeps_overflow: bool) -> Tensor:
+    error = got - due
+    if is_finite(error):
+        return error
+    error = error if keeps_overflow else error.where(got.isfinite(), due)
+    # Where the exact result is no number, the rounding is not to blame.
+    return error.where(due.isfinite(), 0)
 
 
 class _Run:
     """The observer of the program's own ops."""
 
-    def __init__(self, observer: Observer | None) -> None:
-        self.observer, self.twins = observer, _Twins()
+    def __init__(self, journal: TorchJournal, observer: Observer | None) -> None:
+        self.journal, self.observer, self.twins = journal, observer, _Twins()
         self.asks_for_sites = getattr(observer, "asks_for_sites", False)
         self.unchecked: list[Unchecked] = []
         self.has_onednn = bool(torch.backends.mkldnn.enabled)
@@ -229,6 +248,8 @@ class _Run:
         """The op runs as it is once for each choice of dtypes, to show those of its results."""
         if op.is_opaque and any(x.dtype in _WIDER for x in tensors_in(op.operands)):
             self.leave_unchecked(op)
+        if op.is_literal and self.journal.has_exported and _is_from_numpy(op.args[0]):
+            self.leave_unchecked(op, "NumPy")
         # Draws depend on the dtype, and so does the test of a loss scaler.
         is_kept = op.is_random or op.is_literal or op.name.startswith("amp_")
         if is_kept or op.schema.namespace != "aten" or not all(map(_is_dense, op.written)):
@@ -242,9 +263,14 @@ class _Run:
                 _RETURNS[key] = [x.dtype for x in _new_in(trial.run(), trial)]
         return _RETURNS[key]
 
-    def leave_unchecked(self, op: Op) -> None:
-        if (entry := not_widened(op.site())) not in self.unchecked:
+    def leave_unchecked(self, op: Op, name: str = "") -> None:
+        site = op.site()
+        if (entry := not_widened(replace(site, op=name or site.op))) not in self.unchecked:
             self.unchecked.append(entry)
+
+
+def _is_from_numpy(tensor: Tensor) -> bool:
+    return tensor.dtype in _WIDER and not tensor.untyped_storage().resizable()
 
 
 def _kind(operand: Any) -> object:

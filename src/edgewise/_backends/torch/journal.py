@@ -46,6 +46,8 @@ class TorchJournal(Journal):
         # Each custom Function that shows only during a backward pass, as in a reentrant checkpoint.
         self.nested_functions: dict[type, None] = {}
         self.is_exposed = self._is_running = False
+        # Whether this run has handed floats to NumPy.
+        self.has_exported = False
         self._cut: dict[int, tuple[Tensor, Tensor]] = {}
         self._generator_ids: set[int] = set()
         self._harmless: set[object] = {None}
@@ -108,6 +110,7 @@ class TorchJournal(Journal):
             owner = function.__self__
             with compat.unobserved():
                 if isinstance(owner, Tensor) and compat.storage_id(owner):
+                    self.has_exported |= function.__name__ == "numpy" and owner.is_floating_point()
                     owner = owner.untyped_storage()
                 if isinstance(owner, torch.UntypedStorage):
                     self.storages.back_up(owner)
@@ -127,7 +130,7 @@ class TorchJournal(Journal):
 
     @contextmanager
     def streaming(self, observer: Observer | None) -> Iterator[None]:
-        self.stream = Stream(self, observer)
+        self.stream, self.has_exported = Stream(self, observer), False
         if self.is_exposed:
             with compat.unobserved():
                 self._back_up(self.tensors.values())

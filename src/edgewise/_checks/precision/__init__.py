@@ -1,0 +1,1 @@
+"""Which line loses the digits of a result?"""

@@ -1,0 +1,161 @@
+"""Says what happened on a line, from the path of its error and the values of one operation."""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgewise._checks.precision import thresholds
+from edgewise._checks.precision.lineage import line_of
+from edgewise._checks.precision.report import CASTS, Cause
+from edgewise._checks.precision.trail import Link, Rounding
+from edgewise._core.backend import Arrays, Backend
+from edgewise._core.dtypes import FLOAT32, PRECISIONS, Precision
+from edgewise._core.location import Location, Site
+from edgewise._core.ops import WideOp
+
+Values = NDArray[np.float64]
+
+_SAMPLE = 2**16
+_ADDS = ("add", "sub", "rsub", "lerp", "fused_")
+# A result of these is small beside its terms only if those cancel.
+_SUMS = ("add", "sub", "sum", "mean", "mm", "mv", "dot", "conv", "softmax", "norm", "var", "solve")
+_COUNTS = ("arange", "iota", "linspace", "cumsum")
+
+
+@dataclass
+class Suspicion:
+    """What the path of a line's error shows."""
+
+    # The op of the line whose rounding matters.
+    source: Link
+    magnifier: Link | None
+    loses_inside: bool
+
+    @classmethod
+    def along(cls, path: list[Link], precision: Precision) -> "Suspicion | None":
+        own = [link for link in path if link.step.own]
+        if not own:
+            return None
+        jump = max(path, key=growth_at)
+        worst = max(own, key=lambda link: link.step.own)
+        in_one_op = worst.step.own / precision.eps
+        if in_one_op > thresholds.ORDINARY / 2 and 4 * in_one_op > growth_at(jump):
+            return cls(worst, None, True)
+        if growth_at(jump) >= thresholds.MAGNIFIED:
+            earlier = [link for link in own if link.step.position < jump.step.position] or own
+            return cls(_adding_most(earlier), jump, False)
+        return cls(_adding_most(own), None, False)
+
+
+def growth_at(link: Link) -> float:
+    given = max(link.before, link.step.own)
+    return link.after / given if given else 1.0
+
+
+def _adding_most(links: list[Link]) -> Link:
+    """In a loop the same op comes many times. Late in the loop it shows best what it does."""
+    added: Counter[str] = Counter()
+    for link in links:
+        added[link.step.name] += link.step.own  # type: ignore[assignment]
+    name = added.most_common(1)[0][0]
+    return next(link for link in reversed(links) if link.step.name == name)
+
+
+@dataclass
+class Scene:
+    """One output of one op, on the host. Of a large array there is a sample."""
+
+    name: str
+    site: Site
+    is_backward: bool
+    dtype: str = ""
+    got: Values = field(default_factory=lambda: np.zeros(1))
+    due: Values = field(default_factory=lambda: np.zeros(1))
+    # For an elementwise op, aligned with those.
+    operands: list[Values] = field(default_factory=list)
+    takes_integers: bool = False
+    is_under_autocast: bool = False
+
+    @classmethod
+    def of(cls, op: WideOp, output: int, arrays: Arrays) -> tuple["Scene", Any]:
+        """Runs the op with its rounding, and returns its result too."""
+        scene, narrow = cls(op.name, op.site(), op.is_backward), op.narrow
+        scene.is_under_autocast, given = op.is_under_autocast, []
+        if op.is_pointwise or op.name.startswith("foreach_"):
+            read = [narrow.operands[i] for i in narrow.positions_for(output)]
+            numbers = [x for x in read if arrays.is_array(x) or arrays.is_floating(x)]
+            numbers += [x for x in read if type(x) is int and op.name.endswith(_ADDS)]
+            given = [np.array(arrays.host(x)) for x in numbers]
+        elif op.name.startswith("fused_"):
+            given = [np.array(arrays.host(narrow.written[output]))]
+        result = op.run_with_rounding()
+        if output < len(op.roundings) and (pair := op.roundings[output]):
+            got, due = map(arrays.host, pair)
+            chosen = np.unique(np.linspace(0, due.size - 1, min(due.size, _SAMPLE)).astype(int))
+            scene.got, scene.due, *scene.operands = (
+                np.broadcast_to(x, due.shape).flat[chosen].real.astype(float)
+                for x in (got, due, *given)
+            )
+            scene.dtype = PRECISIONS[arrays.dtype_of(pair[0])].name
+            scene.takes_integers = any(x.dtype.kind in "iu" and x.ndim for x in given)
+        return scene, result
+
+    @property
+    def errors(self) -> Values:
+        errors = abs(np.where(np.isfinite(self.got), self.got, 0) - self.due)
+        return np.where(np.isfinite(self.due), errors, 0)
+
+    @property
+    def rounds_integers(self) -> bool:
+        if not self.errors.any() or (self.due != np.round(self.due)).any():
+            return False
+        # Any float32 from 2**23 on is whole.
+        is_cast = self.name in CASTS and abs(self.due).max() < 1 / FLOAT32.eps
+        return bool(self.takes_integers or self.name in _COUNTS or is_cast)
+
+    def _most_of_the_error(self, where: NDArray[np.bool_]) -> bool:
+        return bool(2 * np.sum(self.errors[where] ** 2) > np.sum(self.errors**2))
+
+    def cause(self, suspicion: Suspicion, drifts: bool) -> tuple[Cause, int]:
+        """With the element that shows it best."""
+        precision, worst = PRECISIONS[self.dtype], int(np.argmax(self.errors))
+        if (is_over := np.isfinite(self.due) & ~np.isfinite(self.got)).any():
+            return "overflow", int(np.argmax(is_over))
+        is_tiny = abs(self.due) < precision.smallest / precision.eps
+        if self._most_of_the_error(is_tiny):
+            return "underflow", int(np.argmax(self.errors * is_tiny))
+        if self.rounds_integers:
+            return "integers", worst
+        if suspicion.loses_inside:
+            return "inside", worst
+        if self.operands and any(part in self.name for part in _ADDS):
+            # What the op adds to the operand that is closest to its result.
+            term = np.min([abs(self.due - operand) for operand in self.operands], axis=0)
+            if self._most_of_the_error(term * thresholds.MAGNIFIED < abs(self.due)):
+                whole = self.errors * (self.errors > term / 2)
+                return "absorption", int(np.argmax(whole)) if whole.any() else worst
+        if suspicion.magnifier and not drifts:
+            name = suspicion.magnifier.step.name
+            return "cancellation" if any(s in name for s in _SUMS) else "magnification", worst
+        return "drift" if drifts else "magnification", worst
+
+
+class LargeIntegers(Rounding):
+    """Notes the lines that put integers into a dtype that is too small for them."""
+
+    def __init__(self, backend: Backend, lines: Collection[Location]) -> None:
+        super().__init__(lines, 1.0)
+        self._arrays = backend.arrays
+        self.found: dict[Location, None] = {}
+
+    def __call__(self, op: WideOp) -> Any:
+        if op.name not in (*CASTS, *_COUNTS) or not self.is_chosen(op):
+            return op.run()
+        scene, result = Scene.of(op, 0, self._arrays)
+        if scene.rounds_integers:
+            self.found[line_of(scene.site)] = None
+        return result

@@ -1,0 +1,95 @@
+"""Chooses advice from what happened, the operations that it happened in, and their values."""
+
+import numpy as np
+
+from edgewise._checks.precision.causes import Scene
+from edgewise._checks.precision.report import Cause
+from edgewise._core.dtypes import FLOAT32, PRECISIONS
+
+_PERIODIC = ("sin", "cos", "tan", "polar", "rem", "remainder", "fmod")
+_SQUARES = ("pow", "integer_pow", "square")
+
+
+def advice_for(
+    cause: Cause, scene: Scene, path: list[str], magnifier: str, is_update: bool, framework: str
+) -> str:
+    """`path` names the ops by which the error goes, up to the one that magnifies it."""
+    precision = PRECISIONS[scene.dtype]
+    is_half = precision.eps > FLOAT32.eps
+    wider = "float32" if is_half else "float64"
+    how = ""
+    if scene.is_under_autocast and is_half:
+        how = " Switch autocast off there, with `torch.autocast(device_type, enabled=False)`."
+    elif framework == "jax" and not is_half:
+        how = " In JAX that needs `jax_enable_x64`."
+    widen = f"in {wider}, and cast only the final values back.{how}"
+
+    if is_update:
+        return (
+            f"The update is below half the gap between neighbouring {scene.dtype} numbers. Keep "
+            f"these arrays in {wider}, and cast a copy for the forward pass, or carry what is "
+            "lost with Kahan's summation."
+        )
+    if cause == "integers" and magnifier not in _PERIODIC:
+        return (
+            f"{scene.dtype} holds every integer only up to {2 / precision.eps:,.0f}, and these go "
+            f"up to {abs(scene.due).max():,.0f}. Keep them as integers for as long as you can: "
+            f"subtract or divide first, and convert what is left. Or convert them to {wider}."
+        )
+    if cause == "underflow":
+        if scene.is_backward and scene.dtype == "float16":
+            return (
+                "The gradient is too small for float16. Scale the loss up before the backward "
+                "pass and the gradients down after it, as a loss scaler does, or use bfloat16."
+            )
+        return (
+            f"{scene.dtype} loses digits below {precision.smallest / precision.eps:.1g}. Scale "
+            f"the values up first, work with their logarithms, or compute this {widen}"
+        )
+    if cause == "overflow":
+        return f"Scale the values down first, or compute this {widen}"
+    if cause == "inside":
+        if "dist" in scene.name:
+            return (
+                "`cdist` expands the square, which cancels for points that are close beside "
+                "their distance from the origin. Subtract their mean first, or pass "
+                '`compute_mode="donot_use_mm_for_euclid_dist"`.'
+            )
+        return f"Run this operation {widen}"
+    if magnifier in _PERIODIC:
+        return (
+            f"`{magnifier}` turns the absolute error of a large argument into an error of its "
+            f"result. Compute the argument and `{magnifier}` {widen}"
+        )
+    span = f"compute from this line through the step that magnifies its error {widen}"
+    if formula := _better_formula(scene, path, magnifier):
+        return f"{formula} Or {span}"
+    if cause in ("absorption", "drift"):
+        return f"Keep this value, what goes into it and what is made from it {widen}"
+    if "solve" in magnifier:
+        return (
+            "The system is ill-conditioned. Centre and scale its columns, and for least squares "
+            f"use `lstsq` in place of the normal equations. Or {span}"
+        )
+    if magnifier:
+        return f"Widening afterwards is too late. Rearrange the formula, or {span}"
+    return f"The error grows a little at each of many steps. Run those {widen}"
+
+
+def _better_formula(scene: Scene, path: list[str], magnifier: str) -> str:
+    is_near_one = bool(np.median(abs(scene.due - 1)) < 0.1)
+    subtracts = magnifier in ("sub", "rsub", "add")
+    if is_near_one and subtracts and scene.name == "exp":
+        return "For `exp(x) - 1`, use `expm1(x)`."
+    if is_near_one and subtracts and scene.name == "cos":
+        return "For `1 - cos(x)`, use `2 * sin(x / 2) ** 2`."
+    if is_near_one and subtracts and scene.name in ("sigmoid", "logistic"):
+        return "For `1 - sigmoid(x)`, use `sigmoid(-x)`, or its log-sigmoid for the logarithm."
+    if is_near_one and magnifier == "log" and scene.name in ("add", "sub", "rsub"):
+        return "For `log(1 + x)`, use `log1p(x)`."
+    averages = {"mean", "reduce_sum", "sum"} & set(path)
+    if magnifier == "sub" and averages and set(_SQUARES) & set(path):
+        return "If this is a variance, subtract the mean first, and square what is left."
+    if "softmax" in magnifier and abs(np.mean(scene.due)) > 3 * np.std(scene.due):
+        return "The logits share a large offset, which a softmax ignores. Take it out of the bias."
+    return ""

@@ -1,0 +1,129 @@
+"""The observer of the first run in float64. It learns which lines round, and what made each array.
+
+That says how exact a result can be: one that came by way of bfloat16 is not held to float32's
+digits. It also says which results are an input, updated.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from edgewise._core.backend import Backend
+from edgewise._core.dtypes import FLOAT64, PRECISIONS, Precision, narrowest
+from edgewise._core.location import Location, Site
+from edgewise._core.ops import Op, WideOp
+
+# Each result of these is its last operand, or of those its own old value changed a little.
+_COPIES = ("copy", "foreach_copy", "get", "swap")
+_UPDATES = ("fused_", "batch_norm", "index_add", "addmm", "addupdate")
+# An update reads few arrays of its own shape.
+_MOST_ORIGINS = 8
+
+
+def line_of(site: Site) -> Location:
+    return site.frames[0].location if site.frames else site.lines[0]
+
+
+def rounds(op: WideOp) -> bool:
+    """Whether it has a result in less than float64. Of a random draw that shows only afterwards."""
+    return narrowest(op.dtypes) is not FLOAT64 and not op.is_move
+
+
+class Makers:
+    """Keeps with each array the number of the last operation that wrote to it."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._arrays, self._tags = backend.arrays, backend.Tags()
+
+    def get(self, array: Any) -> int:
+        """Zero for an array that no operation of this run has written to."""
+        if not self._arrays.is_array(array):
+            return 0
+        tag = self._tags.get(array, lambda _: None)
+        return int(tag.max(initial=0)) if isinstance(tag, np.ndarray) else tag or 0
+
+    def set(self, array: Any, number: int) -> None:
+        if self._arrays.is_array(array):
+            self._tags.set(array, number)
+
+
+class Lineage(NamedTuple):
+    # Of the least exact operation that went into it.
+    precision: Precision = FLOAT64
+    has_gradient: bool = False
+    # The line and the operation that made it.
+    maker: tuple[Location, str] | None = None
+    # The inputs from which it was computed element by element.
+    origins: tuple[Any, ...] = ()
+
+
+class Census:
+    asks_for_sites = True
+
+    def __init__(self, backend: Backend) -> None:
+        self._arrays, self._makers = backend.arrays, Makers(backend)
+        self._lineages = [Lineage()]
+        # How many operations each line rounds, and its least exact dtype. In the order of the run.
+        self.counts: Counter[Location] = Counter()
+        self.precisions: dict[Location, Precision] = {}
+        self.has_float64 = False
+        # Of what has left for Python or for other ranks, and may come back in any later operation.
+        self._escaped = FLOAT64
+
+    def lineage_of(self, array: Any) -> Lineage:
+        if number := self._makers.get(array):
+            return self._lineages[number]
+        return Lineage(narrowest(precision.name for precision in self.precisions.values()))
+
+    def forget_arrays(self) -> None:
+        del self._lineages[1:]
+
+    def __call__(self, op: WideOp) -> Any:
+        known = [self._lineage_of_operand(op, i) for i in range(len(op.read))]
+        result, site = op.run(), op.site()
+        line, own = line_of(site), narrowest(op.dtypes)
+        self.has_float64 |= "float64" in op.dtypes
+        if rounds(op):
+            self.counts[line] += 1
+            self.precisions[line] = _coarsest([own, self.precisions.get(line, own)])
+        has_gradient = op.is_backward or any(lineage.has_gradient for lineage in known)
+        shared = _coarsest([own, self._escaped, *(lineage.precision for lineage in known)])
+        for index, output in enumerate(op.outputs(result)):
+            if op.is_collective or isinstance(output, float):
+                self._escaped = shared
+            origins = _origins(op, index, output, known)
+            self._lineages.append(Lineage(shared, has_gradient, (line, site.op), origins))
+            self._makers.set(output, len(self._lineages) - 1)
+        return result
+
+    def _lineage_of_operand(self, op: WideOp, position: int) -> Lineage:
+        operand = op.operands[position]
+        if number := self._makers.get(operand):
+            return self._lineages[number]
+        if self._arrays.is_array(operand) and position < len(op.narrow.operands):
+            original = op.narrow.operands[position]
+            if self._arrays.dtype_of(original) in PRECISIONS:
+                return Lineage(origins=(original,))
+        return self._lineages[0]
+
+
+def _coarsest(precisions: Sequence[Precision]) -> Precision:
+    return max(precisions, key=lambda precision: precision.eps)
+
+
+def _origins(op: Op, index: int, output: Any, known: list[Lineage]) -> tuple[Any, ...]:
+    if op.name in _COPIES:
+        positions = [i for i in op.positions_for(index) if i < len(known) and known[i].origins][-1:]
+        is_overwritten = op.written and positions and op.operands[positions[0]] is output
+        positions = [] if is_overwritten else positions
+    elif op.is_pointwise or op.name.startswith("foreach_"):
+        positions = [i for i in op.positions_for(index) if i < len(known)]
+    elif any(part in op.name for part in _UPDATES):
+        positions = [i for i, operand in enumerate(op.read) if operand is output]
+    else:
+        return ()
+    shape = tuple(np.shape(output))
+    found = {id(x): x for i in positions for x in known[i].origins if tuple(x.shape) == shape}
+    return tuple(found.values())[:_MOST_ORIGINS]

@@ -1,0 +1,226 @@
+"""Finds the lines to blame, by putting their roundings back into the run in float64.
+
+The roundings go back in millions of times smaller than they are, and their effect is scaled up
+again. That tips no comparison, and is linear: one run measures half of some lines, and the other
+half is the difference. Only an error that this does not explain is searched for at full size.
+"""
+
+import heapq
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from edgewise._checks.precision import thresholds
+from edgewise._checks.precision.causes import LargeIntegers, Scene, Suspicion, growth_at
+from edgewise._checks.precision.cures import advice_for
+from edgewise._checks.precision.lineage import Census, line_of
+from edgewise._checks.precision.report import Culprit, LineError
+from edgewise._checks.precision.results import Result, ordinary
+from edgewise._checks.precision.trail import Rounding, Stop, Trail, path_to
+from edgewise._checks.precision.vectors import Sketch, ratio
+from edgewise._core.backend import Backend
+from edgewise._core.journal import Journal
+from edgewise._core.location import Location
+from edgewise._core.loss import Grad
+from edgewise._core.ops import WideOp
+
+Changes = dict[Result, Sketch]
+
+# Of a float32 rounding, this leaves a hundred times float64's own.
+_SMALL = 2.0**-22
+# A linear estimate this far above the real error comes from a jump, or from chaos.
+_OVERSHOOT = 1000
+MOST_CULPRITS, _MOST_SUSPECTS = 5, 12
+# With fewer roundings than this, alternating signs tell nothing.
+_MANY = 32
+
+
+def size(change: Sketch) -> float:
+    return float(np.linalg.norm(change))
+
+
+class Search:
+    def __init__(self, backend: Backend, journal: Journal, grad: Grad, census: Census) -> None:
+        self.backend, self.journal, self.grad, self.census = backend, journal, grad, census
+        self.lines = list(census.counts)
+        self.culprits: dict[Location, Culprit] = {}
+        # The results that a culprit spoils, and those that near ties or the compiler account for.
+        self.explained: set[Result] = set()
+        self.tipped: list[Result] = []
+        self.not_repeated: list[Result] = []
+        self._ends: dict[str, int] = {}
+
+    def changes(self, results: Sequence[Result], observer: Rounding) -> Changes:
+        """What the observer's roundings do to each result, at their full size."""
+        arrays = self.backend.arrays
+        with self.journal.undoing():
+            outputs = self.backend.run_in_float64(self.journal, self.grad, observer)
+            if isinstance(observer, Trail):
+                self._ends = {n: observer.makers.get(x.item) for n, x in outputs.named.items()}
+            with np.errstate(all="ignore"):
+                return {r: r.change_in(outputs, arrays) / abs(observer.scale) for r in results}
+
+    def run(self, spoiled: list[Result]) -> None:
+        linear = self.changes(spoiled, Rounding(self.lines, _SMALL))
+        smooth = {r: x for r, x in linear.items() if size(x) < _OVERSHOOT * r.error < math.inf}
+        self._search(smooth, _SMALL)
+        rest = [r for r in spoiled if r not in smooth or 3 * size(smooth[r]) < r.error]
+        if rest := [result for result in rest if result not in self.explained]:
+            whole = self.changes(rest, Rounding(self.lines, 1.0))
+            self.not_repeated = [r for r in rest if 4 * size(whole[r]) < min(r.error, 1)]
+            repeated = {r: x for r, x in whole.items() if r not in self.not_repeated}
+            firm = self._not_by_chance(repeated, self.lines)
+            self.tipped = [result for result in repeated if result not in firm]
+            self._search(firm, 1.0)
+            if gross := {r: whole[r] for r in self.tipped if r.error > thresholds.GROSS}:
+                # Integers that come out equal are no near tie, and only one direction shows them.
+                self.changes([], counting := LargeIntegers(self.backend, self.lines))
+                for line in list(counting.found)[:_MOST_SUSPECTS]:
+                    self._examine(line, gross, 1.0, may_be_chance=False)
+
+    def by_line(self, results: Sequence[Result]) -> Iterator[LineError]:
+        for line in self.lines:
+            changes = self.changes(results, Rounding([line], 1.0))
+            yield LineError(line.filename, line.lineno, max(map(size, changes.values()), default=0))
+
+    def _not_by_chance(self, changes: Changes, lines: Sequence[Location]) -> Changes:
+        """Turned around, roundings tip other near ties, but spoil the same elements as before."""
+        if not changes:
+            return {}
+        opposite, firm = self.changes(list(changes), Rounding(lines, -1.0)), {}
+        for result, change in changes.items():
+            alike = ratio(change @ opposite[result], size(change) * size(opposite[result]))
+            is_gross = size(change) > thresholds.GROSS and abs(alike) > thresholds.ALIKE
+            # A smooth effect turns around too. Code that is not in float64 has hidden it so far.
+            if is_gross or alike < -2 * thresholds.ALIKE or math.isinf(result.error):
+                firm[result] = change
+        return firm
+
+    def _search(self, changes: Changes, scale: float) -> None:
+        """Halves whichever set of lines has the largest effect, so the worst line comes first."""
+        queue: list[tuple[float, int, list[Location], Changes]] = []
+        order, suspects = count(), 0
+
+        def add(lines: list[Location], effects: Changes) -> None:
+            worst = max((size(x) / result.limit for result, x in effects.items()), default=0)
+            if lines and worst > 1:
+                heapq.heappush(queue, (-worst, next(order), lines, effects))
+
+        add(self.lines, changes)
+        while queue and len(self.culprits) < MOST_CULPRITS and suspects < _MOST_SUSPECTS:
+            *_, lines, effects = heapq.heappop(queue)
+            self.journal.progress.stage = f"searching {len(lines):,} of {len(self.lines):,} lines"
+            if len(lines) > 1:
+                half = len(lines) // 2
+                first = self.changes(list(effects), Rounding(lines[:half], scale))
+                add(lines[:half], first)
+                add(lines[half:], {result: effects[result] - first[result] for result in first})
+            elif lines[0] not in self.culprits:
+                suspects += 1
+                self._examine(lines[0], effects, scale, may_be_chance=scale == 1)
+
+    @cached_property
+    def _exact_trail(self) -> Trail:
+        self.changes([], trail := Trail(self.backend, (), 1.0))
+        return trail
+
+    def _beyond_ordinary(self, line: Location, changes: Changes) -> list[Result]:
+        """Worst first."""
+        least = ordinary(self.census.precisions[line])
+        found = [r for r, x in changes.items() if size(x) > max(r.limit, least)]
+        return sorted(found, key=lambda result: -size(changes[result]) / result.limit)
+
+    def _examine(self, line: Location, effects: Changes, scale: float, may_be_chance: bool) -> None:
+        """A large effect is not enough: any rounding has one in a deep or chaotic program."""
+        exact, trail = self._exact_trail, Trail(self.backend, [line], scale)
+        changes = self.changes(list(effects), trail)
+        if may_be_chance:
+            changes = self._not_by_chance(changes, [line])
+        if not (spoiled := self._beyond_ordinary(line, changes)):
+            return
+        result, precision = spoiled[0], self.census.precisions[line]
+        bounds = np.cumsum([len(part.sketch) for part in result.parts])[:-1]
+        worst = int(np.argmax(list(map(size, np.split(changes[result], bounds)))))
+        # A number that has left for Python or NumPy was most likely the last to be computed.
+        end = self._ends.get(result.parts[worst].name) or len(trail.steps) - 1
+        path = path_to(end, exact, trail)
+        if not (suspicion := Suspicion.along(path, precision)):
+            return
+        error = size(changes[result])
+        drifts = result.is_update
+        if not drifts and not suspicion.loses_inside and not suspicion.magnifier:
+            drifts = self._leans_one_way(line, result, error, scale)
+            if not drifts and error < thresholds.UNEXPLAINED * precision.eps:
+                return
+        if result.is_update:
+            suspicion = Suspicion([link for link in path if link.step.own][-1], None, False)
+        last = (suspicion.magnifier or path[-1]).step.position
+        names = [link.step.name for link in path if link.step.position <= last]
+        self._convict(line, spoiled, suspicion, drifts, names)
+
+    def _leans_one_way(self, line: Location, result: Result, error: float, scale: float) -> bool:
+        """Whether its many roundings have one sign, or its few, as of a constant, are all there is."""
+        if self.census.counts[line] < _MANY:
+            others = Rounding(set(self.lines) - {line}, scale)
+        else:
+            others = Rounding([line], scale, alternates=True)
+        return error > thresholds.ALIGNED * size(self.changes([result], others)[result])
+
+    def _convict(
+        self, line: Location, spoiled: list[Result], why: Suspicion, drifts: bool, path: list[str]
+    ) -> None:
+        """Runs the line's roundings at their full size, and looks at the values."""
+        (source, output), scenes = why.source.step.position, dict[int, Scene]()
+        magnifier = why.magnifier.step.position[0] if why.magnifier else source
+
+        def look(position: int, op: WideOp) -> Any:
+            if position == source and observer.is_chosen(op):
+                scenes[position], result = Scene.of(op, output, self.backend.arrays)
+                return result
+            scenes[position] = Scene(op.name, op.site(), op.is_backward)
+            return op.run_with_rounding() if observer.is_chosen(op) else op.run()
+
+        observer = Stop(line, {source, magnifier}, look)
+        changes = self.changes(spoiled, observer)
+        changes = {r: x for r, x in changes.items() if not r.is_update or r.is_stalled_by(x)}
+        if not (found := self._beyond_ordinary(line, changes)):
+            return
+        if source not in scenes or not scenes[source].dtype:
+            # At full size the roundings have changed which ops run, as in a loop on a clock.
+            observer = Stop(line, {source, magnifier}, look)
+            observer.scale = _SMALL
+            self.changes([], observer)
+        result, scene = found[0], scenes[source]
+        error = math.inf if math.isinf(result.error) else size(changes[result])
+        with np.errstate(all="ignore"):
+            cause, element = scene.cause(why, drifts)
+        cause = "absorption" if result.is_update and cause == "drift" else cause
+        magnified = scenes.get(magnifier) if why.magnifier else None
+        self.explained.update(found)
+        self.culprits[line] = Culprit(
+            filename=line.filename,
+            lineno=line.lineno,
+            op=scene.name,
+            phase="backward" if scene.is_backward else "forward",
+            dtype=scene.dtype,
+            cause=cause,
+            result=result.name,
+            error=error,
+            share=1.0 if error >= result.error else error / result.error,
+            operands=tuple(float(operand[element]) for operand in scene.operands),
+            exact=float(scene.due[element]),
+            rounded=float(scene.got[element]),
+            magnified_at=line_of(magnified.site) if magnified else None,
+            magnified_by=magnified.name if magnified else "",
+            magnification=growth_at(why.magnifier) if why.magnifier else 1.0,
+            module=scene.site.module,
+            callers=scene.site.lines[1:],
+            advice=advice_for(
+                *(cause, scene, path, magnified.name if magnified else ""),
+                *(result.is_update, self.backend.name),
+            ),
+        )

@@ -1,0 +1,48 @@
+"""Every number that decides what find_precision_loss reports, with its reason.
+
+The reference page shows this table.
+"""
+
+from typing import Annotated
+
+ORDINARY: Annotated[
+    float,
+    "One line may put a result off by this many epsilons of a 16-bit dtype. A rounding is at "
+    "most half of one.",
+] = 6
+ORDINARY_IN_FLOAT32: Annotated[
+    float, "The same in float32, where sound kernels that add up long rows lose more."
+] = 256
+IN_GRADIENTS: Annotated[
+    float,
+    "Whatever comes from a gradient may be off by this many times more, since the examples of a "
+    "batch pull against each other.",
+] = 2.5
+MAGNIFIED: Annotated[
+    float, "An operation magnifies a relative error if that comes out this many times larger."
+] = 8
+UNEXPLAINED: Annotated[
+    float,
+    "From this many epsilons on, a line is a culprit even if its error grows a little at each "
+    "step.",
+] = 1024
+ALIGNED: Annotated[
+    float,
+    "Roundings lean one way if their effect is this many times that with alternating signs.",
+] = 4
+CARRIED: Annotated[
+    float,
+    "Updated weights and other state may be off by this much in any dtype, since Adam turns the "
+    "noise in a zero gradient into a step.",
+] = 2.0**-10
+STALLED: Annotated[
+    float, "An update is lost if the array moves less than this share of the way."
+] = 0.5
+GROSS: Annotated[
+    float, "An error that comes by way of comparisons or indices counts from this size on."
+] = 0.1
+ALIKE: Annotated[
+    float,
+    "It must also correlate this much with the error that opposite roundings give. Near ties "
+    "that tip by chance do not.",
+] = 0.35
