@@ -17,6 +17,7 @@ from edgewise import (
     GradientReport,
     find_nonfinite,
     find_perturbation,
+    find_precision_loss,
     find_promotions,
 )
 from tests.core.diagnostics import ALL
@@ -56,6 +57,7 @@ NOT_OK = {
     "NaN input": lambda: find_nonfinite(jnp.sin, jnp.array([jnp.nan])),
     "promotion": lambda: find_promotions(lambda x: x.half() * x, tensor(1.0, 2.0)),
     "perturbation": perturbed,
+    "precision": lambda: find_precision_loss(lambda x: x.exp() - 1, tensor(1e-6), by_line=True),
 }
 each_report = pytest.mark.parametrize("name", OK | NOT_OK)
 

@@ -1,6 +1,6 @@
 """Says what happened on a line, from the path of its error and the values of one operation."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,13 +13,13 @@ from edgewise._checks.precision.lineage import line_of
 from edgewise._checks.precision.report import CASTS, Cause
 from edgewise._checks.precision.trail import Link, Rounding
 from edgewise._core.backend import Arrays, Backend
-from edgewise._core.dtypes import FLOAT32, PRECISIONS, Precision
+from edgewise._core.dtypes import FLOAT32, PRECISIONS
 from edgewise._core.location import Location, Site
 from edgewise._core.ops import WideOp
 
 Values = NDArray[np.float64]
 
-_SAMPLE = 2**16
+_SAMPLE, _LOOP = 2**16, 16
 _ADDS = ("add", "sub", "rsub", "lerp", "fused_")
 # A result of these is small beside its terms only if those cancel.
 _SUMS = ("add", "sub", "sum", "mean", "mm", "mv", "dot", "conv", "softmax", "norm", "var", "solve")
@@ -36,19 +36,16 @@ class Suspicion:
     loses_inside: bool
 
     @classmethod
-    def along(cls, path: list[Link], precision: Precision) -> "Suspicion | None":
-        own = [link for link in path if link.step.own]
-        if not own:
+    def along(cls, path: list[Link]) -> "Suspicion | None":
+        if not any(link.step.own for link in path):
             return None
-        jump = max(path, key=growth_at)
-        worst = max(own, key=lambda link: link.step.own)
-        in_one_op = worst.step.own / precision.eps
+        source = _adding_most(path)
+        jump = max((x for x in path if x.step.position >= source.step.position), key=growth_at)
+        in_one_op = source.step.own / source.step.precision.eps
         if in_one_op > thresholds.ORDINARY / 2 and 4 * in_one_op > growth_at(jump):
-            return cls(worst, None, True)
-        if growth_at(jump) >= thresholds.MAGNIFIED:
-            earlier = [link for link in own if link.step.position < jump.step.position] or own
-            return cls(_adding_most(earlier), jump, False)
-        return cls(_adding_most(own), None, False)
+            return cls(source, None, True)
+        jump = max(path, key=growth_at) if growth_at(jump) < thresholds.MAGNIFIED else jump
+        return cls(source, jump if growth_at(jump) >= thresholds.MAGNIFIED else None, False)
 
 
 def growth_at(link: Link) -> float:
@@ -56,13 +53,18 @@ def growth_at(link: Link) -> float:
     return link.after / given if given else 1.0
 
 
-def _adding_most(links: list[Link]) -> Link:
-    """In a loop the same op comes many times. Late in the loop it shows best what it does."""
-    added: Counter[str] = Counter()
-    for link in links:
-        added[link.step.name] += link.step.own  # type: ignore[assignment]
-    name = added.most_common(1)[0][0]
-    return next(link for link in reversed(links) if link.step.name == name)
+def _adding_most(path: list[Link]) -> Link:
+    """Each op accounts for a share of the error after it, and leaves the rest to earlier ones."""
+    shares: dict[str, list[tuple[float, Link]]] = defaultdict(list)
+    rest = 1.0
+    for link in reversed(path):
+        if link.step.own:
+            own = min(link.step.own / link.after, 1.0) ** 2
+            shares[link.step.name].append((rest * own, link))
+            rest *= 1 - own
+    links = max(shares.values(), key=lambda pairs: sum(share for share, _ in pairs))
+    # Late in a loop an op shows best what it does.
+    return (links[0] if len(links) > _LOOP else max(links, key=lambda pair: pair[0]))[1]
 
 
 @dataclass

@@ -48,7 +48,7 @@ def advice_for(
         )
     if cause == "overflow":
         return f"Scale the values down first, or compute this {widen}"
-    if cause == "inside":
+    if cause == "inside" and "solve" not in scene.name:
         if "dist" in scene.name:
             return (
                 "`cdist` expands the square, which cancels for points that are close beside "
@@ -66,7 +66,7 @@ def advice_for(
         return f"{formula} Or {span}"
     if cause in ("absorption", "drift"):
         return f"Keep this value, what goes into it and what is made from it {widen}"
-    if "solve" in magnifier:
+    if "solve" in magnifier or "solve" in scene.name:
         return (
             "The system is ill-conditioned. Centre and scale its columns, and for least squares "
             f"use `lstsq` in place of the normal equations. Or {span}"

@@ -65,9 +65,9 @@ class Census:
     def __init__(self, backend: Backend) -> None:
         self._arrays, self._makers = backend.arrays, Makers(backend)
         self._lineages = [Lineage()]
-        # How many operations each line rounds, and its least exact dtype. In the order of the run.
+        # How many operations each line rounds, in the order of the run.
         self.counts: Counter[Location] = Counter()
-        self.precisions: dict[Location, Precision] = {}
+        self._least_exact = FLOAT64
         self.has_float64 = False
         # Of what has left for Python or for other ranks, and may come back in any later operation.
         self._escaped = FLOAT64
@@ -75,7 +75,7 @@ class Census:
     def lineage_of(self, array: Any) -> Lineage:
         if number := self._makers.get(array):
             return self._lineages[number]
-        return Lineage(narrowest(precision.name for precision in self.precisions.values()))
+        return Lineage(self._least_exact)
 
     def forget_arrays(self) -> None:
         del self._lineages[1:]
@@ -87,7 +87,7 @@ class Census:
         self.has_float64 |= "float64" in op.dtypes
         if rounds(op):
             self.counts[line] += 1
-            self.precisions[line] = _coarsest([own, self.precisions.get(line, own)])
+            self._least_exact = _coarsest([own, self._least_exact])
         has_gradient = op.is_backward or any(lineage.has_gradient for lineage in known)
         shared = _coarsest([own, self._escaped, *(lineage.precision for lineage in known)])
         for index, output in enumerate(op.outputs(result)):

@@ -43,6 +43,12 @@ def size(change: Sketch) -> float:
     return float(np.linalg.norm(change))
 
 
+def _beyond_ordinary(changes: Changes) -> list[Result]:
+    """Worst first."""
+    found = [result for result, change in changes.items() if size(change) > result.limit]
+    return sorted(found, key=lambda result: -size(changes[result]) / result.limit)
+
+
 class Search:
     def __init__(self, backend: Backend, journal: Journal, grad: Grad, census: Census) -> None:
         self.backend, self.journal, self.grad, self.census = backend, journal, grad, census
@@ -128,29 +134,26 @@ class Search:
         self.changes([], trail := Trail(self.backend, (), 1.0))
         return trail
 
-    def _beyond_ordinary(self, line: Location, changes: Changes) -> list[Result]:
-        """Worst first."""
-        least = ordinary(self.census.precisions[line])
-        found = [r for r, x in changes.items() if size(x) > max(r.limit, least)]
-        return sorted(found, key=lambda result: -size(changes[result]) / result.limit)
-
     def _examine(self, line: Location, effects: Changes, scale: float, may_be_chance: bool) -> None:
         """A large effect is not enough: any rounding has one in a deep or chaotic program."""
         exact, trail = self._exact_trail, Trail(self.backend, [line], scale)
         changes = self.changes(list(effects), trail)
         if may_be_chance:
             changes = self._not_by_chance(changes, [line])
-        if not (spoiled := self._beyond_ordinary(line, changes)):
+        if not (spoiled := _beyond_ordinary(changes)):
             return
-        result, precision = spoiled[0], self.census.precisions[line]
+        result = spoiled[0]
         bounds = np.cumsum([len(part.sketch) for part in result.parts])[:-1]
         worst = int(np.argmax(list(map(size, np.split(changes[result], bounds)))))
         # A number that has left for Python or NumPy was most likely the last to be computed.
         end = self._ends.get(result.parts[worst].name) or len(trail.steps) - 1
         path = path_to(end, exact, trail)
-        if not (suspicion := Suspicion.along(path, precision)):
+        if not (suspicion := Suspicion.along(path)):
             return
-        error = size(changes[result])
+        error, precision = size(changes[result]), suspicion.source.step.precision
+        # JAX does not show a number leaving for Python, so the result's limit may be too strict.
+        if error < ordinary(precision):
+            return
         drifts = result.is_update
         if not drifts and not suspicion.loses_inside and not suspicion.magnifier:
             drifts = self._leans_one_way(line, result, error, scale)
@@ -163,7 +166,7 @@ class Search:
         self._convict(line, spoiled, suspicion, drifts, names)
 
     def _leans_one_way(self, line: Location, result: Result, error: float, scale: float) -> bool:
-        """Whether its many roundings have one sign, or its few, as of a constant, are all there is."""
+        """Whether its many roundings have one sign, or its few cause nearly all of the error."""
         if self.census.counts[line] < _MANY:
             others = Rounding(set(self.lines) - {line}, scale)
         else:
@@ -187,7 +190,7 @@ class Search:
         observer = Stop(line, {source, magnifier}, look)
         changes = self.changes(spoiled, observer)
         changes = {r: x for r, x in changes.items() if not r.is_update or r.is_stalled_by(x)}
-        if not (found := self._beyond_ordinary(line, changes)):
+        if not (found := _beyond_ordinary(changes)):
             return
         if source not in scenes or not scenes[source].dtype:
             # At full size the roundings have changed which ops run, as in a loop on a clock.

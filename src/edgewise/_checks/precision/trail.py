@@ -13,6 +13,7 @@ import numpy as np
 from edgewise._checks.precision.lineage import Makers, line_of, rounds
 from edgewise._checks.precision.vectors import Reading, Sketch, ratio
 from edgewise._core.backend import Backend
+from edgewise._core.dtypes import FLOAT64, Precision, narrowest
 from edgewise._core.location import Location
 from edgewise._core.ops import WideOp
 
@@ -52,6 +53,7 @@ class Step(NamedTuple):
     sketch: Sketch
     # The relative error that the op adds itself.
     own: float
+    precision: Precision = FLOAT64
 
 
 class Trail(Rounding):
@@ -72,11 +74,11 @@ class Trail(Rounding):
             if pair:
                 got, due = map(arrays.flat, pair)
                 own = min(ratio(reading.distance(got, due), reading.norm(due)), 1.0)
-            used = shared
+            used, precision = shared, narrowest([arrays.dtype_of(pair[0])] if pair else ())
             if op.name.startswith("foreach_"):
                 used = tuple(sources[i] for i in op.positions_for(index) if i < len(sources))
             sketch = reading.sketch(flat, _WIDTH)
-            self.steps.append(Step(op.name, (self._ops, index), used, sketch, own))
+            self.steps.append(Step(op.name, (self._ops, index), used, sketch, own, precision))
             self.makers.set(output, len(self.steps) - 1)
         return result
 

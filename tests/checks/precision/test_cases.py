@@ -1,0 +1,48 @@
+"""The programs with known answers. `nox -s bench -- precision_cases` runs the slow ones too."""
+
+import pytest
+
+from edgewise import find_precision_loss
+from tests.cases.casebook import cases_about, marked_lines
+from tests.core.diagnostics import assert_ok, lines_of
+
+# They have a long loop, or many shapes for each of which JAX compiles a kernel.
+SLOW = (
+    "moving_",
+    "scan_",
+    "eight_",
+    "trend_",
+    "positions_",
+    "log_of_",
+    "dropout_",
+    "edges_",
+    "state_",
+)
+CASES = [case for case in cases_about("precision") if not case.build.__name__.startswith(SLOW)]
+CAUSES = {
+    "torch-rotary_angles_under_autocast": "integers",
+    "torch-cdist_far_from_the_origin": "inside",
+    "torch-log_ratio_from_offset_logits": "cancellation",
+    "torch-noise_schedule_in_bfloat16": "absorption",
+    "torch-squares_underflow_in_a_trust_ratio": "underflow",
+    "torch-unscaled_loss_underflows_on_the_way_back": "underflow",
+    "torch-weight_update_rounds_away": "absorption",
+    "torch-unix_seconds_in_float32": "integers",
+    "jax-variance_in_one_pass": "cancellation",
+    "jax-ids_pass_through_a_float32_batch": "integers",
+    "jax-slope_of_sinc_near_zero": "cancellation",
+}
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_a_case(case):
+    fn, args = case.build()
+    report = find_precision_loss(fn, *args, grad=case.grad)
+    if case.truth == "sound":
+        assert_ok(report)
+        return
+    assert report.culprits, str(report)
+    assert set(lines_of(*report.culprits)) <= set(marked_lines(case.build)), str(report)
+    assert report.culprits[0].cause == CAUSES[case.name], str(report)
+    assert report.culprits[0].phase == ("backward" if case.grad else "forward")
+    assert not report.unchecked
