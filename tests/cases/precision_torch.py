@@ -221,7 +221,7 @@ def weights_quantised_on_purpose():
 
 @case("torch", "sound", grad=False)
 def long_sum_is_accumulated_widely():
-    """A bfloat16 loop would stall within a few hundred terms; sum adds 20,000 of them in float32."""
+    """A bfloat16 loop would stall within a few hundred terms; sum adds 20,000 in float32."""
 
     def fn(predictions, targets, keep):
         residuals = predictions - targets

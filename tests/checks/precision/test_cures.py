@@ -110,7 +110,7 @@ CURES = [
         lambda x: line_fit(x - x.mean(), normal_equations),
     ),
     (
-        *("large offset", "cancellation", lambda: normal(8, 4, scale=0.5, dtype=torch.bfloat16)),
+        *("large offset", "absorption", lambda: normal(8, 4, scale=0.5, dtype=torch.bfloat16)),
         *(lambda x: log_probabilities(x, 200), lambda x: log_probabilities(x, 0)),
     ),
     (

@@ -89,7 +89,8 @@ class WideOp(Op):
 def _with_error(wide: Any, got: Any, due: Any, scale: float) -> Any:
     if _is_for_numpy(wide):
         with np.errstate(all="ignore"):
-            return jax.device_put(_add_error(np, *map(np.asarray, (wide, got, due)), scale))
+            wide, got, due = map(np.asarray, (wide, got, due))
+            return jax.device_put(_add_error(np, wide, got, due, scale))
     with jax.disable_jit(False):
         return _add_error_compiled(jnp, wide, got, due, scale)
 

@@ -49,7 +49,7 @@ class Suspicion:
 
 
 def growth_at(link: Link) -> float:
-    given = max(link.before, link.step.own)
+    given = max(link.before, min(link.step.own, link.step.precision.eps))
     return link.after / given if given else 1.0
 
 

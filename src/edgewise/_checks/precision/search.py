@@ -99,7 +99,7 @@ class Search:
             return {}
         opposite, firm = self.changes(list(changes), Rounding(lines, -1.0)), {}
         for result, change in changes.items():
-            alike = ratio(change @ opposite[result], size(change) * size(opposite[result]))
+            alike = ratio(float(change @ opposite[result]), size(change) * size(opposite[result]))
             is_gross = size(change) > thresholds.GROSS and abs(alike) > thresholds.ALIKE
             # A smooth effect turns around too. Code that is not in float64 has hidden it so far.
             if is_gross or alike < -2 * thresholds.ALIKE or math.isinf(result.error):
@@ -201,7 +201,11 @@ class Search:
         error = math.inf if math.isinf(result.error) else size(changes[result])
         with np.errstate(all="ignore"):
             cause, element = scene.cause(why, drifts)
-        cause = "absorption" if result.is_update and cause == "drift" else cause
+        if cause == "drift" and result.is_update:
+            cause = "absorption"
+        elif cause == "drift" and self.census.counts[line] < _MANY and scene.due.size > 1:
+            # Few roundings, and not that of a constant.
+            cause = "magnification"
         magnified = scenes.get(magnifier) if why.magnifier else None
         self.explained.update(found)
         self.culprits[line] = Culprit(
