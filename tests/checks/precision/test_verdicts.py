@@ -182,6 +182,11 @@ def test_a_step_on_float32_weights_is_ok_although_a_bias_has_no_gradient(autocas
     assert_ok(find_precision_loss(training(torch.float32, autocast), framework="torch"))
 
 
+def test_a_fused_optimizer_under_a_scaler_runs_in_float64():
+    step = training(torch.float32, torch.float16, fused=True)
+    assert_ok(find_precision_loss(step, framework="torch"))
+
+
 def test_a_bfloat16_copy_of_float32_weights_is_no_lost_update():
     def step(master, copy, gradient):
         copy.copy_(master.add_(gradient, alpha=-1e-5))

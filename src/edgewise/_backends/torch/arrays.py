@@ -81,7 +81,6 @@ def flat(item: Any) -> Any:
     if not isinstance(item, Tensor):
         values = np.ravel(item)
         return values.view(values.real.dtype)
-    item = item.to_dense() if item.is_sparse else item
     if (stored := compat.stored_values(item)) is None:
         return np.zeros(0)
     stored = stored.dequantize() if stored.is_quantized else stored.detach()

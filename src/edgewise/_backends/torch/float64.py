@@ -239,6 +239,9 @@ class _Run:
             for x in op.operands
         ]
         wide = op.on(iter(operands))
+        # A fused optimizer reads what a loss scaler tells it as float32.
+        kept = {name: op.kwargs[name] for name in ("grad_scale", "found_inf") if name in op.kwargs}
+        wide = replace(wide, kwargs=wide.kwargs | kept) if kept else wide
         args, kwargs = wide.args, wide.kwargs
         if any(dtype in _WIDER for dtype in returns or ()):
             args, kwargs = _asking_for_float64(wide, _WIDER.get(returns[0]))  # type: ignore[index]

@@ -23,8 +23,8 @@ class Comparison:
         self.backend, self.journal, self.grad = backend, backend.Journal(call), grad
         self.unchecked: list[Unchecked] = []
         self.notes: list[str] = []
-        # The outputs that are Python floats in some object, as a timer's are.
-        self._stored_floats: set[str] = set()
+        # Of each output that is stored in some object: whether it is a float, as a timer's is.
+        self._state: dict[str, bool] = {}
         self._unchanged: dict[str, Flat] = {}
 
     def plain_run(self) -> dict[str, Flat]:
@@ -41,8 +41,8 @@ class Comparison:
                 sizes = [math.prod(x.shape) for x in items.values() if arrays.is_array(x)]
                 require_room_for_float64(sum(sizes), free)
             for name, (item, role, _) in outputs.named.items():
-                if role == "state" and isinstance(item, float):
-                    self._stored_floats.add(name)
+                if role == "state":
+                    self._state[name] = isinstance(item, float)
             return {name: copied(arrays.flat(item)) for name, item in items.items()}
 
     def report(self, plain: dict[str, Flat], by_line: bool) -> PrecisionReport:
@@ -91,17 +91,21 @@ class Comparison:
             self.unchecked += outputs.unchecked
             from_numpy = [
                 name
-                for name, (item, _, _) in outputs.named.items()
-                if isinstance(item, np.ndarray | np.generic) and arrays.is_floating(item)
+                for name, (item, role, _) in outputs.named.items()
+                if role == "result" and isinstance(item, np.ndarray | np.generic)
             ]
             del outputs
         self._note(from_numpy, "What NumPy does to {} was not run in float64.")
-        reason = "only one of the plain run and the run in float64 has it"
         for name, (output, lineage) in wide.items():
             # A Ref whose every update was rounded away is as it was.
             if name not in plain and output.role == "state" and lineage.origins:
                 plain[name] = self._unchanged[name] = arrays.flat(lineage.origins[0])
-        self._leave(sorted(plain.keys() ^ wide.keys()), reason)
+        lone = sorted(plain.keys() ^ wide.keys())
+        # A jit returns a new array for one that it passes through, and a run op by op does not.
+        rebound = [name for name in lone if name in plain and name in self._state]
+        self._note(rebound, "Left out, since the run in float64 does not change it: {}.")
+        reason = "only one of the plain run and the run in float64 has it"
+        self._leave([name for name in lone if name not in rebound], reason)
         parts: list[Measured] = []
         with np.errstate(all="ignore"):
             for name in [name for name in wide if name in plain]:
@@ -133,7 +137,7 @@ class Comparison:
             for result in spoiled:
                 if not all(part.is_repeated_in(again) for part in result.parts):
                     varying.append(result)
-        timers = [result.name for result in varying if result.name in self._stored_floats]
+        timers = [result.name for result in varying if self._state.get(result.name)]
         self._note(timers, "Left out, since it changes as a timer does: {}.")
         reason = (
             "it differs from run to run. fn may read something that cannot be put back, such as a "
