@@ -10,6 +10,7 @@ import optax
 import pytest
 
 from edgewise import NonfiniteError, find_nonfinite, watch
+from edgewise._backends.jax import steps
 from tests.checks.watch.runs import caught
 from tests.core.diagnostics import Cases, assert_born_in, each, needs_nnx
 from tests.stacks.states import assert_same_bits, bits
@@ -153,8 +154,8 @@ def test_donation_still_happens_and_the_arguments_of_the_error_can_be_used_again
 
 
 def test_a_step_that_does_not_donate_is_not_copied_nor_is_a_frozen_argument(monkeypatch):
-    copied, put = [], jax.device_put
-    monkeypatch.setattr(jax, "device_put", lambda x, **k: copied.append(len(x)) or put(x, **k))
+    copied, copy = [], steps._copied
+    monkeypatch.setattr(steps, "_copied", lambda group: copied.append(len(group)) or copy(group))
     for donated, expected in [((), []), (0, [1])]:
         step = watch(jax.jit(lambda w, frozen: w + frozen, donate_argnums=donated))
         weights, frozen = jnp.ones(3), jnp.ones(3)

@@ -57,8 +57,12 @@ class JaxStep(Step):
         at_risk = self._buffers if sentry.donates or sentry.begun <= _FIRST_STEPS else []
         if not sentry.donates_at_times:
             at_risk = [x for x in at_risk if not self._was_kept(x)]
-        copies = jax.device_put(at_risk, may_alias=False) if at_risk else []
-        self._copies = {id(x): copy for x, copy in zip(at_risk, copies, strict=True)}
+        alike = defaultdict(list)
+        for array in at_risk:
+            alike[array.sharding, array.committed].append(array)
+        self._copies: dict[int, Any] = {}
+        for group in alike.values():
+            self._copies.update(zip(map(id, group), _copied(group), strict=True))
 
     def _was_kept(self, array: Any) -> bool:
         return id(array) in self.sentry.kept and self.sentry.kept[id(array)]() is array
@@ -99,9 +103,17 @@ class JaxStep(Step):
         super().restore()
         for array in self._buffers:
             if array.is_deleted() and id(array) in self._copies:
-                compat.revive(array, self._copies.pop(id(array)))
+                copy = self._copies.pop(id(array))
+                is_in_place = copy.sharding == array.sharding
+                compat.revive(array, copy if is_in_place else jax.device_put(copy, array.sharding))
         for ref, before in self._refs:
             ref[...] = before
+
+
+@jax.jit
+def _copied(group: list[jax.Array]) -> list[jax.Array]:
+    # For a few hundred arrays, one call takes less than half the time of `device_put`.
+    return [array.copy() for array in group]
 
 
 @jax.jit

@@ -1,11 +1,10 @@
 """All that the backend uses of PyTorch's private API. It is tried on 2.11, 2.13 and 2.14."""
 
-import math
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache, partial
 from types import CodeType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -283,25 +282,36 @@ def registered_backward(info: Any) -> Any:
 # Optimizers and loss scalers
 
 
-@contextmanager
-def before_every_optimizer(hook: Callable[..., Any]) -> Iterator[None]:
-    """The public function takes a new key each time, for which torch.compile compiles anew."""
-    hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
-    with _HOOK_LOCK:
-        _hook_users.append(hook)
-        hooks[_HOOK_KEY] = hook
-    try:
-        yield
-    finally:
-        with _HOOK_LOCK:
-            _hook_users.remove(hook)
-            if not _hook_users:
-                del hooks[_HOOK_KEY]
+class SharedHooks:
+    """Within the block, sees every backward pass and optimizer step. Threads may overlap in it."""
 
+    # The public function takes a new key each time, for which torch.compile compiles anew.
+    _KEY = -1
 
-# PyTorch counts its keys up from zero.
-_HOOK_KEY, _HOOK_LOCK = -1, threading.Lock()
-_hook_users: list[object] = []
+    def __init__(
+        self, around_backward: Callable[..., Any], before_step: Callable[..., Any]
+    ) -> None:
+        self._around_backward, self._before_step = never_compiled(around_backward), before_step
+        self._lock, self._users = threading.Lock(), 0
+        self._undo = ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                autograd: Any = torch.autograd
+                engine = autograd._engine_run_backward
+                autograd._engine_run_backward = partial(self._around_backward, engine)
+                self._undo.callback(setattr, autograd, "_engine_run_backward", engine)
+                hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
+                hooks[self._KEY] = self._before_step
+                self._undo.callback(hooks.pop, self._KEY)
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()
 
 
 def scaler_state(scaler: Any) -> list[Tensor]:
@@ -318,9 +328,9 @@ def own_buffers(module: torch.nn.Module) -> Iterable[Tensor | None]:
     return module._buffers.values()
 
 
-def largest_magnitudes(tensors: list[Tensor]) -> Sequence[Tensor]:
-    """One kernel on a GPU, for tensors of one dtype."""
-    return torch._foreach_norm(tensors, math.inf)
+def norms(tensors: list[Tensor], order: float) -> Sequence[Tensor]:
+    """In one call, and on a GPU in one kernel, for tensors of one dtype."""
+    return torch._foreach_norm(tensors, order)
 
 
 # Ranks

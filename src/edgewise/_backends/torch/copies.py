@@ -59,7 +59,7 @@ class Copies:
         for tensor in tensors:
             if (key := id(tensor)) in optimizer_state:
                 continue
-            if torch.nn.parameter.is_lazy(tensor):
+            if type(tensor) is not torch.nn.Parameter and torch.nn.parameter.is_lazy(tensor):
                 with compat.unobserved():
                     self._lazy.append((Snapshot(tensor), SavedTensor(tensor)))
                 continue

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -30,21 +29,16 @@ _current = _Current()
 def listening(listener: Listener) -> Iterator[None]:
     outer, _current.listener = _current.listener, listener
     try:
-        with (
-            compat.intercepting_backward(partial(_backward, listener)),
-            compat.before_every_optimizer(_before_step),
-        ):
+        with _HOOKS:
             yield
     finally:
         _current.listener = outer
 
 
-def _backward(
-    listener: Listener, engine: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any
-) -> Any:
+def _backward(engine: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
     returned = engine(outputs, *args, **kwargs)
     # A reentrant checkpoint starts a pass within a pass.
-    if compat.current_node() is None and _current.listener is listener:
+    if (listener := _current.listener) is not None and compat.current_node() is None:
         gradients = None if kwargs.get("accumulate_grad") else list(tensors_in(returned))
         listener.after_backward(list(tensors_in(outputs)), gradients)
     return returned
@@ -72,3 +66,6 @@ def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if "closure" in kwargs:
         return args, kwargs | {"closure": gated}
     return (args[0], gated, *args[2:]), kwargs
+
+
+_HOOKS = compat.SharedHooks(_backward, _before_step)

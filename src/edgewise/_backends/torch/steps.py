@@ -77,7 +77,9 @@ class TorchStep(Step):
             self.checkpoint.leaves += [*scripted.parameters(), *scripted.buffers()]
             buffers.update(map(id, scripted.buffers()))
         buffers.update(id(x) for scaler in self._scalers for x in compat.scaler_state(scaler))
-        self._save_tensors(buffers, set(map(id, _state_of(self._optimizers))))
+        self._save_tensors(
+            buffers, {id(x) for s in _states_of(self._optimizers) for x in s.values()}
+        )
         self._note_first_totals()
         self._trained = [weight for weight in self._copies.weights if weight.requires_grad]
         self._gradients = Gradients(self._trained)
@@ -115,9 +117,9 @@ class TorchStep(Step):
     @torch.no_grad()
     def _note_first_totals(self) -> None:
         """They are read only if a weight is not finite, to tell whether it was so before."""
-        for weight in self._copies.weights:
+        for weight, version in self._copies.versions:
             known = self._copies.known[id(weight)]
-            if known.version != compat.version_of(weight) and weight.requires_grad:
+            if known.version != version and weight.requires_grad and weight.is_leaf:
                 values = compat.stored_values(weight)
                 if values is not None and values.is_floating_point() and values.numel():
                     # Minus infinity for a mask, and NaN for whatever else is not finite.
@@ -372,7 +374,8 @@ class TorchStep(Step):
     @contextmanager
     def _standing_in(self, spoilt: list[Tensor], large: float | None) -> Iterator[list[Call]]:
         optimizers = [optimizer for optimizer, _ in self.updates]
-        state = [x for x in _state_of(optimizers) if not arrays.is_finite(x)]
+        held = [x for each in _states_of(optimizers) for x in each.values() if arrays.is_array(x)]
+        state = [x for x in held if not arrays.is_finite(x)]
         with ExitStack() as undo:
             for tensor, number in [*((x, 1.0) for x in spoilt), *((x, 0.0) for x in state)]:
                 if (values := compat.stored_values(tensor.data)) is not None:
@@ -458,6 +461,5 @@ def _gradients_of(weights: Iterable[Tensor]) -> list[Tensor]:
     return list({id(x): x for weight in weights if (x := weight.grad) is not None}.values())
 
 
-def _state_of(optimizers: Iterable[Any]) -> list[Tensor]:
-    states = (state for each in optimizers for state in each.state.values() if type(state) is dict)
-    return [x for state in states for x in state.values() if isinstance(x, Tensor)]
+def _states_of(optimizers: Iterable[Any]) -> list[dict[str, Any]]:
+    return [state for each in optimizers for state in each.state.values() if type(state) is dict]

@@ -1,5 +1,6 @@
 """Tests many tensors for NaN and infinity, on all ranks, and waits for the device only once."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -15,27 +16,34 @@ from edgewise._backends.torch.ranks import sharded_among
 def totals(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Numbers that are all finite only if all the tensors are. They can also overflow."""
     found: list[Tensor] = []
-    fused = defaultdict(list)
+    fused, small = defaultdict(list), []
     for tensor in tensors:
         is_usual = (
             type(tensor) in _USUAL and tensor.layout is torch.strided and not tensor.is_nested
         )
-        values = tensor if is_usual and not tensor.is_meta else compat.stored_values(tensor)
-        if values is None or not values.numel():
+        if is_usual and tensor.is_cpu and tensor.dtype is torch.float32:
+            if tensor.numel() < _SMALL:
+                small.append(tensor)
+            else:
+                found.append(tensor.sum())
             continue
-        if values.is_complex() or values.element_size() == 1:
-            values = values.abs() if values.is_complex() else values.float()
-        if not values.is_cpu:
-            fused[values.device, values.dtype].append(values)
-        elif values.dtype is torch.float16:
-            found += values.aminmax()
-        else:
-            # On a CPU this is eight times as fast as a norm.
-            found.append(values.sum())
-    return [*found, *(x for group in fused.values() for x in compat.largest_magnitudes(group))]
+        values = tensor if is_usual and not tensor.is_meta else compat.stored_values(tensor)
+        if values is not None and values.numel():
+            if values.is_complex() or values.element_size() == 1:
+                values = values.abs() if values.is_complex() else values.float()
+            if not values.is_cpu:
+                fused[values.device, values.dtype].append(values)
+            else:
+                found += values.aminmax() if values.dtype is torch.float16 else [values.sum()]
+    for group in fused.values():
+        # The largest magnitude cannot overflow. On a CPU it takes eight times as long as a sum.
+        found += compat.norms(group, math.inf)
+    return [*found, *(compat.norms(small, 2) if small else ())]
 
 
 _USUAL = (Tensor, torch.nn.Parameter)
+# Below this many elements, a call from Python takes longer than the arithmetic.
+_SMALL = 2**15
 
 
 class Reader:
