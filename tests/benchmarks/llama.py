@@ -18,7 +18,7 @@ CONFIG = transformers.LlamaConfig(
     intermediate_size=1376,
     num_hidden_layers=8,
     num_attention_heads=8,
-    max_position_embeddings=64,
+    max_position_embeddings=128,
     use_cache=False,
 )
 

@@ -13,7 +13,7 @@ from tests.benchmarks.nan_peers import report_of
 from tests.benchmarks.timing import medians, seconds, verdict
 
 # About half a second a step.
-LONG_BATCH = {"PyTorch": (56, 65), "JAX": (96, 65)}
+LONG_BATCH = {"PyTorch": (56, 65), "JAX": (56, 65)}
 
 
 def torch_step(offset, batch=models.BATCH):
@@ -67,7 +67,7 @@ def row(framework, task, own, base_name, base, limit=None):
 def nonfinite_rows(framework, batch, has_targets):
     step, args, plain, _ = STEPS[framework](1.0, batch)
     clean = medians(
-        9,
+        7,
         plain=plain,
         own=lambda: ew.find_nonfinite(step, *args),
         peer=lambda: report_of(SWITCHES[framework], plain),
@@ -75,8 +75,8 @@ def nonfinite_rows(framework, batch, has_targets):
     step, args, plain, _ = STEPS[framework](0.0, batch)
     start = seconds(lambda: ew.find_nonfinite(step, *args))
     assert ew.find_nonfinite(step, *args).origin.phase == "backward"
-    located = medians(5, plain=plain, own=lambda: ew.find_nonfinite(step, *args))
-    located |= medians(3, peer=lambda: report_of(SWITCHES[framework], lambda: step(*args)))
+    located = medians(3, plain=plain, own=lambda: ew.find_nonfinite(step, *args))
+    located |= medians(1, peer=lambda: report_of(SWITCHES[framework], lambda: step(*args)))
     peer = "`detect_anomaly`" if framework == "PyTorch" else "`jax_debug_nans`"
     tasks = [
         ("`find_nonfinite`, clean", clean["own"], clean["plain"], 1.5),

@@ -12,16 +12,14 @@ class Progress:
     def __init__(self) -> None:
         # What the diagnostic is doing, in a few words.
         self.stage = ""
-        self._runs = 0
         self._start = self._last = time.monotonic()
         # A run may redirect it.
         self._stream = sys.stderr
 
     def tick(self) -> None:
-        """Before each run."""
-        self._runs += 1
+        """Between two steps of the work."""
         now = time.monotonic()
         if now - self._last >= PATIENCE and os.environ.get("EDGEWISE_PROGRESS") != "0":
             self._last = now
-            facts = filter(None, [f"{now - self._start:.0f} s", f"run {self._runs:,}", self.stage])
+            facts = filter(None, [f"{now - self._start:.0f} s", self.stage])
             print(f"edgewise: {', '.join(facts)}", file=self._stream, flush=True)

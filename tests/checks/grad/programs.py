@@ -42,7 +42,7 @@ JUST_ABOVE = 1.1
 
 @dataclass
 class Program:
-    """`seed` chooses everything. The function takes two arrays, and the kernel acts on the first."""
+    """`seed` chooses everything. The function takes two arrays; the kernel acts on the first."""
 
     framework: str
     seed: int

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from edgewise import find_perturbation
-from edgewise._checks.perturbation import find
 from edgewise._checks.perturbation.compare import differences
+from edgewise._core import progress
 from edgewise._core.outputs import Output, Outputs
 from tests.cases.casebook import cases_about, marked_lines
 
@@ -162,11 +162,12 @@ def test_one_among_dozens_with_linear_work_and_progress(monkeypatch, capsys):
     monkeypatch.setattr(
         variants._Variants, "_executable", lambda *a: compilations.append(1) or compile_(*a)
     )
-    monkeypatch.setattr(find, "_PATIENCE", 0)
+    monkeypatch.setattr(progress, "PATIENCE", 0)
+    monkeypatch.delenv("EDGEWISE_PROGRESS")
     report = find_perturbation(names["fn"], jnp.asarray(X), X * X)
     assert (len(report.statements), blamed(report)) == (25, marked_lines(ratio))
     assert len(compilations) <= 25 + 17
-    assert "tried 25 of 25" in capsys.readouterr().out
+    assert "statement 25 of 25" in capsys.readouterr().err
 
 
 def test_statements_that_matter_only_together():

@@ -80,7 +80,9 @@ class Element:
             self._move_by(length)
             gauge, claimed = self._gauge(self.rule), self.rule.along(self.line.direction)
             gauge.line = replace(self.line, remembers=False)
-            if estimate := through_stairs(gauge, self.inputs, claimed, up_close * length / short[1]):
+            if estimate := through_stairs(
+                gauge, self.inputs, claimed, up_close * length / short[1]
+            ):
                 self.inputs.stairs.add(self.leaf)
                 return estimate
         self.line, self.length = short

@@ -16,8 +16,8 @@ from edgewise._core.dtypes import FLOAT32, FLOAT64
 
 # Of the direction: how far out to look, and how narrow an interval proves a jump.
 _REACH, _NARROWEST = 0.4, 2.0**-30
-# Uneven, or even stairs would give every quarter the same slope.
-_CUTS = np.array([0, 0.22, 0.49, 0.73, 1])
+# Irrational, or even stairs could give every quarter the same slope.
+_CUTS = np.sqrt([0, 0.05, 0.24, 0.53, 1])
 
 
 def through_stairs(

@@ -1,6 +1,5 @@
 """Compiles a function with and without its debug statements, and finds which of them matter."""
 
-import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,12 +11,9 @@ from edgewise._core.backend import Arrays, Variants, backend_for
 from edgewise._core.call import describe_call
 from edgewise._core.journal import Journal, WouldCommunicate
 from edgewise._core.location import Site
-from edgewise._core.notebook import show
 from edgewise._core.outputs import Outputs
+from edgewise._core.progress import Progress
 from edgewise._core.report import Unchecked
-
-# Seconds between two lines of progress.
-_PATIENCE = 10
 
 
 def find_perturbation(
@@ -98,7 +94,7 @@ def _compare(variants: Variants, journal: Journal, arrays: Arrays) -> Perturbati
     if not report.changed:
         far = far_from_eager(report.eager_to_silent, eager, journal, arrays)
         return replace(report, far_from_eager=far)
-    culprits = tuple(statements[i] for i in _to_blame(variants, silent))
+    culprits = tuple(statements[i] for i in _to_blame(variants, silent, journal.progress))
     causes = (name for name, one, other in variants.experiments(printed) if are_same(one, other))
     return replace(report, culprits=culprits, cause=next(causes, "unknown"))
 
@@ -117,26 +113,25 @@ def _statement(site: Site) -> Statement:
     return Statement(line.filename, line.lineno, tuple(callers))
 
 
-def _to_blame(variants: Variants, silent: Outputs) -> list[int]:
+def _to_blame(variants: Variants, silent: Outputs, progress: Progress) -> list[int]:
     count = len(variants.statements)
     if count == 1:
         return [0]
     # Each alone, since of two that have the same effect, removing either one shows nothing.
-    alone = [i for i in _paced(count) if not are_same(variants.compile([i]).run(), silent)]
+    turns = _turns(count, progress)
+    alone = [i for i in turns if not are_same(variants.compile([i]).run(), silent)]
     if alone:
         return alone
     # It takes several together, so drop every statement that can be spared.
     needed = set(range(count))
-    for i in _paced(count):
+    for i in _turns(count, progress):
         if not are_same(variants.compile(needed - {i}).run(), silent):
             needed.remove(i)
     return sorted(needed)
 
 
-def _paced(count: int) -> Iterator[int]:
-    last = time.monotonic()
+def _turns(count: int, progress: Progress) -> Iterator[int]:
     for i in range(count):
+        progress.stage = f"statement {i + 1} of {count}"
+        progress.tick()
         yield i
-        if time.monotonic() - last >= _PATIENCE:
-            show({"text/plain": f"find_perturbation: tried {i + 1} of {count} statements"})
-            last = time.monotonic()

@@ -1,0 +1,62 @@
+"""What a check costs, in calls. A long one shows its progress, and one too large is refused."""
+
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+
+from edgewise._core import progress
+from tests.frameworks import check, normal
+
+
+def calls_of(capsys, fn, arrays):
+    """Counted by a print, since a check puts a list or a counter back."""
+
+    def counted(xs):
+        print(end=".")
+        return fn(torch.stack(xs))
+
+    xs = [torch.tensor(normal(8, seed=i)).float().requires_grad_() for i in range(arrays)]
+    return check(counted, xs), len(capsys.readouterr().out)
+
+
+def test_ten_times_the_arrays_take_about_as_many_calls(capsys):
+    (_, few), (report, many) = (calls_of(capsys, lambda x: x.square().sum(), n) for n in (30, 300))
+    assert report.ok
+    assert 0 < many <= 2 * few
+
+
+def test_each_further_wrong_array_takes_a_few_calls(capsys):
+    (_, few), (report, many) = (calls_of(capsys, lambda x: x * x.detach(), n) for n in (10, 60))
+    assert len(report.mismatches) == 60
+    assert few < many <= few + 5 * 50
+
+
+@pytest.mark.parametrize(
+    ("patience", "setting", "is_shown"), [(0, "", 1), (0, "0", 0), (1e9, "", 0)]
+)
+def test_progress_goes_to_stderr_once_the_work_is_long(
+    fw, monkeypatch, capsys, patience, setting, is_shown
+):
+    monkeypatch.setattr(progress, "PATIENCE", patience)
+    monkeypatch.setenv("EDGEWISE_PROGRESS", setting)
+    assert check(fw.xp.multiply, fw.array(normal(99)), fw.array(normal(99))).ok
+    out, err = capsys.readouterr()
+    assert (out, bool(err), "of 2 arrays done" in err) == ("", is_shown, is_shown)
+
+
+def test_a_check_that_cannot_fit_is_refused_after_one_run_at_most(fw, monkeypatch, capsys):
+    def fn(small, large):
+        print(end=".")
+        return small.sum() * large.sum()
+
+    args = fw.array(normal(10)), fw.array(normal(100_000))
+    free = 2**20
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=free))
+    if "cpu" not in str(args[0].device).lower():
+        pytest.skip("only the memory of the host is made to look short")
+    with pytest.raises(MemoryError, match=r"to vary 100,010 elements.*`argnums`"):
+        check(fn, *args)
+    assert len(capsys.readouterr().out) <= 1
+    assert check(fn, *args, argnums=0).ok
