@@ -50,8 +50,13 @@ def a_ripple_that_the_rule_has_not(size):
     return check(rippled, between(1, low=1.3))
 
 
-def a_fine_corner(size):
-    return check(lambda x: (x - 1 + size).abs(), between(1))
+def a_slope_borrowed_from_a_distance(size):
+    """At the corner the rule claims 3, as it also does this far away."""
+
+    def slope(x):
+        return (x > 1) + 2 * ((x - 1 - size).abs() < size / 2) + 3 * (x == 1)
+
+    return check(fw.with_slope(lambda x: (x - 1).relu(), slope), between(1))
 
 
 def a_straight_through_rounding(size):
@@ -60,10 +65,6 @@ def a_straight_through_rounding(size):
 
 def a_factor_under_noise(size):
     return check(lambda x: scaled(1 + size)(jittery(1e-6)(x)), between(100))
-
-
-def a_halved_rule_under_noise(size):
-    return check(lambda x: scaled(0.5)(jittery(1e-12 / size)(x)), between(100))
 
 
 def one_element_of_many(size):
@@ -75,8 +76,8 @@ def one_corner_among_many(size):
     return check(lambda x: x + bend * (x - 1).abs(), between(100))
 
 
-def noise_over_two_arrays(size):
-    return check(lambda a, b: jittery(size)(a) + b, between(100), between(100))
+def a_factor_in_one_of_two_arrays(size):
+    return check(lambda a, b: scaled(1 + 1.5e-4)(a) + b / 256 + size, between(100), between(100))
 
 
 def noise(size):

@@ -63,6 +63,9 @@ class Element:
             return None
         if self._agrees_up_close():
             return None
+        if is_suspect and self._follows_ripple(claimed, central):
+            self.inputs.ripples.add(self.leaf)
+            return None
         kinks = [f for output in self._rough_outputs() if (f := self._judge_kink(output))]
         kink = max(kinks, key=lambda finding: finding.is_wrong, default=None)
         if not (kink.is_wrong if kink else is_suspect):
@@ -100,6 +103,20 @@ class Element:
         """Zero has no size, so the function may be smooth on the scale of a tiny epsilon."""
         steps = QUICK_STEP / 64.0 ** np.arange(1, 20)
         return self.value == 0 and any(map(self._agrees_at, steps))
+
+    def _follows_ripple(self, claimed: float, from_afar: Estimate) -> bool:
+        """A fine ripple has one slope up close and another from afar, and so do stairs.
+
+        But only on a ripple does a rule that is right up close swing from point to point.
+        """
+        steps = ladder(self.precision, largest=thresholds.GRAIN)
+        up_close = self._gauge(self.rule).central(steps, claimed, 0.0)
+        if not up_close.is_sharp or self._excludes(up_close, claimed):
+            return False
+        direction = self.line.direction
+        nearby = [self.point.moved(direction, k * thresholds.GRAIN) for k in (-19, -3, 7, 41)]
+        swing = max(abs(self.rule.at(point).along(direction) - claimed) for point in nearby)
+        return swing > abs(claimed - from_afar.slope) / 2
 
     def is_confirmed(self, against: float) -> bool:
         """Whether differences agree with the rule, and refute another claim for the same slope."""

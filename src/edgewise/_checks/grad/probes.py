@@ -60,6 +60,8 @@ class Inputs:
     noise: dict[Leaf, float] = field(default_factory=dict)
     # The arrays in which the function itself was found to do so.
     stairs: set[Leaf] = field(default_factory=set)
+    # Arrays along which the function has a ripple finer than the steps.
+    ripples: set[Leaf] = field(default_factory=set)
 
     def allowance(self, leaf: Leaf) -> float:
         """The relative error that a right rule may have, as from a constant with few digits."""

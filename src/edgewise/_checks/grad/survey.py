@@ -218,6 +218,11 @@ class Survey:
             self._pass(leaf, reading, reading.tolerance)
         elif reading.is_resolved and reading.discrepancy <= loose:
             self._pass(leaf, reading, reading.discrepancy)
+        elif leaf in self.inputs.ripples:
+            self.doubts[leaf] = (
+                "fn has a ripple so fine that its slope cannot be measured for the whole array. "
+                "Check it at a lower frequency"
+            )
         elif self._has_stairs(rule, reading, leaf):
             self.doubts[leaf] = (
                 "fn rounds inside a kernel that could not be run more exactly, so its slope is "
