@@ -67,6 +67,17 @@ class Space(Protocol):
     def wide(self, array: Flat) -> Flat:
         """A float64 copy."""
 
+    # A new array costs more than the arithmetic on it, so these three use up their first.
+
+    def sizes(self, array: Flat, least: float) -> Flat:
+        """Absolute values, raised to `least`. What is not finite counts as zero."""
+
+    def times(self, array: Flat, integers: Flat) -> Flat:
+        """``array * integers``."""
+
+    def add_to(self, array: Flat, change: Flat, factor: float) -> Flat:
+        """``array + factor * change``."""
+
     def rounded(self, array: Flat, leaf: Leaf) -> Flat:
         """In float64, at the nearest values that the input's dtype holds."""
 

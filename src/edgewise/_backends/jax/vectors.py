@@ -42,6 +42,21 @@ class ArraySpace:
     def wide(self, array: Flat) -> Flat:
         return self.xp.array(array, np.float64)
 
+    def sizes(self, array: Flat, least: float) -> Flat:
+        xp = self.xp
+        if not xp.isfinite(array).all():
+            array = xp.where(xp.isfinite(array), array, 0.0)
+        into = {"out": array} if xp is np else {}
+        return xp.maximum(xp.abs(array, **into), least, **into)
+
+    def times(self, array: Flat, integers: Flat) -> Flat:
+        array *= integers
+        return array
+
+    def add_to(self, array: Flat, change: Flat, factor: float) -> Flat:
+        array += change * factor
+        return array
+
     def rounded(self, array: Flat, leaf: Leaf) -> Flat:
         return self.wide(array.astype(jnp.dtype(PRECISIONS[leaf.dtype].name)))
 

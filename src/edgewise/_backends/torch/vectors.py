@@ -29,6 +29,19 @@ class TensorSpace:
     def wide(self, array: Tensor) -> Tensor:
         return array.to(torch.float64, copy=True)
 
+    def sizes(self, array: Tensor, least: float) -> Tensor:
+        return array.abs_().nan_to_num_(0.0, 0.0).clamp_(min=least)
+
+    def times(self, array: Tensor, integers: Tensor) -> Tensor:
+        # On a CPU the integers are first copied to float64, which is fast only within the cache.
+        size = 2**16 if array.is_cpu else len(array)
+        for part, factors in zip(array.split(size), integers.split(size), strict=True):
+            part *= factors
+        return array
+
+    def add_to(self, array: Tensor, change: Tensor, factor: float) -> Tensor:
+        return array.add_(change, alpha=factor)
+
     def rounded(self, array: Tensor, leaf: Leaf) -> Tensor:
         return array.to(self._given[leaf].dtype.to_real()).double()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -119,7 +120,8 @@ def _check(subject: Subject, mode: Mode, names: Names) -> GradientReport:
     weights = random_weights(
         subject.outputs, np.nan_to_num(y, posinf=0, neginf=0) if len(ignored) else y, ignored
     )
-    inputs = Inputs(leaves, subject.space, subject.space.read, subject.iterates)
+    only_stops = cache(lambda: not subject.custom_rules() and bool(subject.cuts()))
+    inputs = Inputs(leaves, subject.space, subject.space.read, subject.iterates, only_stops)
     survey, no_shadow = start_survey(subject, inputs, mode, ignored, weights)
     survey.run(leaves)
     if survey.kinks or survey.unexplained:

@@ -54,6 +54,11 @@ class Direction:
             return None
         return space.load(Direction(self.start - leaf.start, self.values).dense(leaf.size), leaf)
 
+    def move(self, x: Flat, leaf: Leaf, step: float, space: Space) -> Flat:
+        """The values of one input after a step. `x` is used up."""
+        change = self.of(leaf, space)
+        return x if change is None else space.add_to(x, change, step)
+
     def narrow_down(self, score: Callable[["Direction"], float]) -> int:
         """The place of one element, found by following the half with the higher score."""
         here, best = self, math.inf
@@ -75,19 +80,29 @@ def unit(place: int, length: float = 1.0) -> Direction:
 class Field:
     """It is computed one array at a time, on that array's device, so it takes no memory."""
 
-    leaves: Mapping[Leaf, object]
+    # Each with the factor by which it is scaled.
+    leaves: Mapping[Leaf, float]
     space: Space
-    values: Callable[[Leaf], Flat]
+    unscaled: Callable[[Leaf], Flat]
+
+    def values(self, leaf: Leaf) -> Flat:
+        factor = self.leaves[leaf]
+        return self.unscaled(leaf) if factor == 1 else self.unscaled(leaf) * factor
 
     def of(self, leaf: Leaf, space: Space) -> Flat | None:
         return self.values(leaf) if leaf in self.leaves else None
 
+    def move(self, x: Flat, leaf: Leaf, step: float, space: Space) -> Flat:
+        if leaf not in self.leaves:
+            return x
+        return space.add_to(x, self.unscaled(leaf), step * self.leaves[leaf])
+
     def only(self, *leaves: Leaf) -> "Field":
-        return replace(self, leaves=dict.fromkeys(leaves))
+        return replace(self, leaves={leaf: self.leaves[leaf] for leaf in leaves})
 
     def scaled(self, factors: Mapping[Leaf, float]) -> "Field":
         """Zero for the arrays that have no factor."""
-        return Field(factors, self.space, lambda leaf: self.values(leaf) * factors[leaf])
+        return replace(self, leaves={x: self.leaves[x] * factor for x, factor in factors.items()})
 
     def on(self, leaf: Leaf) -> Direction:
         return Direction(leaf.start, self.space.host(self.values(leaf)))

@@ -28,8 +28,12 @@ class Exact:
         self.size = norm(values) if ordinary is None else ordinary
         self.typical = self.size / math.sqrt(len(values))
 
+    def peak(self, values: Flat) -> float:
+        """The largest size among them, beside the typical one."""
+        return float(max(values.max(), -values.min())) / self.typical
+
     def distance(self, error: Flat, negligible: float = 0.0) -> Distance:
-        whole, largest = norm(error) / self.size, float(abs(error).max()) / self.typical
+        whole, largest = norm(error) / self.size, self.peak(error)
         if not math.isfinite(whole):
             return Distance(math.inf, math.inf, math.inf)
         if largest <= negligible:
@@ -46,13 +50,19 @@ class Exact:
         return int(ratios.argmax())
 
     def _by_element(self, error: Flat) -> Flat:
-        return abs(error) / (abs(self.values) + self.typical)
+        sizes = abs(self.values)
+        sizes += self.typical
+        ratios = abs(error)
+        ratios /= sizes
+        return ratios
 
     def _by_block(self, error: Flat) -> list[Flat]:
         errors, values = (x.reshape(-1, self.width) / self.typical for x in (error, self.values))
+        errors *= errors
+        values *= values
 
-        def sizes(matrix: Flat, axis: int) -> Flat:
-            return (matrix * matrix).mean(axis=axis, keepdims=True) ** 0.5
+        def sizes(squares: Flat, axis: int) -> Flat:
+            return squares.mean(axis=axis, keepdims=True) ** 0.5
 
         return [
             sizes(errors, axis) / (sizes(values, axis) + _FAINTEST_BLOCK)

@@ -65,7 +65,7 @@ class _Comparison:
         for leaf in self.survey.not_wrong:
             exact, error = self._compared(leaf, self.native)
             errors[leaf] = exact.distance(error, _HARMLESS * self.floor)
-            peaks[leaf] = float(abs(exact.values).max()) / exact.typical
+            peaks[leaf] = exact.peak(exact.values)
         least = self.floor * (_HARMLESS if self.is_first else 1)
         notable = [x for x, e in errors.items() if e.whole > least or max(e) > self.floor]
         rounding = self.shadow.point.program.rounding()
@@ -106,7 +106,8 @@ class _Comparison:
             return rule.output_terms(self.direction.only(leaf)) / self.inputs.typical[leaf]
         gradient = self.space.wide(rule.gradient(leaf))
         if not self.is_first:
-            gradient *= self.inputs.sizes(leaf) / self.inputs.typical[leaf]
+            gradient *= self.inputs.sizes(leaf)
+            gradient /= self.inputs.typical[leaf]
         return gradient
 
     def _compared(self, leaf: Leaf, rule: Rule, shadow: Rule | None = None) -> tuple[Exact, Flat]:
@@ -114,12 +115,12 @@ class _Comparison:
         xp = self.space.xp if self.is_reverse else np
         values, error = self._derivative(shadow or self.shadow, leaf), self._derivative(rule, leaf)
         error -= values
-        if not math.isfinite(values.sum()):
+        if not math.isfinite(total := float(values.sum())):
             values, error = (xp.where(xp.isfinite(values), x, 0.0) for x in (values, error))
-        # An error may be too small to hold in the dtype.
-        if (spacing := 2 * narrowest([leaf.dtype]).smallest) > self.floor * _HARMLESS * abs(
-            values
-        ).mean():
+        # An error may be too small to hold in the dtype. The total mostly rules that out.
+        spacing = 2 * narrowest([leaf.dtype]).smallest
+        faint = len(values) * spacing / (self.floor * _HARMLESS)
+        if not faint < abs(total) < math.inf and abs(values).sum() < faint:
             error = xp.where(abs(error) <= spacing, 0.0, error)
         width = leaf.shape[-1] * (1 + leaf.is_complex) if self.is_reverse and leaf.shape else 1
         exact = Exact(values, width, xp)

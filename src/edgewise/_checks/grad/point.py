@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from edgewise._checks.grad.directions import AnyDirection, Direction, Field, leaf_at, norm, unit
+from edgewise._checks.grad.directions import AnyDirection, Direction, leaf_at, norm, unit
 from edgewise._core.backend import Mode, Program
 from edgewise._core.vectors import Flat, Leaf, Places, Space, Values, Vector, total_size
 
@@ -47,13 +47,7 @@ class Point:
         return self.space.host(self.x(leaf))
 
     def moved(self, direction: AnyDirection, step: float) -> "Point":
-        def x(leaf: Leaf) -> Flat:
-            values = self.x(leaf)
-            if (change := direction.of(leaf, self.space)) is not None:
-                values += change * step
-            return values
-
-        return replace(self, x=x)
+        return replace(self, x=lambda leaf: direction.move(self.x(leaf), leaf, step, self.space))
 
     def change(self, direction: AnyDirection, step: float) -> Vector:
         """How the results change over one step. NaN where that leaves the function's domain."""
@@ -75,6 +69,9 @@ class Rule:
     # Only a few rules at a time may hold a gradient as large as the model.
     is_kept: bool = False
     _gradients: dict[Leaf, Flat] = field(default_factory=dict, init=False, compare=False)
+    _slopes: dict[object, tuple[float, float]] = field(
+        default_factory=dict, init=False, compare=False
+    )
 
     def gradient(self, leaf: Leaf) -> Flat:
         """In the dtype of the program. It must not be written to."""
@@ -115,14 +112,17 @@ class Rule:
     def slope(self, direction: AnyDirection) -> tuple[float, float]:
         """The sum of the terms, and their norm, which is what a random sum of them comes to."""
         if self.point.mode == "forward":
-            parts = [self.output_terms(direction)]
-        elif isinstance(direction, Field):
-            rule, xp = self.kept(), self.point.space.xp
-            parts = (_product(rule.gradient(x), direction.values(x), xp) for x in direction.leaves)  # type: ignore[assignment]
-        else:
-            parts = [self.terms(direction)]
-        sums, norms = zip(*((float(terms.sum()), norm(terms)) for terms in parts), strict=True)
-        return sum(sums), norm(np.array(norms))
+            return _summed(self.output_terms(direction))
+        if isinstance(direction, Direction):
+            return _summed(self.terms(direction))
+        rule, sums, norms = self.kept(), 0.0, []
+        for leaf, factor in direction.leaves.items():
+            if (key := (direction.unscaled, leaf)) not in self._slopes:
+                terms = _product(rule.gradient(leaf), direction.unscaled(leaf), self.point.space.xp)
+                self._slopes[key] = _summed(terms)
+            sums += factor * self._slopes[key][0]
+            norms.append(factor * self._slopes[key][1])
+        return sums, norm(np.array(norms))
 
     def along(self, direction: AnyDirection) -> float:
         return self.slope(direction)[0]
@@ -142,6 +142,10 @@ class Rule:
 
     def run_by(self, program: Program) -> "Rule":
         return self.at(replace(self.point, program=program))
+
+
+def _summed(terms: Flat) -> tuple[float, float]:
+    return float(terms.sum()), norm(terms)
 
 
 def _product(values: Flat, factors: Flat, xp: Any) -> Flat:

@@ -1,6 +1,5 @@
 """The seeded random directions and cotangents that a function is tried with."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -56,6 +55,8 @@ class Inputs:
     x: Values
     # The function loops until a test passes, so it is only as exact as that test.
     iterates: bool
+    # It has a stop of gradients and no custom rule, so any stairs in it are there on purpose.
+    only_stops: Callable[[], bool]
     # The relative noise of a rule that was found to round inside, where no shadow reaches.
     noise: dict[Leaf, float] = field(default_factory=dict)
     # The arrays in which the function itself was found to do so.
@@ -69,8 +70,7 @@ class Inputs:
         return max(least, narrowest([leaf.dtype]).eps / 2, self.noise.get(leaf, 0.0))
 
     def sizes(self, leaf: Leaf) -> Flat:
-        xp, sizes = self.space.xp, abs(self.x(leaf))
-        return sizes if math.isfinite(sizes.sum()) else xp.where(xp.isfinite(sizes), sizes, 0.0)
+        return self.space.sizes(self.x(leaf), 0.0)
 
     @cached_property
     def typical(self) -> dict[Leaf, float]:
@@ -78,7 +78,7 @@ class Inputs:
 
     def scales(self, leaf: Leaf) -> Flat:
         """Each element's size, but at least the typical one of its array."""
-        return self.space.xp.clip(self.sizes(leaf), self.typical[leaf], None)
+        return self.space.sizes(self.x(leaf), self.typical[leaf])
 
     def scale_at(self, place: int) -> float:
         leaf = leaf_at(self.leaves, place)
@@ -88,16 +88,15 @@ class Inputs:
         return not self.x(leaf).all()
 
     def everywhere(self, values: Callable[[Leaf], Flat]) -> Field:
-        is_small = total_size(self.leaves) <= _CACHED
-        return Field(dict.fromkeys(self.leaves), self.space, cache(values) if is_small else values)
+        factors, is_small = dict.fromkeys(self.leaves, 1.0), total_size(self.leaves) <= _CACHED
+        return Field(factors, self.space, cache(values) if is_small else values)
 
     def random(self, seed: int, by: Values) -> Field:
         """`by` times random factors of either sign, from a half to one."""
         factors = cache(lambda leaf: self.space.load(_random_bytes(leaf, seed), leaf))
 
         def values(leaf: Leaf) -> Flat:
-            product = by(leaf)
-            product *= factors(leaf)
+            product = self.space.times(by(leaf), factors(leaf))
             product /= 128
             return product
 

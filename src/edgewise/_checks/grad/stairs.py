@@ -39,7 +39,7 @@ def stair_height(gauge: Gauge, inputs: Inputs, claimed: float, up_close: float) 
         heights.append(_jump(gauge, side * reach, -1 if claimed < up_close else 1))
         if not 0 < heights[-1] <= max(tallest, 4 * FLOAT32.eps * gauge.magnitude):
             return 0.0
-    return max(heights)
+    return 0.0 if inputs.only_stops() else max(heights)
 
 
 def _reach(gauge: Gauge, inputs: Inputs) -> float:
