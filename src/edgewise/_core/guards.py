@@ -75,7 +75,8 @@ def profiled(hook: Any, function: Callable[[], Result]) -> Result:
         return function()
 
     try:
-        sys.setprofile(lambda *event: events.append(event))
+        # Not the frame, which would keep every caller's arrays until the next collection.
+        sys.setprofile(lambda _frame, event, _arg: events.append(event))
         sys.getprofile()
         if events:
             return run()

@@ -1,5 +1,6 @@
 """What a check costs, in calls. A long one shows its progress, and one too large is refused."""
 
+import gc
 from types import SimpleNamespace
 
 import psutil
@@ -60,3 +61,19 @@ def test_a_check_that_cannot_fit_is_refused_after_one_run_at_most(fw, monkeypatc
         check(fn, *args)
     assert len(capsys.readouterr().out) <= 1
     assert check(fn, *args, argnums=0).ok
+
+
+def test_the_memory_of_a_check_is_free_again_without_a_collection():
+    def float64_arrays():
+        tensors = (x for x in gc.get_objects() if type(x) is torch.Tensor)
+        return sum(x.dtype == torch.float64 and x.numel() == 5000 for x in tensors)
+
+    x = torch.linspace(1, 2, 5000, requires_grad=True)
+    gc.collect()
+    gc.disable()
+    try:
+        assert check(lambda x: x.tanh().sum(), x).ok
+        # The two directions of a small array are kept. Its gradients and moved copies are not.
+        assert float64_arrays() <= 2
+    finally:
+        gc.enable()
