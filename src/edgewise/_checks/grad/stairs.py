@@ -58,5 +58,5 @@ def _jump(gauge: Gauge, end: float, sign: float) -> float:
         height, before = float(np.ptp(slopes) * abs(end - start)), height
         if not height > 2**10 * gauge.rounding:
             return 0.0
-    # What a corner gives shrinks with the interval.
-    return height if height > 0.6 * before else 0.0
+    # What a corner gives shrinks with the interval. A jump at the point itself is no stair.
+    return height if height > 0.6 * before and start else 0.0
