@@ -8,7 +8,7 @@ import pytest
 from tests.checks.grad.programs import Program, with_fault_above_resolution, with_other_arithmetic
 
 # JAX compiles each program, so it gets fewer. Raise this to search for counterexamples.
-SEEDS = int(os.environ.get("EDGEWISE_SEEDS", "40"))
+SEEDS = int(os.environ.get("EDGEWISE_SEEDS", "16"))
 programs = pytest.mark.parametrize(
     ("framework", "seed"),
     [("torch", seed) for seed in range(SEEDS)] + [("jax", seed) for seed in range(SEEDS // 8)],

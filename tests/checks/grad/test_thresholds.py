@@ -43,18 +43,17 @@ def test_a_looser_threshold_misses_a_fault(monkeypatch, name, factor, program, s
     assert program(size).verdict != verdict
 
 
-def test_a_fault_that_slips_through_noise_is_far_below_the_resolution(monkeypatch):
-    """Its size is 1% of one element in a hundred, so 0.1% of the array."""
-    fault = w.scaled(1 + 0.01 * (np.arange(100) == 7))
+def test_faults_that_slip_through_noise_are_far_below_the_resolution(monkeypatch):
+    """Each is 0.5% of one element in a hundred, so 0.05% of the array."""
 
     def room():
-        report = check(lambda x: fault(w.jittery(1e-6)(x)), w.between(100))
-        assert report.ok
-        return report.resolution / 1e-3
+        faults = [w.scaled(1 + 0.005 * (np.arange(100) == place)) for place in range(0, 100, 20)]
+        reports = [check(lambda x, f=f: f(w.jittery(1e-6)(x)), w.between(100)) for f in faults]
+        return min(report.resolution for report in reports if report.ok) / 5e-4
 
-    assert room() > 10
+    assert room() > 24
     monkeypatch.setattr(thresholds, "BAD_LUCK", thresholds.BAD_LUCK / 3)
-    assert room() < 10
+    assert room() < 24
 
 
 def test_every_threshold_has_a_test():

@@ -45,6 +45,7 @@ class Element:
         self.point, self.leaf = rule.point, leaf_at(inputs.leaves, place)
         self.precision, self.allowance = self.point.program.precision, inputs.allowance(self.leaf)
         self.value = float(self.point.x(self.leaf)[place - self.leaf.start])
+        self._has_crossed_stairs = False
         self._move_by(abs(self.value) or inputs.typical[self.leaf])
 
     def _move_by(self, length: float) -> None:
@@ -83,10 +84,13 @@ class Element:
             self._move_by(length)
             gauge, claimed = self._gauge(self.rule), self.rule.along(self.line.direction)
             gauge.line = replace(self.line, remembers=False)
+            stretch = length / short[1]
+            # Far beyond the scale of its input, a smooth wave jumps about too.
             if estimate := through_stairs(
-                gauge, self.inputs, claimed, up_close * length / short[1]
+                gauge, self.inputs, claimed, up_close * stretch, isolated=stretch > 1
             ):
                 self.inputs.stairs.add(self.leaf)
+                self._has_crossed_stairs = True
                 return estimate
         self.line, self.length = short
         return None
@@ -303,7 +307,7 @@ class Element:
         if spread < abs(error) / 4:
             spread = self._spread_nearby(central.step)
         is_noise = abs(error) / 4 < spread < 4 * size * thresholds.NARROW_KERNEL
-        if not is_noise:
+        if not is_noise and not self._has_crossed_stairs:
             # A faint path through a kernel that rounds may cross no stair by itself.
             broad = self.inputs.broad
             gauge = replace(self._gauge(self.rule), line=Line(self.point, broad))

@@ -21,22 +21,27 @@ _CUTS = np.sqrt([0, 0.05, 0.24, 0.53, 1])
 
 
 def through_stairs(
-    gauge: Gauge, inputs: Inputs, claimed: float, up_close: float
+    gauge: Gauge, inputs: Inputs, claimed: float, up_close: float, *, isolated: bool
 ) -> Estimate | None:
-    if not (height := stair_height(gauge, inputs, claimed, up_close)):
+    if not (height := stair_height(gauge, inputs, claimed, up_close, isolated=isolated)):
         return None
     steps = _reach(gauge, inputs) / 2.3 ** np.arange(12, -1, -1)
     return replace(gauge, noise=height).central(list(steps), np.nan, 0.0)
 
 
-def stair_height(gauge: Gauge, inputs: Inputs, claimed: float, up_close: float) -> float:
-    """Zero if the line has no stairs that lead from the slope `up_close` towards `claimed`."""
+def stair_height(
+    gauge: Gauge, inputs: Inputs, claimed: float, up_close: float, *, isolated: bool = False
+) -> float:
+    """Zero if the line has no stairs that lead from the slope `up_close` towards `claimed`.
+
+    With `isolated`, a jump counts only if the function is calm beside it.
+    """
     if gauge.line.point.program.precision is not FLOAT64:
         return 0.0
     reach, heights = _reach(gauge, inputs), []
     tallest = max(abs(claimed), abs(up_close)) * reach / thresholds.STAIRS
     for side in (1, -1):
-        heights.append(_jump(gauge, side * reach, -1 if claimed < up_close else 1))
+        heights.append(_jump(gauge, side * reach, -1 if claimed < up_close else 1, isolated))
         if not 0 < heights[-1] <= max(tallest, 4 * FLOAT32.eps * gauge.magnitude):
             return 0.0
     return 0.0 if inputs.only_stops() else max(heights)
@@ -46,7 +51,7 @@ def _reach(gauge: Gauge, inputs: Inputs) -> float:
     return min(_REACH, inputs.largest_step(gauge.line.direction))
 
 
-def _jump(gauge: Gauge, end: float, sign: float) -> float:
+def _jump(gauge: Gauge, end: float, sign: float, isolated: bool) -> float:
     """Follows the steepest quarter of an interval. Zero if that leads to no jump."""
     start, first, last, height, before = 0.0, 0.0, gauge.total(end), 0.0, 0.0
     while abs(end - start) > _NARROWEST:
@@ -56,7 +61,9 @@ def _jump(gauge: Gauge, end: float, sign: float) -> float:
         k = int((sign * slopes).argmax())
         start, end, first, last = steps[k], steps[k + 1], values[k], values[k + 1]
         height, before = float(np.ptp(slopes) * abs(end - start)), height
-        if not height > 2**10 * gauge.rounding:
+        if not height > 2**10 * max(gauge.rounding, FLOAT64.eps * abs(last)):
             return 0.0
+    if isolated and np.ptp(np.delete(slopes, k)) > np.ptp(slopes) / 100:
+        return 0.0
     # What a corner gives shrinks with the interval. A jump at the point itself is no stair.
     return height if height > 0.6 * before and start else 0.0
