@@ -24,6 +24,22 @@ def test_the_readme_says_whether_a_gpu_has_a_record():
     assert ("Nothing has been run on a GPU" in readme) == ("gpu" not in devices)
 
 
+def saved_rows(benchmark):
+    lines = (ROOT / "docs/reference/results" / f"{benchmark}.md").read_text().splitlines()
+    rows = [line.strip("| ").split(" | ") for line in lines if line.startswith("|")]
+    return {row[0]: row[1:] for row in rows}
+
+
+def test_the_readme_gives_the_figures_of_the_saved_benchmarks():
+    readme = " ".join((ROOT / "README.md").read_text().split())
+    opinfo, llama = saved_rows("opinfo"), saved_rows("llama")
+    _, samples, _, _, operators, _ = opinfo["Verdict"][0].split()
+    assert f"passes {samples} float32 samples of {operators} operators" in readme
+    assert opinfo["undecided"][0] == opinfo["wrong or crashed"][0] == "0"
+    passes = llama["PyTorch"][llama["Llama in"].index("Passes")]
+    assert f"in the time of {passes} forward and backward passes" in readme
+
+
 def test_the_readme_and_the_front_page_lead_to_every_guide():
     readme, front = ((ROOT / name).read_text() for name in ("README.md", "docs/index.md"))
     for name in {path.stem for path in ROOT.glob("docs/guides/*.md")} - {"index"}:
