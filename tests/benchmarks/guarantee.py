@@ -19,7 +19,7 @@ def rows(framework):
     for seed in range(FIRST_SEED, FIRST_SEED + PROGRAMS[framework]):
         plain, planted, _ = with_fault_above_resolution(framework, seed)
         sound[plain.verdict] += 1
-        faulty.update([planted.verdict] if planted else [])
+        faulty.update([] if planted is None else [planted.verdict])
         mixed[with_other_arithmetic(framework, seed)[0].verdict] += 1
         jax.config.update("jax_enable_x64", False)
         jax.clear_caches()

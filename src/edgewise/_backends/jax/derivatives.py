@@ -155,7 +155,7 @@ class _Subject:
 
         def value() -> Arrays:
             if self.mode == "reverse":
-                return jax.vjp(run, self.arrays)[0]  # type: ignore[no-any-return]
+                return jax.vjp(run, self.arrays)[0]
             return jax.jvp(run, (self.arrays,), ([x.copy() for x in self.arrays],))[0]  # type: ignore[no-any-return]
 
         with self.as_called():

@@ -238,7 +238,7 @@ class _Comparison:
             return native.along(direction), shadow.along(direction)
 
         def gap(part: Direction) -> float:
-            return abs(np.subtract(*slopes(weights.only(place), part)))
+            return float(abs(np.subtract(*slopes(weights.only(place), part))))
 
         place = leaf.start + place if self.is_reverse else self.direction.on(leaf).narrow_down(gap)
         both, output = slopes(weights, unit(place)), None
