@@ -16,7 +16,7 @@ from edgewise._core.vectors import Leaf, Vector, lay_out, total_size
 class TensorSpace:
     """An `edgewise._core.vectors.Space` of tensors, each on the device of its input."""
 
-    xp = torch
+    xp: Any = torch
 
     def __init__(self, leaves: Sequence[Leaf], tensors: Sequence[Tensor]) -> None:
         # A run gives the tensors themselves other memory for a while. Arrays with no elements may

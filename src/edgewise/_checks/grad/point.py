@@ -98,7 +98,7 @@ class Rule:
         leaf = leaf_at(self.point.leaves, direction.start)
         first = direction.start - leaf.start
         gradient = self.gradient(leaf)[first : first + len(direction.values)]
-        return _product(self.point.space.host(gradient), direction.values, np)
+        return np.asarray(_product(self.point.space.host(gradient), direction.values, np))
 
     def output_terms(self, direction: AnyDirection) -> Vector:
         point, space = self.point, self.point.space
@@ -107,7 +107,7 @@ class Rule:
             change = direction.of(leaf, space)
             return space.load(np.zeros(leaf.size), leaf) if change is None else space.wide(change)
 
-        return _product(point.program.jvp(point.x, tangent), self.weights.values, np)
+        return np.asarray(_product(point.program.jvp(point.x, tangent), self.weights.values, np))
 
     def slope(self, direction: AnyDirection) -> tuple[float, float]:
         """The sum of the terms, and their norm, which is what a random sum of them comes to."""
