@@ -11,7 +11,7 @@ from tests.benchmarks.timing import verdict
 
 RESULTS = Path(__file__).parents[2] / "docs" / "reference" / "results"
 QUICK = ["gradients", "origins", "gradient_peers", "nan_peers", "promotion_peers", "imports"]
-SLOW = ["llama", "guarantee", "opinfo"]
+SLOW = ["precision", "precision_cases", "llama", "guarantee", "opinfo"]
 
 
 def as_markdown(header, rows):

@@ -9,9 +9,9 @@ import torch
 
 import edgewise as ew
 from tests.benchmarks import memory
-from tests.benchmarks.timing import medians, verdict
+from tests.benchmarks.timing import medians, seconds, verdict
 
-ROWS, WIDTH, LINES, FAULTY = 1024, 512, 200, 137
+ROWS, WIDTH, LINES, FAULTY = 512, 512, 200, 137
 
 
 def program(xp, has_fault):
@@ -27,19 +27,19 @@ def program(xp, has_fault):
     return scope["fn"]
 
 
-def arguments(xp, dtype):
+def arguments(xp, rows=ROWS, width=WIDTH):
     draw = np.random.default_rng(0).normal
-    shapes = [(1.0, (ROWS, WIDTH)), (0.3 / WIDTH**0.5, (WIDTH, WIDTH))]
-    return [xp.asarray(draw(0, scale, shape).astype(dtype)) for scale, shape in shapes]
+    shapes = [(1.0, (rows, width)), (0.3 / width**0.5, (width, width))]
+    return [xp.asarray(draw(0, scale, shape).astype(np.float32)) for scale, shape in shapes]
 
 
-def in_torch(has_fault, dtype="float32"):
-    fn, args = program(torch, has_fault), arguments(torch, dtype)
+def in_torch(has_fault, *shape):
+    fn, args = program(torch, has_fault), arguments(torch, *shape)
     return partial(fn, *args), partial(ew.find_precision_loss, fn, *args)
 
 
-def in_jax(has_fault, dtype="float32"):
-    fn, args = program(jnp, has_fault), arguments(jnp, dtype)
+def in_jax(has_fault):
+    fn, args = program(jnp, has_fault), arguments(jnp)
     return lambda: fn(*args).block_until_ready(), partial(ew.find_precision_loss, fn, *args)
 
 
@@ -71,16 +71,21 @@ def llama(_, dtype="float32"):
 PROGRAMS = {"200 lines, PyTorch": in_torch, "200 lines, JAX": in_jax, "Llama, with `grad`": llama}
 
 
-def time_row(name, has_fault):
-    eager, diagnose = PROGRAMS[name](has_fault)
+def time_row(name, has_fault, build=None):
+    eager, diagnose = (build or PROGRAMS[name])(has_fault)
+    # The first call pays for compiling.
     report = diagnose()
     assert [c.lineno for c in report.culprits] == [FAULTY + 2] * has_fault, str(report)
     assert not report.unchecked, str(report)
-    times = medians(3, eager=eager, diagnose=diagnose)
+    if has_fault:
+        before, time, after = medians(3, one=eager), seconds(diagnose), medians(3, one=eager)
+        times = {"eager": (before["one"] + after["one"]) / 2, "diagnose": time}
+    else:
+        times = medians(3, eager=eager, diagnose=diagnose)
     runs, target = times["diagnose"] / times["eager"], 100 if has_fault else 10
     return [
-        *(name, "one culprit" if has_fault else "clean", f"{times['eager']:.2f} s"),
-        *(f"{runs:.1f}", f"{target}: {verdict(runs <= target)}"),
+        *(name, "one culprit" if has_fault else "clean", f"{1000 * times['eager']:,.1f} ms"),
+        *(f"{runs:,.1f}", "" if build else f"{target}: {verdict(runs <= target)}"),
     ]
 
 
@@ -96,10 +101,9 @@ def memory_row():
 
 def run():
     cases = [(name, False) for name in PROGRAMS] + [(name, True) for name in list(PROGRAMS)[:2]]
+    cases.append(("200 lines on 8 by 8, PyTorch", False, lambda fault: in_torch(fault, 8, 8)))
+    rows = [time_row(*case) for case in cases]
     return [
-        (
-            ["Program", "Answer", "One eager run", "Eager runs", "Target"],
-            [time_row(*case) for case in cases],
-        ),
+        (["Program", "Answer", "One eager run", "Eager runs", "Target"], rows),
         (["Peak memory", "In float64", "`find_precision_loss`", "Ratio", "Target"], [memory_row()]),
     ]

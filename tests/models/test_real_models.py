@@ -1,4 +1,4 @@
-"""Models that were written by others. `nox -s models` installs them, and downloads distilgpt2."""
+"""Models that were written by others. `nox -s models` installs them, and downloads some."""
 
 from functools import partial
 from importlib.metadata import version
@@ -12,8 +12,9 @@ import torch
 import transformers
 from equimo.models import VisionTransformer
 
-from edgewise import find_nonfinite, find_promotions
+from edgewise import find_nonfinite, find_precision_loss, find_promotions
 from tests.cases.casebook import marked_lines
+from tests.stacks.rotary import assert_blames_the_angles, under_autocast, unguard_rotary
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 TEXT = "A print can change the result of a compiled function, and so can a cast."
@@ -74,6 +75,22 @@ def test_distilgpt2(distilgpt2):
         module.register_forward_hook(partial(watch, name))
     loss(model)
     assert ("transformers" in origin.filename, origin.module) == (True, spoiled[0])
+
+
+def test_the_rotary_fault_in_a_pretrained_llama():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokens = transformers.AutoTokenizer.from_pretrained(name)([TEXT], return_tensors="pt")
+    positions = 4000 + torch.arange(tokens["input_ids"].shape[1])[None]
+    batch = {**tokens, "position_ids": positions}
+    report = find_precision_loss(under_autocast, model, batch)
+    print(report)
+    assert report.ok
+
+    unguard_rotary(model)
+    report = find_precision_loss(under_autocast, model, batch)
+    print(report)
+    assert_blames_the_angles(report)
 
 
 def flax_gpt2(activation):
