@@ -55,6 +55,8 @@ def builds(shared_site):
     body = f"Some prose.\n\n{cell(IMPORTS)}\n{cell(CLAIMS, 'remove-input')}"
     site.guide("rare", body, needing("[rare-package]"))
     site.guide("common", cell("from edgewise import claim\nn = 1\nclaim('Always.', n == 1)"))
+    code = "# sphinx_gallery_needs = ['rare-package']\nimport rare\nplt.plot([1])\n"
+    site.example("plot_rare", f"{code}claim('Drawn.', rare.VALUE == 3)")
     with_it = site.sphinx("-W", **installed(site))
     assert with_it.status == 0, with_it.log
     ran = with_it.run
@@ -105,6 +107,14 @@ def test_other_pages_run_and_a_record_keeps_the_reason(builds, tmp_path):
     assert json.loads(path.read_text())["format"] == 1
     found = {(claim["status"], claim["reason"]) for claim in records.load(path)["claims"]}
     assert found == {("held", ""), ("not run", REASON)}
+
+
+def test_an_example_is_left_out_in_the_same_way(builds):
+    ran, without = builds
+    (held,), (unrun,) = (claims_of(run, "gallery/plot_rare") for run in (ran, without.run))
+    assert (held["status"], unrun["status"], unrun["reason"]) == ("held", "not run", REASON)
+    assert (held["id"], held["fingerprint"]) == (unrun["id"], unrun["fingerprint"])
+    assert f"This page was not run. It {REASON}." in article(without, "gallery/plot_rare").text
 
 
 def test_an_ordinary_build_refuses_to_leave_a_page_out(site):

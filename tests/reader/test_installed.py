@@ -108,7 +108,10 @@ def test_with_no_framework_the_message_names_the_extras(python_with, source, tmp
 def test_a_downloaded_script_runs_with_only_its_framework(download, python_with, name):
     path = download(name, ".py")
     (framework,) = re.findall(r"^import (jax|torch)$", path.read_text(), re.MULTILINE)
-    output = run(python_with(framework, "wheel"), path.name, cwd=path.parent)
+    python = python_with(framework, "wheel")
+    if told := re.search(r"``pip install ([\w ]+)``", path.read_text()):
+        run(python, "-m", "pip", "install", "--no-compile", *told[1].split(), cwd=path.parent)
+    output = run(python, path.name, cwd=path.parent)
     for claim in claims_of(name):
         # The site may have been built on another device, with other numbers.
         assert re.sub(r"\d+", "", claim["text"]) in re.sub(r"\d+", "", output)

@@ -16,9 +16,18 @@ from typing import Any
 
 from sphinx.application import Sphinx
 from sphinx.config import Config
+from sphinx_gallery.py_source_parser import extract_file_config
 
 from edgewise._core.notebook import Output, redirected
-from edgewise_site import figures, framework_state, placement, strict_warnings, verification
+from edgewise_site import (
+    figures,
+    framework_state,
+    needs,
+    placement,
+    strict_warnings,
+    unrun_claims,
+    verification,
+)
 from edgewise_site.claim_rules import check_claims
 from edgewise_site.device import DeviceError
 from edgewise_site.failure import PageError, fail
@@ -50,8 +59,11 @@ def setup(app: Sphinx) -> None:
 def _configure(app: Sphinx, config: Config) -> None:
     only = config.edgewise_only
     _settings.update(device=config.edgewise_device, timeout=config.nb_execution_timeout, only=only)
+    folder = app.srcdir / config.sphinx_gallery_conf["examples_dirs"]
+    left_out = "|".join(re.escape(x.stem) for x in folder.rglob("*.py") if _cannot_run(app, x))
+    stem = re.escape(only) if only else r"[^\\/]+"
     config.sphinx_gallery_conf |= {
-        "filename_pattern": rf"[\\/]{re.escape(only)}\.py$" if only else r"\.py$",
+        "filename_pattern": rf"[\\/](?!(?:{left_out})\.py$){stem}\.py$",
         "ignore_pattern": r"(?!)",
         "run_stale_examples": True,
         # _check_examples reports failures, and more briefly.
@@ -63,6 +75,26 @@ def _configure(app: Sphinx, config: Config) -> None:
     config.suppress_warnings = [*config.suppress_warnings, "sphinx_gallery.example_error"]
     # Or a deleted example, or one that is not run this time, would keep its old page.
     shutil.rmtree(app.srcdir / config.sphinx_gallery_conf["gallery_dirs"], ignore_errors=True)
+
+
+def _needs_of(path: Path) -> object:
+    return extract_file_config(path.read_text(encoding="utf-8")).get("needs", [])
+
+
+def _cannot_run(app: Sphinx, path: Path) -> bool:
+    try:
+        return bool(needs.missing(app, _needs_of(path)))
+    except PageError:
+        # _check_examples reports it.
+        return True
+
+
+def _record_as_not_run(app: Sphinx, path: Path, lacking: list[str]) -> None:
+    code = path.read_text(encoding="utf-8")
+    claims = [claim for _, claim in unrun_claims.outputs_of(code, lacking) if claim]
+    verification.record(app, path, with_fingerprints(claims, [(1, code)]))
+    page = f"{app.config.sphinx_gallery_conf['gallery_dirs']}/{path.stem}"
+    needs.not_run[page] = needs.reason(lacking)
 
 
 def isolate(gallery_conf: dict[str, Any], fname: str, when: str) -> None:
@@ -113,6 +145,9 @@ def _check_examples(app: Sphinx) -> None:
         if not verification.is_selected(app.config, path):
             continue
         try:
+            if lacking := needs.missing(app, _needs_of(path)):
+                _record_as_not_run(app, path, lacking)
+                continue
             if traceback := conf["failing_examples"].get(str(path)):
                 raise _located(traceback, path)
             if str(path) not in conf["passing_examples"]:
@@ -121,6 +156,8 @@ def _check_examples(app: Sphinx) -> None:
             if run.faults:
                 raise run.faults[0]
             check_claims(code, [claim["line"] for claim in run.claims])
+            if _needs_of(path):
+                unrun_claims.require_readable(run.claims, [(1, code)])
             figure = f"sphx_glr_{path.stem}_001.png"
             if not any((app.srcdir / conf["gallery_dirs"]).rglob(figure)):
                 raise PageError(1, "the example draws no figure")

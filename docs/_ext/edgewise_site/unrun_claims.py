@@ -1,4 +1,4 @@
-"""Reads the claims of a guide that is not run from its code, and shows them where a run would."""
+"""Reads the claims of a page that is not run from its code, and shows them where a run would."""
 
 import ast
 import textwrap
@@ -21,7 +21,7 @@ def fill_notebook(notebook: NotebookNode, lacking: list[str]) -> None:
     for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
         cell.outputs = [
             nbformat.v4.new_output("display_data", data, metadata={CLAIM_KEY: claim})
-            for data, claim in _outputs_of(cell.source, lacking)
+            for data, claim in outputs_of(cell.source, lacking)
         ]
 
 
@@ -36,7 +36,7 @@ def require_readable(made: Sequence[Claim], blocks: Sequence[tuple[int, str]]) -
         raise PageError(min(uneven or written), message)
 
 
-def _outputs_of(code: str, lacking: list[str]) -> list[Output]:
+def outputs_of(code: str, lacking: list[str]) -> list[Output]:
     outputs: list[Output] = []
     with redirected(outputs.append):
         for call in _calls(code):
