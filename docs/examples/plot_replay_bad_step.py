@@ -2,8 +2,8 @@
 Find the NaN in a training step (PyTorch)
 =========================================
 
-A PyTorch run goes well for a hundred steps, and then its loss is NaN. Test the gradients of each
-step, and replay the first bad one with the random draws that it had.
+A PyTorch run goes well for a hundred steps, and then its loss is NaN. Watch its step, and the
+first bad one is replayed with the random draws that it had.
 
 The guide to :doc:`hunting a NaN </guides/hunt-a-nan>` has the usual causes.
 """
@@ -24,10 +24,12 @@ def naive_loss(logits, target):
     return -(target * probability.log() + (1 - target) * (1 - probability).log()).mean()
 
 
-def backward_pass(model, loss_of, x, target):
-    model.zero_grad()
+def step(model, optimizer, loss_of, x, target):
+    optimizer.zero_grad()
     loss = loss_of(model(x).squeeze(-1), target)
     loss.backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
     return loss.item()
 
 
@@ -37,17 +39,12 @@ def train(loss_of):
     layers = torch.nn.Linear(8, 16), torch.nn.ReLU(), torch.nn.Dropout(0.1), torch.nn.Linear(16, 1)
     model = torch.nn.Sequential(*layers)
     optimizer = torch.optim.Adam(model.parameters(), 0.003)
-    losses = []
+    watched, losses = ew.watch(step), []
     for x, target in zip(inputs, targets, strict=True):
-        # This puts the generators back, so that a replay draws the same dropout masks.
-        with torch.random.fork_rng():
-            loss = backward_pass(model, loss_of, x, target)
-            next_seed = torch.randint(2**31, ()).item()
-        if not torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
-            return losses, ew.find_nonfinite(backward_pass, model, loss_of, x, target)
-        torch.manual_seed(next_seed)
-        optimizer.step()
-        losses.append(loss)
+        try:
+            losses.append(watched(model, optimizer, loss_of, x, target))
+        except ew.NonfiniteError as error:
+            return losses, error.report
     return losses, None
 
 

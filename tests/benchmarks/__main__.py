@@ -10,7 +10,15 @@ from pathlib import Path
 from tests.benchmarks.timing import verdict
 
 RESULTS = Path(__file__).parents[2] / "docs" / "reference" / "results"
-QUICK = ["gradients", "origins", "gradient_peers", "nan_peers", "promotion_peers", "imports"]
+QUICK = [
+    "gradients",
+    "origins",
+    "watching",
+    "gradient_peers",
+    "nan_peers",
+    "promotion_peers",
+    "imports",
+]
 SLOW = ["precision", "precision_cases", "llama", "guarantee", "opinfo"]
 
 

@@ -13,6 +13,8 @@ TOLERATED: list[tuple[str, type[Warning], str]] = [
     # On a GPU: the first matrix product of a backward pass, and advice from torch.compile.
     (r"Attempting to run cuBLAS, but there was no current CUDA context", UserWarning, ""),
     (r"TensorFloat32 tensor cores for float32 matrix multiplication", UserWarning, r"torch\..*"),
+    # A Trainer imports peft, if that is installed.
+    (r"Support for Transformers < 5", FutureWarning, ""),
     # The kernel warns about its own code as it shuts down.
     ("", PendingDeprecationWarning, r"ipykernel\..*"),
     # Examples end in plt.show(), for readers who have a screen.
