@@ -114,7 +114,9 @@ def test_an_example_is_left_out_in_the_same_way(builds):
     (held,), (unrun,) = (claims_of(run, "gallery/plot_rare") for run in (ran, without.run))
     assert (held["status"], unrun["status"], unrun["reason"]) == ("held", "not run", REASON)
     assert (held["id"], held["fingerprint"]) == (unrun["id"], unrun["fingerprint"])
-    assert f"This page was not run. It {REASON}." in article(without, "gallery/plot_rare").text
+    page = article(without, "gallery/plot_rare")
+    assert f"This page was not run. It {REASON}." in page.text
+    assert "Drawn." in page.select_one("div.claim").text
 
 
 def test_an_ordinary_build_refuses_to_leave_a_page_out(site):

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from docutils import nodes
 from sphinx.application import Sphinx
 from sphinx.config import Config
 from sphinx_gallery.py_source_parser import extract_file_config
@@ -48,12 +49,15 @@ class _Run:
 # sphinx-gallery takes its hooks by name, so they find their state here.
 _runs: dict[str, _Run] = {}
 _settings: dict[str, Any] = {}
+# The claims of each example that is left out, as HTML, by page.
+_unrun: dict[str, list[str]] = {}
 
 
 def setup(app: Sphinx) -> None:
     # Before sphinx-gallery reads its configuration, and after it has run the examples.
     app.connect("config-inited", _configure, priority=5)
     app.connect("builder-inited", _check_examples, priority=600)
+    app.connect("doctree-read", _show_unrun)
 
 
 def _configure(app: Sphinx, config: Config) -> None:
@@ -91,10 +95,18 @@ def _cannot_run(app: Sphinx, path: Path) -> bool:
 
 def _record_as_not_run(app: Sphinx, path: Path, lacking: list[str]) -> None:
     code = path.read_text(encoding="utf-8")
-    claims = [claim for _, claim in unrun_claims.outputs_of(code, lacking) if claim]
+    outputs = unrun_claims.outputs_of(code, lacking)
+    claims = [claim for _, claim in outputs if claim]
     verification.record(app, path, with_fingerprints(claims, [(1, code)]))
     page = f"{app.config.sphinx_gallery_conf['gallery_dirs']}/{path.stem}"
     needs.not_run[page] = needs.reason(lacking)
+    _unrun[page] = [data["text/html"] for data, _ in outputs]
+
+
+def _show_unrun(app: Sphinx, doctree: nodes.document) -> None:
+    if shown := [nodes.raw("", x, format="html") for x in _unrun.pop(app.env.docname, [])]:
+        *_, code = doctree.findall(nodes.literal_block)
+        code.parent.insert(code.parent.index(code) + 1, shown)
 
 
 def isolate(gallery_conf: dict[str, Any], fname: str, when: str) -> None:
