@@ -39,6 +39,20 @@ class Sharded(Run):
         return super().make_optimizer()
 
 
+class Scaled(Replicated):
+    def __init__(self):
+        super().__init__()
+        self.scaler = torch.amp.GradScaler("cpu", 2.0**10)
+
+    def step(self, x, y):
+        self.optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            loss = self.loss(x, y)
+        self.scaler.scale(loss).backward()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+
+
 def assert_began_on(error, culprit, fault=distance):
     assert f"rank {culprit}" in str(error), str(error)
     assert f"rank {1 - culprit}" not in str(error), str(error)
@@ -74,6 +88,16 @@ def test_every_rank_raises_at_the_same_step_and_goes_on_as_its_twin():
     error = caught(watch(OnlyTheLoss().step), *own_batches()[0])
     assert_began_on(error, 1, OnlyTheLoss.loss)
 
+    # A scaler skips on both ranks what goes bad on one, and that is an alarm only if it lasts.
+    twin, data = Scaled(), own_batches([(3, 1)])
+    expected, _ = trained(twin, twin.step, data)
+    run = Scaled()
+    state, errors = trained(run, step := watch(run.step), data)
+    assert (errors, run.scaler.get_scale()) == ([], 2.0**9)
+    assert_same_bits(state, expected)
+    (error,) = trained(run, step, [data[3]] * 8)[1]
+    assert_began_on(error, 1)
+
     run = Replicated()
     step = watch(run.step)
     with run.model.join():
@@ -93,14 +117,15 @@ def test_every_rank_of_a_trainer_raises():
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
 
     with tempfile.TemporaryDirectory() as folder:
-        trainer = trainer_of(folder, data(bad=[21]), gradient_accumulation_steps=2)
+        trainer = trainer_of(folder, data(bad=[21]), gradient_accumulation_steps=2, bf16=True)
         error = caught(watch(trainer).train)
     assert isinstance(trainer.model_wrapped, DistributedDataParallel)
     assert error.step == 1
     assert_began_on(error, 1)
 
     strategy = DDPStrategy(cluster_environment=TorchElasticEnvironment())
-    _, error = fit(data(bad=range(47, 48)), strategy=strategy, devices=2, accumulate_grad_batches=2)
+    options = {"accumulate_grad_batches": 2, "precision": "bf16-mixed"}
+    _, error = fit(data(bad=[47]), strategy=strategy, devices=2, **options)
     gathered = [None, None]
     has_bad_row = any((y[:, 0] == 0).any() for _, y in error.arguments)
     dist.all_gather_object(gathered, (error.step, has_bad_row))

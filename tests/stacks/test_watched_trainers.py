@@ -242,6 +242,7 @@ def test_lightning_is_unchanged_until_the_bad_step_and_is_then_as_before_it(opti
     assert len(error.arguments) == accumulation
     assert error.arguments[7 % accumulation][1][1, 0] == 0
     assert "put back" not in str(error)
+    assert "iterator" not in str(error)
     assert_same_bits(module.state(), plain.before[error.step])
 
 

@@ -88,7 +88,10 @@ def traits(kind: type) -> Traits:
             if type(slot) is MemberDescriptorType
         },
         any("__dict__" in vars(base) for base in bases),
-        any("__next__" in vars(base) for base in bases) and "_io" not in modules,
+        # A weak proxy has every special method, whatever it stands for.
+        any("__next__" in vars(base) for base in bases)
+        and "_io" not in modules
+        and kind not in weakref.ProxyTypes,
         any(map(is_left_alone, modules)) or kind.__module__ in _DESCRIPTIONS,
         None
         if kind in public and modules[0].startswith("torch")

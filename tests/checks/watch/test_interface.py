@@ -93,6 +93,8 @@ def test_misuse_is_refused_at_once():
         watch(3)
     with pytest.raises(TypeError, match="got the class Run"):
         watch(Run)
+    with pytest.raises(TypeError, match="not a model: got Sequential"):
+        watch(Run().model)
     with pytest.raises(ValueError, match="framework must be"):
         watch(print, framework="numpy")
     with pytest.raises(TypeError, match="pass framework="):

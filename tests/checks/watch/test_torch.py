@@ -5,6 +5,7 @@ import gc
 import math
 import weakref
 from collections import deque
+from functools import partial
 
 import pytest
 import torch
@@ -189,6 +190,13 @@ class KeepsMore(Run):
 
 
 @RUNS.add
+class BehindAWeakProxy(Run):
+    def __init__(self):
+        super().__init__()
+        self.step = partial(Run.step, weakref.proxy(self))
+
+
+@RUNS.add
 class AveragesAfterwards(Run):
     def __init__(self):
         super().__init__()
@@ -300,6 +308,34 @@ def test_a_captured_iterator_makes_the_cause_unchecked():
     error = caught(watch(lambda: run.step(*next(source))))
     assert not error.report.ok
     assert "captured iterator" in str(error)
+
+
+def test_a_forward_pass_made_before_the_step_leaves_its_loss_to_be_followed():
+    model = nn.Linear(3, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def finish_episode(scores, rewards):
+        optimizer.zero_grad()
+        advantages = rewards / rewards.sum()  # <- here
+        (scores * advantages).sum().backward()
+        optimizer.step()
+
+    step, x, before = watch(finish_episode), torch.zeros(2, 3), bits(model.state_dict())
+    assert_born_in(caught(step, model(x), torch.zeros(2)).report, finish_episode)
+    report = caught(step, model(x).mul(0).sqrt(), torch.ones(2)).report
+    assert "began before the watched function" in report.unchecked[0].reason
+    assert_same_bits(bits(model.state_dict()), before)
+
+    step(scores := model(x), torch.ones(2))
+    with pytest.raises(RuntimeError, match="a second time"):
+        step(scores, torch.ones(2))
+
+
+def test_a_batch_that_is_a_slice_of_the_dataset_is_named_with_its_own_index():
+    data, step = torch.ones(4, 8, 5), watch(Run().step)
+    data[2, 6, 4] = data[0, 0, 0] = math.nan
+    origin = caught(step, data[2, :, :3], data[2, :, 3:]).report.origin
+    assert (origin.argnum, origin.index) == (1, (6, 1))
 
 
 def test_a_bad_loss_with_a_finite_gradient_is_caught_before_the_update():

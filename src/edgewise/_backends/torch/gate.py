@@ -17,6 +17,9 @@ class Listener(Protocol):
 
     def before_update(self, optimizer: Any) -> None: ...
 
+    def meet_freed_graph(self, outputs: list[Tensor]) -> None:
+        """A backward pass has failed, since an earlier one used up its graph."""
+
 
 class _Current(threading.local):
     listener: Listener | None = None
@@ -36,7 +39,12 @@ def listening(listener: Listener) -> Iterator[None]:
 
 
 def _backward(engine: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
-    returned = engine(outputs, *args, **kwargs)
+    try:
+        returned = engine(outputs, *args, **kwargs)
+    except RuntimeError as error:
+        if _current.listener is not None and "through the graph a second time" in str(error):
+            _current.listener.meet_freed_graph(list(tensors_in(outputs)))
+        raise
     # A reentrant checkpoint starts a pass within a pass.
     if (listener := _current.listener) is not None and compat.current_node() is None:
         gradients = None if kwargs.get("accumulate_grad") else list(tensors_in(returned))

@@ -154,6 +154,9 @@ class TorchStep(Step):
             # The update is written by hand, and may begin with the next line.
             self._gate(returned if returned is not None else _gradients_of(self._trained), True)
 
+    def meet_freed_graph(self, outputs: list[Tensor]) -> None:
+        """In the step itself, that is the user's error to see."""
+
     def note_losses(self, outputs: Iterable[Tensor]) -> None:
         self._has_backward = self._is_untested = True
         self._losses += [x.detach() for x in outputs if x.numel() == 1]
@@ -430,6 +433,11 @@ class _Ending:
         self._gates += 1
         if self._gates == self._gate_number:
             raise Stop
+
+    def meet_freed_graph(self, outputs: list[Tensor]) -> None:
+        """The step was handed a part of its graph, as in an episode, so only its loss is seen."""
+        self._seen["the loss"] += [x for x in outputs if x.numel() == 1]
+        raise Stop
 
 
 def random_state() -> tuple[Tensor, Tensor | None]:

@@ -27,7 +27,10 @@ ADVICE = {
         "What `{op}` does inside cannot be seen. Write its formula in plain operations, and "
         "search that on the same operands."
     ),
-    "written": "The program writes this NaN itself, as a fill value. Fill with a finite one.",
+    "written": (
+        "The program writes this NaN itself, as a fill value or in data from Python or NumPy. "
+        "Fill with a finite one, or check that data."
+    ),
     "index": "An index is out of range, and JAX fills its place with NaN. Check the indices.",
     "mask times zero": (
         "An infinity, as from a mask, is multiplied by zero. Select with `where` in place of the "

@@ -39,6 +39,8 @@ class Follower:
         self._last_scalar: Labels | None = None
         self._last_array: tuple[Array, Labels] | None = None
         self._received: int | None = None
+        # The labels of inputs that were found nowhere in the call.
+        self._unplaced: list[int] = []
 
     def __call__(self, op: Op) -> Any:
         arrays = self._arrays
@@ -139,7 +141,17 @@ class Follower:
         if not self._arrays.is_floating(value):
             return None
         first = partial(self._of_constant, op=op)
-        return self._tags.get(value, first) if self._arrays.is_array(value) else first(value)
+        if not self._arrays.is_array(value):
+            return first(value)
+        labels = self._tags.get(value, first)
+        if labels is not None and self._unplaced and np.isin(labels, self._unplaced).any():
+            # Memory is labelled whole, and a batch may be a slice of a dataset that fn never sees.
+            values = self._arrays.host(value)
+            if place := self._place_of(values):
+                dtype, is_backward = self._arrays.dtype_of(value), bool(op and op.is_backward)
+                labels = self.tracker.given(values, dtype, place, is_backward)
+                self._tags.set(value, labels)
+        return labels
 
     def _of_constant(self, item: Any, op: Op | None) -> Labels | None:
         """For a value that no operation was seen to make."""
@@ -158,9 +170,11 @@ class Follower:
         if self._last_array and is_same_array(values, self._last_array[0]):
             return self._last_array[1]
         # While a collective is awaited, gloo copies its result out of a buffer of its own.
-        return self._received or self.tracker.given(
-            values, dtype, (None, "a constant"), is_backward
-        )
+        if self._received:
+            return self._received
+        labels = self.tracker.given(values, dtype, (None, "a constant"), is_backward)
+        self._unplaced += real(np.unique(labels)).tolist()
+        return labels
 
     def _place_of(self, values: Array) -> tuple[int | None, str] | None:
         """An input is known by its values, since a framework may copy it on the way in."""

@@ -130,7 +130,8 @@ def _annotated(
     if report.ok:
         reason = (
             "it was not finite, but its replay was. It may read something that is not put back, "
-            "such as a captured iterator, a file or the clock"
+            "such as a captured iterator, a file or the clock. Or it began before the watched "
+            "function, which should hold both the forward and the backward pass"
         )
         unchecked = (Unchecked("the step", reason),)
     return replace(report, notes=tuple(notes), unchecked=unchecked)

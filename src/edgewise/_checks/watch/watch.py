@@ -63,6 +63,12 @@ def watch(step: Watched, /, *, framework: str | None = None) -> Watched:
         raise TypeError(
             f"step must be a function, or a Trainer of transformers or Lightning, got {got}"
         )
+    # `watch(model)`, with its result dropped as for a trainer, would look at nothing.
+    if hasattr(type(step), "train") and hasattr(type(step), "eval"):
+        raise TypeError(
+            f"watch takes a training step or a Trainer, not a model: got {type(step).__name__}. "
+            "If calling it takes a whole step, watch its `__call__`"
+        )
     return cast(Watched, _watched(step, backend))
 
 
