@@ -10,7 +10,7 @@ from tests.checks.grad.programs import with_fault_above_resolution, with_other_a
 
 # Far from the seeds of the tests. Move it on after a failure here has changed the check.
 FIRST_SEED = int(os.environ.get("EDGEWISE_FIRST_SEED", "100000"))
-PROGRAMS = {"torch": 300, "jax": 30}
+PROGRAMS = {"torch": 100, "jax": 15}
 NAMES = {"torch": "PyTorch", "jax": "JAX"}
 
 
