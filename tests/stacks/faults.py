@@ -56,6 +56,13 @@ def widening(x):
     return wide.to(x.dtype) if isinstance(x, torch.Tensor) else wide
 
 
+def lost_digits(x):
+    # In float32 whatever the dtype, so that nothing overflows. One bit is left after the point.
+    wide = x.float() if isinstance(x, torch.Tensor) else x
+    coarse = _namespace(x).abs(wide + 2.0**22) - 2.0**22  # <- here
+    return coarse.to(x.dtype) if isinstance(x, torch.Tensor) else coarse
+
+
 def silent_ratio(x):
     return x / jnp.sqrt(1 + jnp.abs(x))
 

@@ -7,7 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from edgewise import check_grad, find_nonfinite, find_perturbation, find_promotions
+from edgewise import (
+    check_grad,
+    find_nonfinite,
+    find_perturbation,
+    find_precision_loss,
+    find_promotions,
+)
 from tests.cases.casebook import marked_lines
 from tests.stacks import faults
 from tests.stacks.states import assert_same_bits, bits, differences, has_nan, left_as_it_was
@@ -161,6 +167,19 @@ def a_widening_is_named(build):
     assert_widened(run.diagnose(find_promotions, run.step()))
 
 
+def a_sound_step_loses_no_digits_and_trains_on_as_its_twin(build):
+    def pause(run):
+        assert_ok(run.diagnose(find_precision_loss, run.step()))
+
+    _assert_ends_as_its_twin(build, pause)
+
+
+def a_line_that_loses_digits_is_named(build):
+    run = _start(build, faults.lost_digits)
+    report = run.diagnose(find_precision_loss, run.forward())
+    assert [place(c) for c in report.culprits] == marked_lines(faults.lost_digits), str(report)
+
+
 def a_step_without_prints_is_unperturbed_and_trains_on_as_its_twin(build):
     def pause(run):
         report = run.diagnose(find_perturbation, run.step())
@@ -190,8 +209,17 @@ GRADIENT_PROMISES = [
     a_sound_gradient_is_right_and_trains_on_as_its_twin,
     a_wrong_rule_is_named_with_the_weights_before_it,
 ]
-PROMISES = [*STEP_PROMISES, *GRADIENT_PROMISES]
+PRECISION_PROMISES = [
+    a_sound_step_loses_no_digits_and_trains_on_as_its_twin,
+    a_line_that_loses_digits_is_named,
+]
+PROMISES = [*STEP_PROMISES, *GRADIENT_PROMISES, *PRECISION_PROMISES]
 JAX_STEP_PROMISES = [*STEP_PROMISES, a_step_without_prints_is_unperturbed_and_trains_on_as_its_twin]
-JAX_PROMISES = [*JAX_STEP_PROMISES, *GRADIENT_PROMISES, a_print_that_changes_the_result_is_named]
+JAX_PROMISES = [
+    *JAX_STEP_PROMISES,
+    *GRADIENT_PROMISES,
+    *PRECISION_PROMISES,
+    a_print_that_changes_the_result_is_named,
+]
 each_promise = pytest.mark.parametrize("assert_promise", PROMISES)
 each_jax_promise = pytest.mark.parametrize("assert_promise", JAX_PROMISES)

@@ -5,7 +5,13 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.processes import isolated, join_ranks
-from tests.stacks.promises import GRADIENT_PROMISES, STEP_PROMISES, assert_right, check
+from tests.stacks.promises import (
+    GRADIENT_PROMISES,
+    PRECISION_PROMISES,
+    STEP_PROMISES,
+    assert_right,
+    check,
+)
 from tests.stacks.ranks import (
     Distributed,
     assert_a_nan_on_one_rank_is_named_there_and_seen_by_the_other,
@@ -30,7 +36,7 @@ class Replicated(Distributed):
 @isolated(ranks=2)
 def test_a_step_is_diagnosed_by_every_rank():
     join_ranks()
-    for assert_promise in STEP_PROMISES:
+    for assert_promise in [*STEP_PROMISES, *PRECISION_PROMISES]:
         assert_promise(Replicated)
     assert_a_nan_on_one_rank_is_named_there_and_seen_by_the_other(Replicated, "forward", 0)
     assert_a_nan_on_one_rank_is_named_there_and_seen_by_the_other(Replicated, "backward", 1)

@@ -129,6 +129,14 @@ CURES = [
 ]
 
 
+@pytest.mark.parametrize("mean", [0, 500])
+def test_centring_is_advised_for_cdist_only_where_it_helps(mean):
+    points = normal(200, 3, mean=mean)
+    before, after = (find_precision_loss(torch.cdist, x, x) for x in (points, points - mean))
+    helps = after.error < before.error / 10
+    assert ("their mean" in before.culprits[0].advice) == helps == bool(mean), str(before)
+
+
 @pytest.mark.any_device
 @pytest.mark.parametrize("cure", CURES, ids=lambda cure: cure[0])
 def test_the_advice_fits_and_works(cure):

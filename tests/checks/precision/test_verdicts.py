@@ -148,6 +148,24 @@ def test_a_compiled_function_is_searched_op_by_op():
     assert_blames(find_precision_loss(compiled, 1e-5 * torch.randn(8)), gain, "cancellation")
 
 
+def test_the_signs_of_eigenvectors_are_no_lost_digits():
+    def axes(matrices):
+        return torch.linalg.eigh(matrices).eigenvectors
+
+    def with_fixed_signs(matrices):
+        vectors = axes(matrices)
+        return vectors * vectors.gather(-2, vectors.abs().argmax(-2, keepdim=True)).sign()
+
+    noise = torch.randn(64, 12, 12, generator=torch.Generator().manual_seed(0))
+    turns = torch.linalg.qr(noise).Q
+    matrices = turns * torch.arange(1, 13) @ turns.mT
+    is_flipped = ((axes(matrices) * axes(matrices.double())).sum(-2) < 0).any()
+    report = find_precision_loss(axes, matrices)
+    assert not report.culprits, str(report)
+    assert ["signs" in entry.reason for entry in report.unchecked] == [True] * int(is_flipped)
+    assert_ok(find_precision_loss(with_fixed_signs, matrices))
+
+
 # Updates
 
 
@@ -216,6 +234,18 @@ def test_a_float32_counter_that_stops_is_a_lost_update():
 
 def test_a_residual_layer_that_adds_little_is_no_lost_update():
     assert_ok(find_precision_loss(lambda x: x + 1e-4 * x.sin(), half(32)))
+
+
+def test_a_bare_result_that_stays_at_its_input_gets_a_note_whose_advice_works():
+    def follow(average, weights):
+        return average.lerp(weights, 1e-3)  # <- here
+
+    average, weights = half(32, mean=4), half(32, mean=5)
+    (note,) = find_precision_loss(follow, average, weights).notes
+    assert "within a dict" in note
+    assert not find_precision_loss(follow, average.float(), weights.float()).notes
+    report = find_precision_loss(lambda old: {"w": follow(old["w"], weights)}, {"w": average})
+    assert_blames(report, follow, "absorption")
 
 
 def test_a_jitted_optax_step_that_donates_its_weights():

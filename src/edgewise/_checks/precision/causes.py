@@ -24,6 +24,7 @@ _ADDS = ("add", "sub", "rsub", "lerp", "fused_")
 # A result of these is small beside its terms only if those cancel.
 _SUMS = ("add", "sub", "sum", "mean", "mm", "mv", "dot", "conv", "softmax", "norm", "var", "solve")
 _COUNTS = ("arange", "iota", "linspace", "cumsum")
+_DECOMPOSITIONS = ("eig", "svd")
 
 
 @dataclass
@@ -118,6 +119,14 @@ class Scene:
         # Any float32 from 2**23 on is whole.
         is_cast = self.name in CASTS and abs(self.due).max() < 1 / FLOAT32.eps
         return bool(self.takes_integers or self.name in _COUNTS or is_cast)
+
+    @property
+    def flips_signs(self) -> bool:
+        """Either sign of an eigenvector or a singular vector is right."""
+        if not any(part in self.name for part in _DECOMPOSITIONS):
+            return False
+        in_size = np.linalg.norm(abs(self.got) - abs(self.due))
+        return bool(thresholds.MAGNIFIED * in_size < np.linalg.norm(self.errors))
 
     def _most_of_the_error(self, where: NDArray[np.bool_]) -> bool:
         return bool(2 * np.sum(self.errors[where] ** 2) > np.sum(self.errors**2))

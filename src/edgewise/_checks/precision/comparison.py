@@ -115,6 +115,11 @@ class Comparison:
         reason = "it has a NaN in float64 too. find_nonfinite tells where that is born"
         self._leave([part.name for part in parts if part.has_nan], reason)
         results = judged([part for part in parts if not part.has_nan])
+        self._note(
+            [part.name for part in parts if part.stays],
+            "Rounding keeps {} at the value of an input. If that is an update, pass the array and "
+            "return it within a dict, and it is judged by how far it moves.",
+        )
 
         kept = {part.name for result in results for part in result.parts}
         zeros = [part.name for part in parts if part.is_noise and part.name not in kept]
@@ -161,6 +166,11 @@ class Comparison:
             [result.name for result in search.not_repeated if result not in broken],
             "it is far less off when fn runs op by op. The digits are lost in compiled code, or in "
             "code that edgewise cannot follow",
+        )
+        self._leave(
+            [result.name for result in search.flipped],
+            "it depends on the signs of eigenvectors or singular vectors, and float64 chooses "
+            "others. Fix the signs, as by making the largest element of each vector positive",
         )
         self._note(
             [result.name for result in left if result in search.tipped],

@@ -50,11 +50,7 @@ def advice_for(
         return f"Scale the values down first, or compute this {widen}"
     if cause == "inside" and "solve" not in scene.name:
         if "dist" in scene.name:
-            return (
-                "`cdist` expands the square, which cancels for points that are close beside "
-                "their distance from the origin. Subtract their mean first, or pass "
-                '`compute_mode="donot_use_mm_for_euclid_dist"`.'
-            )
+            return _for_cdist(scene)
         return f"Run this operation {widen}"
     if magnifier in _PERIODIC:
         return (
@@ -74,6 +70,17 @@ def advice_for(
     if magnifier:
         return f"Widening afterwards is too late. Rearrange the formula, or {span}"
     return f"The error grows a little at each of many steps. Run those {widen}"
+
+
+def _for_cdist(scene: Scene) -> str:
+    advice = (
+        "`cdist` expands the square, which cancels for points that are close beside their "
+        'distance from the origin. Pass `compute_mode="donot_use_mm_for_euclid_dist"`.'
+    )
+    # No shift helps points that all but coincide, as on a diagonal.
+    errors = scene.errors[scene.due > scene.due.mean() / 100]
+    is_offset = np.linalg.norm(errors) > np.linalg.norm(scene.errors) / 100
+    return f"{advice} Subtracting their mean first helps too." if is_offset else advice
 
 
 def _better_formula(scene: Scene, path: list[str], magnifier: str) -> str:

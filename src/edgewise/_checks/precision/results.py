@@ -61,6 +61,8 @@ class Measured:
     due_to_move: float | None = None
     moved: float = 0.0
     before: Sketch | None = None
+    # A bare result that stays at an input, which is a lost update only if it is carried.
+    stays: bool = False
 
     @property
     def is_noise(self) -> bool:
@@ -145,16 +147,18 @@ def measure(
     reading.filler = _NOT_FINITE * (norm or 1) if distance == math.inf else 0.0
     part = Measured(name, wide.role, dtype, len(flat), lineage, reading, norm, distance, False)
     part.has_nan = reading.is_floating and has_nan(flat)
-    olds = [
-        arrays.flat(origin)
-        for origin in lineage.origins
-        if arrays.dtype_of(origin) == dtype and _is_carried(journal, part, origin)
-    ]
+    origins = [origin for origin in lineage.origins if arrays.dtype_of(origin) == dtype]
+    olds = [arrays.flat(origin) for origin in origins if _is_carried(journal, part, origin)]
     if olds and distance:
         part.due_to_move, old = min(
             ((reading.distance(old, flat), old) for old in olds), key=lambda pair: pair[0]
         )
         part.moved, part.before = reading.distance(plain, old), reading.sketch(old, WIDTH)
+    elif part.role == "result" and distance > _LEAST_UPDATE * norm * _precision(part).eps:
+        part.stays = any(
+            reading.distance(plain, old) < thresholds.STALLED * reading.distance(flat, old)
+            for old in map(arrays.flat, origins)
+        )
     # Nothing else keeps the user's arrays.
     part.lineage = lineage._replace(origins=())
     part.sketch, part.plain = reading.sketch(flat, WIDTH), reading.sketch(plain, WIDTH)

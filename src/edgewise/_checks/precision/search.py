@@ -58,6 +58,8 @@ class Search:
         self.explained: set[Result] = set()
         self.tipped: list[Result] = []
         self.not_repeated: list[Result] = []
+        # Those that depend on the signs that a decomposition happens to choose.
+        self.flipped: list[Result] = []
         self._ends: dict[str, int] = {}
 
     def changes(self, results: Sequence[Result], observer: Rounding) -> Changes:
@@ -198,6 +200,10 @@ class Search:
             observer.scale = _SMALL
             self.changes([], observer)
         result, scene = found[0], scenes[source]
+        if scene.flips_signs:
+            self.explained.update(found)
+            self.flipped += found
+            return
         error = math.inf if math.isinf(result.error) else size(changes[result])
         with np.errstate(all="ignore"):
             cause, element = scene.cause(why, drifts)
