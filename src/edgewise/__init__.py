@@ -11,6 +11,8 @@ from edgewise.claims import ClaimError, claim, raises, warns
 from edgewise.display import show_source, show_table
 
 if TYPE_CHECKING:
+    from edgewise._checks.divergence.find import find_divergence
+    from edgewise._checks.divergence.report import DivergenceReport, Gap, Suspect
     from edgewise._checks.grad.check import check_grad
     from edgewise._checks.grad.report import (
         CheckedArray,
@@ -38,6 +40,8 @@ __all__ = [
     "Culprit",
     "Deviation",
     "Difference",
+    "DivergenceReport",
+    "Gap",
     "GradientError",
     "GradientReport",
     "Kink",
@@ -54,9 +58,11 @@ __all__ = [
     "Report",
     "ReportError",
     "Statement",
+    "Suspect",
     "Unchecked",
     "check_grad",
     "claim",
+    "find_divergence",
     "find_nonfinite",
     "find_perturbation",
     "find_precision_loss",
@@ -71,6 +77,8 @@ __version__ = "0.1.0"
 
 _LOADED_ON_USE = {
     "_core.report": ["Report", "ReportError", "Unchecked"],
+    "_checks.divergence.find": ["find_divergence"],
+    "_checks.divergence.report": ["DivergenceReport", "Gap", "Suspect"],
     "_checks.grad.check": ["check_grad"],
     "_checks.grad.report": ["CheckedArray", "GradientError", "GradientReport", "Kink", "Mismatch"],
     "_core.location": ["Location"],

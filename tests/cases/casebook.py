@@ -4,13 +4,21 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
+from typing import NamedTuple
 
 _CASES = []
 
 
+class Pair(NamedTuple):
+    reference: Callable
+    candidate: Callable
+    args: tuple
+    candidate_args: tuple | None = None
+
+
 @dataclass(frozen=True)
 class Case:
-    # Returns a function and its arguments.
+    # Returns a function and its arguments, or a Pair.
     build: Callable
     framework: str
     truth: str
@@ -30,6 +38,8 @@ class Case:
     grad: bool = True
     # For prints.
     mechanism: str = ""
+    # For pairs: the weight that the report must name.
+    path: str = ""
 
     @property
     def name(self):
@@ -55,6 +65,6 @@ def case(framework, truth, **facts):
     return register
 
 
-def cases_about(topic):
-    modules = [import_module(f"tests.cases.{topic}_{name}").__name__ for name in ("torch", "jax")]
+def cases_about(topic, frameworks=("torch", "jax")):
+    modules = [import_module(f"tests.cases.{topic}_{name}").__name__ for name in frameworks]
     return [case for case in _CASES if case.build.__module__ in modules]

@@ -7,13 +7,25 @@ import jax
 import pytest
 from packaging.version import Version
 
-from edgewise import find_nonfinite, find_perturbation, find_precision_loss, find_promotions
+from edgewise import (
+    find_divergence,
+    find_nonfinite,
+    find_perturbation,
+    find_precision_loss,
+    find_promotions,
+)
 from tests.cases.casebook import marked_lines
 from tests.frameworks import check
+
+
+def against_itself(fn, *args, **options):
+    return find_divergence(fn, fn, *args, **options)
+
 
 # In PyTorch, find_perturbation hands an eager function to Inductor, which takes seconds.
 EAGER = {"check_grad": check, "find_nonfinite": find_nonfinite, "find_promotions": find_promotions}
 EAGER["find_precision_loss"] = find_precision_loss
+EAGER["find_divergence"] = against_itself
 ALL = EAGER | {"find_perturbation": find_perturbation}
 
 each_eager_diagnostic = pytest.mark.parametrize("diagnose", EAGER.values(), ids=list(EAGER))

@@ -15,6 +15,7 @@ import torch
 from edgewise import (
     GradientError,
     GradientReport,
+    find_divergence,
     find_nonfinite,
     find_perturbation,
     find_precision_loss,
@@ -57,6 +58,7 @@ NOT_OK = {
     "NaN input": lambda: find_nonfinite(jnp.sin, jnp.array([jnp.nan])),
     "promotion": lambda: find_promotions(lambda x: x.half() * x, tensor(1.0, 2.0)),
     "perturbation": perturbed,
+    "divergence": lambda: find_divergence(torch.sin, torch.log, tensor(0.3, -1.7, 2.1)),
     "precision": lambda: find_precision_loss(lambda x: x.exp() - 1, tensor(1e-6), by_line=True),
 }
 each_report = pytest.mark.parametrize("name", OK | NOT_OK)

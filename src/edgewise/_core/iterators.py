@@ -12,10 +12,13 @@ END = object()
 class Replay:
     """Stands in for an iterator. Each item is drawn from the real one only once."""
 
-    def __init__(self, source: Any, draw: Callable[[Any], Drawn]) -> None:
-        self._source, self._draw = source, draw
+    def __init__(
+        self, source: Any, draw: Callable[[Any], Drawn], meet: Callable[[Any], object] = id
+    ) -> None:
+        self._source, self._draw, self._meet = source, draw, meet
+        # Two journals may share this, and each must meet every item.
         self._drawn: list[Drawn] = []
-        self._position = 0
+        self._position = self._met = 0
 
     def _rewound(self) -> "Replay":
         self._position = 0
@@ -29,6 +32,9 @@ class Replay:
             self._drawn.append(self._draw(self._source))
         item, restore_generators = self._drawn[self._position]
         self._position += 1
+        if self._position > self._met:
+            self._met = self._position
+            self._meet(item)
         restore_generators()
         if item is END:
             raise StopIteration

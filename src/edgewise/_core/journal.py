@@ -96,7 +96,7 @@ class Journal(Reach):
                 self.add_generator(*generator)
             self.add(("", item) for item in (call.args, call.kwargs, call.fn))
         self._replays = {
-            key: Replay(iterator, self._draw)
+            key: Replay(iterator, self._draw, self._meet)
             for key, iterator in self.iterators.items()
             if self.is_in_arguments(iterator)
         }
@@ -229,11 +229,18 @@ class Journal(Reach):
 
     def _draw(self, iterator: Any) -> Drawn:
         """What an iterator does to yield an item is not part of the run. The item is older."""
-        with guards.Unprofiled():
-            with self.outside(), self.keeping_changes():
-                item = next(iterator, END)
-            self.add([("", item)])
+        with guards.Unprofiled(), self.outside(), self.keeping_changes():
+            item = next(iterator, END)
         return item, partial(self._set_generators, [get() for get, _ in self._generators])
+
+    def _meet(self, item: Any) -> None:
+        with guards.Unprofiled():
+            self.add([("", item)])
+
+    def share_iterators_with(self, other: "Journal") -> None:
+        """Two calls that have an iterator among their arguments then get the same items."""
+        for key in self._replays.keys() & other._replays.keys():
+            self._replays[key]._drawn = other._replays[key]._drawn
 
     # What a run did
 

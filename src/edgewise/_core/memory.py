@@ -27,9 +27,9 @@ def require_memory(
             )
 
 
-def require_room_for_float64(results: int, free_on_device: int | None) -> None:
+def require_room_for_float64(results: int, free_on_device: int | None, copies: int = 1) -> None:
     """Each element of the results has a copy and a twin. What fn holds on the way comes on top."""
-    needed, place = _COMPARED * results, "the device" if free_on_device else "the host"
+    needed, place = _COMPARED * copies * results, "the device" if free_on_device else "the host"
     available = free_on_device or psutil.virtual_memory().available
     if needed > available:
         raise MemoryError(

@@ -61,12 +61,12 @@ class JaxJournal(Journal):
                 exits.enter_context(compat.observed_tracing())
                 exits.enter_context(compat.lifting_flax_guard())
             if observer:
-                stream = Stream(observer)
+                stream = observer if isinstance(observer, Stream) else Stream(observer)
                 exits.callback(lambda: self.losses.extend(stream.unread.values()))
                 exits.enter_context(stream.running())
             yield
 
-    def execute(self, function: Callable[[], Any], observer: Observer | None = None) -> Any:
+    def execute(self, function: Callable[[], Any], observer: Any = None) -> Any:
         def finished() -> Any:
             # An error in a compiled program shows only when its results are awaited.
             result = function()

@@ -1,5 +1,6 @@
 """All that the backend uses of PyTorch's private API. It is tried on 2.11, 2.13 and 2.14."""
 
+import copy
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -117,6 +118,28 @@ def is_under_autocast() -> bool:
     """Within an op autocast is off, and only the depth of its blocks shows it."""
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting() > 0
+
+
+def wrapping_backends(wrap: Callable[[Any], Any]) -> AbstractContextManager[object]:
+    """Compiled functions use `wrap` of their backend. The public `force_backend` hides which."""
+    from torch._dynamo import eval_frame as frames
+
+    def choose(original: Any, callback: Any) -> Any:
+        if callback in (False, None) or callback in wrapped:
+            return callback
+        wrapped.append(frames._create_wrapped_callback(wrap(frames.innermost_backend(callback))))
+        return wrapped[-1]
+
+    wrapped: list[Any] = []
+    return guards.patched(frames, "_callback_from_stance", choose, never_compiled)
+
+
+def compiled_with(backend: Any, graph: Any, args: Sequence[Any]) -> Any:
+    """A backend may edit its graph, and must not find what was noted of the whole one."""
+    graph = copy.deepcopy(graph)
+    for node in graph.graph.nodes:
+        node.meta.pop("example_value", None)
+    return backend(graph, list(args))
 
 
 def is_scripted(item: Any) -> bool:

@@ -1,0 +1,1 @@
+"""find_divergence, free of any framework."""

@@ -1,0 +1,33 @@
+"""Narrows a fault of the compiler down to a span of lines, by compiling less and less."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import cache, partial
+from itertools import groupby
+
+from edgewise._checks.divergence.locate import suspect_at
+from edgewise._checks.divergence.report import Suspect
+from edgewise._checks.divergence.sides import Side, Values
+
+_ALL = range(2**62)
+
+
+def smallest_span(side: Side, parts: Callable[[Values], bool]) -> tuple[Suspect, ...]:
+    """Neither end of it can be moved in by a line. Empty if the fault shows only as fn is."""
+    spans = side.backend.Spans(side.journal, side.grad)
+
+    @cache
+    def still_parts(span: range) -> bool:
+        return parts(side.values_of(partial(spans.run, span)))
+
+    if not still_parts(_ALL):
+        return ()
+    sites = list(spans.sites)
+    lines = [next(same) for _, same in groupby(range(len(sites)), lambda i: sites[i].lines)]
+    ends = [*lines[1:], len(sites)]
+    stop = ends[bisect_left(ends[:-1], True, key=lambda end: still_parts(range(end)))]
+    starts = [start for start in reversed(lines) if start < stop]
+    start = starts[bisect_left(starts[:-1], True, key=lambda at: still_parts(range(at, stop)))]
+    found = {site.lines[0]: site for site in reversed(sites[start:stop])}
+    ordered = dict.fromkeys(site.lines[0] for site in sites[start:stop])
+    return tuple(suspect_at(side.name, found[line]) for line in ordered)

@@ -1,0 +1,107 @@
+"""Runs both programs as they are and in float64, and hands them over to be compared."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from edgewise._checks.divergence.pairs import results_paired
+from edgewise._checks.divergence.record import Recorder
+from edgewise._checks.divergence.report import DivergenceReport
+from edgewise._checks.divergence.sides import Side, Sides
+from edgewise._checks.divergence.verdicts import Comparison
+from edgewise._core.backend import backend_for
+from edgewise._core.call import Misuse, describe_call
+from edgewise._core.memory import require_room_for_float64
+from edgewise._core.report import Unchecked, could_not_follow
+
+
+def find_divergence(
+    reference: Callable[..., Any],
+    candidate: Callable[..., Any],
+    *args: Any,
+    candidate_args: Sequence[Any] | None = None,
+    grad: bool | Callable[[Any], Any] = False,
+    kwargs: Mapping[str, Any] | None = None,
+    candidate_kwargs: Mapping[str, Any] | None = None,
+    framework: str | tuple[str | None, str | None] | None = None,
+) -> DivergenceReport:
+    """Find whether two programs that should agree do, and if not, the line where they part.
+
+    Both run op by op in float64, where rounding hides nothing. Their arrays are matched by value,
+    so the two may have other names, layouts, fusions, loops, dtypes and frameworks. There is no
+    tolerance to choose. What they return is compared, and what they change, which is put back.
+
+    Args:
+        reference: The function, model or training step that you trust. It may be compiled.
+        candidate: The one that should agree with it.
+        *args: The arguments of both, which may be nested.
+        candidate_args: The candidate's positional arguments, if it takes others.
+        grad: True to compare the gradients of the summed result too. If there are several
+            results, a function that picks the loss from them.
+        kwargs: Keyword arguments for both.
+        candidate_kwargs: The candidate's keyword arguments, if it takes others.
+        framework: ``"jax"`` or ``"torch"``, for when the arguments do not show it. For a port, a
+            pair of them: the reference's and the candidate's.
+
+    >>> import torch
+    >>> from edgewise import find_divergence
+    >>> def plain(x):
+    ...     return (x - x.mean()) / (x.var(correction=0) + 1e-5).sqrt()
+    >>> def fused(x):
+    ...     return torch.layer_norm(x, x.shape)
+    >>> def slipped(x):
+    ...     return (x - x.mean()) / (x.var() + 1e-5).sqrt()
+    >>> x = torch.linspace(0.1, 2, 50).exp()
+    >>> find_divergence(plain, fused, x).verdict
+    'same'
+    >>> report = find_divergence(plain, slipped, x)
+    >>> report.verdict, report.suspects[0].op
+    ('different', 'var')
+    """
+    for name, function in (("reference", reference), ("candidate", candidate)):
+        if not callable(function):
+            raise TypeError(f"{name} must be callable, got {type(function).__name__}")
+    if not isinstance(grad, bool) and not callable(grad):
+        raise TypeError(f"grad must be True, False or a function that picks the loss, got {grad!r}")
+    if not isinstance(candidate_args, tuple | list | None):
+        kind = type(candidate_args).__name__
+        raise TypeError(f"candidate_args must be a tuple of arguments or None, got {kind}")
+    if not isinstance(candidate_kwargs, Mapping | None):
+        kind = type(candidate_kwargs).__name__
+        raise TypeError(f"candidate_kwargs must be a mapping or None, got {kind}")
+    frameworks = framework if isinstance(framework, tuple) else (framework, framework)
+    if len(frameworks) != 2:
+        raise ValueError(f"framework must be one name or a pair of them, got {framework!r}")
+    own_args = args if candidate_args is None else tuple(candidate_args)
+    own_kwargs = kwargs if candidate_kwargs is None else candidate_kwargs
+    calls = [describe_call(reference, args, kwargs, None)]
+    calls.append(describe_call(candidate, own_args, own_kwargs, None))
+    backends = list(map(backend_for, calls, frameworks))
+
+    first = Side("reference", backends[0], calls[0], grad)
+    first.native = first.run()
+    # Both sides' results are kept on the host, from two runs in float64 each.
+    require_room_for_float64(sum(value.values.size for value in first.native.values()), None, 4)
+    second = Side("candidate", backends[1], calls[1], grad)
+    second.journal.share_iterators_with(first.journal)
+    second.native = second.run()
+    sides = Sides(first, second)
+    results_paired([first.native, second.native])
+    try:
+        for side in sides:
+            side.record = side.in_float64(side.recorder(Recorder))
+        report = Comparison(sides).report()
+    except Misuse:
+        raise
+    except Exception as error:
+        # Both have just run, so this is no fault of theirs.
+        unchecked = Unchecked("the comparison", could_not_follow(error))
+        report = DivergenceReport("undecided", unchecked=(unchecked,))
+    closed = [Unchecked(f"{x.what} of the {s.name}", x.reason) for s in sides for x in s.unchecked]
+    notes = dict.fromkeys([*report.notes, *first.journal.notes, *second.journal.notes])
+    verdict = (
+        "undecided" if report.verdict == "same" and (closed or report.unchecked) else report.verdict
+    )
+    return replace(
+        report, verdict=verdict, unchecked=(*report.unchecked, *closed), notes=tuple(notes)
+    )

@@ -1,0 +1,191 @@
+"""From the twins of one side to its suspects.
+
+Whatever feeds a twin is cleared. The frontier is the ops that compute something which is not
+cleared, from operands which are. Most of those only take another way to the same end. The one that
+matters spoils the most, so it has the longest way to go to the results.
+"""
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import zip_longest
+
+from edgewise._checks.divergence import thresholds
+from edgewise._checks.divergence.record import Node
+from edgewise._checks.divergence.twins import Graph
+
+# How many ops before the first suspect, and after it, may be suspects too.
+_LEAD_UP, _FOLLOWING = 6, 5
+_ARITHMETIC = ("add", "sub", "mul", "div")
+
+
+def ancestors(nodes: Iterable[Node]) -> set[Node]:
+    """With the nodes themselves."""
+    found, stack = set[Node](), list(nodes)
+    while stack:
+        if (node := stack.pop()) not in found:
+            found.add(node)
+            stack += node.parents
+    return found
+
+
+class Frontier:
+    def __init__(self, graph: Graph, results: Sequence[Node]) -> None:
+        """`results` made the outputs that differ."""
+        # A result that went through NumPy may come from any op.
+        self.graph, self.results = graph, results or graph.nodes[-1:]
+        self.heights = dict.fromkeys(results or graph.nodes, 0)
+        for node in reversed(graph.nodes):
+            for parent in node.parents if node in self.heights else ():
+                height = self.heights[node] + (not node.is_move)
+                self.heights[parent] = max(self.heights.get(parent, 0), height)
+
+    def cleared(self, *more: Collection[Node]) -> set[Node]:
+        agreeing = [*self.graph.twins, *self.graph.within, *(n for nodes in more for n in nodes)]
+        # For each node, how closely the best of the twins that it feeds agrees.
+        graph, closest = self.graph, dict[Node, float]()
+        for node in agreeing:
+            if node.is_telling and node not in self.results:
+                closest[node] = graph.distances.get(node, 0) if node in graph.twins else 0
+        for node in reversed(graph.nodes):
+            for parent in node.parents if node in closest else ():
+                closest[parent] = min(closest.get(parent, math.inf), closest[node])
+        # A small fault may be lost in the noise of later arrays, without having gone away.
+        return {
+            node
+            for node, distance in closest.items()
+            if node in graph.twins
+            or graph.distances.get(node, math.inf) > thresholds.VANISHED * distance
+        }
+
+    def pieces(self) -> list[Node]:
+        """What is worth looking for in the other side's arrays."""
+        cleared = self.cleared()
+        feeding = (node for node in self.graph.nodes if node in self.heights)
+        return [
+            node
+            for node in feeding
+            if node not in cleared and _computes(node) and not node.is_choice
+        ]
+
+    def first(self, *more: Collection[Node]) -> list[Node]:
+        """The frontier, likeliest first, if `more` are taken to agree too."""
+        cleared, spoilt, found = self.cleared(*more), set[Node](), []
+        for node in self.graph.nodes:
+            if node in cleared or node not in self.heights or node.is_leaf:
+                continue
+            if not spoilt.isdisjoint(node.parents):
+                spoilt.add(node)
+            elif _computes(node) or node in self.results:
+                spoilt.add(node)
+                found.append(node)
+        return self._ranked(found)
+
+    def _ranked(self, nodes: Iterable[Node]) -> list[Node]:
+        return sorted(set(nodes), key=lambda node: (-self.heights[node], node.index))
+
+    def agreed_before(self, node: Node) -> Iterator[tuple[Node, list[Node]]]:
+        """The arrays behind a node that the other side has too, the nearest first, with those."""
+        graph, nodes, seen = self.graph, [node], set[Node]()
+        while nodes := list(dict.fromkeys(p for n in nodes for p in _computed(n) if p not in seen)):
+            seen.update(nodes)
+            for before in sorted(nodes, key=lambda n: (-n.summary.size, -n.index)):
+                others = graph.twins.get(before) or graph.within.get(before)
+                if before.is_telling and others:
+                    yield before, others
+
+    @cached_property
+    def broadcasts(self) -> list[Node]:
+        """Ops that pair each element with every other, where the other side has far fewer pairs."""
+        cleared = self.cleared()
+        return [
+            node
+            for node, pieces in self.graph.holders.items()
+            if node.op in _ARITHMETIC and node in self.heights and node not in cleared
+            if len(node.parents) == 2
+            if {parent.summary.size**2 for parent in node.parents} == {node.summary.size}
+            if sum(piece.summary.size for piece in pieces) ** 2 <= node.summary.size
+        ]
+
+    @cached_property
+    def holders(self) -> set[Node]:
+        """They hold what the other side computes in pieces, and count as agreeing."""
+        behind = [
+            node
+            for node in self.graph.holders
+            if not self.broadcasts or node.index < self.broadcasts[0].index
+        ]
+        return set(behind)
+
+    def suspects(self, other: "Frontier") -> list[Node]:
+        own = self._ranked([*self.first(self.holders), *self._opposite(other)])
+        ranked = [*own[:1], *self.lead_up(own[:1], is_near=True), *own[1:3]]
+        if own and own[0] in self.graph.overlapping:
+            # Arrays that agree in part may differ only where they are padding.
+            loose = self.first(self.holders, self.graph.overlapping)
+            ranked += [node for node in loose[:1] if node not in self.results]
+        # The first may only take another way, to a fault that comes right after it.
+        after, before = self._following(own[:1]), self.lead_up(own[:1])
+        ranked += [n for pair in zip_longest(after, before) for n in pair if n] + own[3:]
+        return [node for node in dict.fromkeys(ranked) if not node.is_leaf]
+
+    def _following(self, nodes: list[Node]) -> list[Node]:
+        reached, found = set(nodes), []
+        for node in self.graph.nodes[nodes[0].index :] if nodes else ():
+            if node in self.heights and not reached.isdisjoint(node.parents):
+                reached.add(node)
+                is_near = self.heights[node] >= self.heights[nodes[0]] - _FOLLOWING
+                found += [node] if is_near and _computes(node) else []
+        return found
+
+    def _opposite(self, other: "Frontier") -> list[Node]:
+        """If the other side works in pieces, only some of which are wrong, every array here holds
+        a right one. So this finds what stands opposite to the first wrong piece."""
+        for first in other.first(other.holders)[:1]:
+            before, holders = next(other.agreed_before(first), (None, []))
+            if before is not None:
+                return [] if before in other.graph.twins else self._readers(holders[-1])
+            # Nothing was computed before it, but the same op may have made a piece that is right.
+            for piece, holders in other.graph.within.items():
+                if piece.site and piece.site == first.site:
+                    return [node for node in holders[:1] if node in self.heights]
+        return []
+
+    def _readers(self, holder: Node) -> list[Node]:
+        sources, cleared, found = {holder}, self.cleared(), list[Node]()
+        for node in self.graph.nodes[holder.index :]:
+            if node in self.heights and node not in cleared and sources.intersection(node.parents):
+                (found.append if _computes(node) else sources.add)(node)
+        return found
+
+    def lead_up(self, nodes: list[Node], is_near: bool = False) -> list[Node]:
+        """What made their operands and has no twin, as masks and indices never have.
+
+        A summary does not see order, so whatever rearranged the operands counts too.
+        """
+        found: list[Node] = []
+        cleared = self.cleared(self.holders)
+        for _ in range(_LEAD_UP):
+            parents = dict.fromkeys(parent for node in nodes for parent in node.parents)
+            agreed = self.graph.twins.keys() | self.holders
+            nodes = [n for n in parents if (n not in agreed or n.is_move) and n not in found]
+            found += nodes
+        return [node for node in found if node not in cleared][:1] if is_near else found
+
+
+def _computed(node: Node) -> list[Node]:
+    return [source for source in sources_of(node) if not source.is_leaf]
+
+
+def sources_of(node: Node) -> list[Node]:
+    """The leaves and the computed arrays that it reads, directly or after they were rearranged."""
+    found, stack = dict[Node, None](), list(node.parents[::-1])
+    while stack:
+        if (parent := stack.pop()) not in found:
+            found[parent] = None
+            stack += parent.parents[::-1] if parent.is_move else ()
+    return [source for source in found if not source.is_move]
+
+
+def _computes(node: Node) -> bool:
+    return node.is_telling and not node.is_move and not node.is_leaf

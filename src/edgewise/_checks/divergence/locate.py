@@ -1,0 +1,133 @@
+"""For two programs that differ in float64: where they part, and how."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import zip_longest
+
+from edgewise._checks.divergence import patterns, thresholds
+from edgewise._checks.divergence.frontier import Frontier
+from edgewise._checks.divergence.mends import Mender, Plan
+from edgewise._checks.divergence.pairs import Pair
+from edgewise._checks.divergence.record import Node
+from edgewise._checks.divergence.report import Suspect
+from edgewise._checks.divergence.sides import Name, Record, Sides, Values
+from edgewise._checks.divergence.twins import Graph, Search
+from edgewise._core.location import Location, Site
+
+_VALUES_SHOWN = 3
+
+
+def suspect_at(side: Name, site: Site) -> Suspect:
+    line, *callers = site.lines
+    return Suspect(
+        side=side,
+        filename=line.filename,
+        lineno=line.lineno,
+        op=site.op,
+        callers=tuple(callers),
+        module=site.module,
+        steps=site.steps,
+    )
+
+
+def suspects_at(side: Name, nodes: Sequence[Node]) -> list[Suspect]:
+    """One for each line."""
+    found: dict[Location, Suspect] = {}
+    for node in nodes:
+        if node.site and node.site.lines[0] not in found:
+            largest = node.summary.probes[: min(_VALUES_SHOWN, node.summary.size)]
+            found[node.site.lines[0]] = replace(
+                suspect_at(side, node.site), shape=node.shape, values=tuple(largest.tolist())
+            )
+    return list(found.values())[: thresholds.MOST_SUSPECTS]
+
+
+def interleaved(reference: Sequence[Suspect], candidate: Sequence[Suspect]) -> tuple[Suspect, ...]:
+    return tuple(s for pair in zip_longest(candidate, reference) for s in pair if s)
+
+
+class Parting:
+    def __init__(
+        self, sides: Sides, differing: list[Pair], shaken: Sequence[Record], floor: float
+    ) -> None:
+        self.sides = sides
+        self.graphs = [Graph(side, run, floor) for side, run in zip(sides, shaken, strict=True)]
+        self.frontiers = [
+            Frontier(
+                graph,
+                [n for p in differing for name in p.names[i] for n in side.record.makers[name]],
+            )
+            for i, (side, graph) in enumerate(zip(sides, self.graphs, strict=True))
+        ]
+        for graph, other in (self.graphs, self.graphs[::-1]):
+            graph.find_twins(other)
+        for graph, other in (self.graphs, self.graphs[::-1]):
+            graph.find_near_misses(other)
+        pieces = [frontier.pieces() for frontier in self.frontiers]
+        for i, side in enumerate(sides):
+            side.in_float64(
+                side.recorder(Search).prepare(self.graphs[i], self.graphs[1 - i], pieces[1 - i])
+            )
+        self.nodes = [own.suspects(other) for own, other in (self.frontiers, self.frontiers[::-1])]
+
+    @property
+    def suspects(self) -> tuple[Suspect, ...]:
+        pairs = zip(self.sides, self.nodes, strict=True)
+        return interleaved(*(suspects_at(side.name, nodes) for side, nodes in pairs))
+
+    @property
+    def agreed(self) -> tuple[Suspect, ...]:
+        """The nearest array behind a first suspect that an op computed on both sides."""
+        # Of a piece and the array that holds it, only the piece knows of the other.
+        for i in sorted((1, 0), key=lambda i: not self.graphs[i].within):
+            behind = (
+                x for node in self.nodes[i][:1] for x in self.frontiers[i].agreed_before(node)
+            )
+            for before, others in behind:
+                if computed := [node for node in others if node.site and not node.is_move]:
+                    shared = replace(computed[-1], summary=before.summary)
+                    reference, candidate = (shared, before) if i else (before, shared)
+                    return *suspects_at("reference", [reference]), *suspects_at(
+                        "candidate", [candidate]
+                    )
+        return ()
+
+    def plain_causes(self) -> Iterator[str]:
+        """The patterns that need no further run."""
+        yield from patterns.of_broadcasts(self.frontiers, self.nodes)
+        yield from patterns.of_weights(self.frontiers, self.nodes)
+
+    def mends(self, agree: Callable[[Sequence[Values]], bool]) -> Iterator[str]:
+        # Ranks would need different numbers of runs.
+        runs = 0 if self.sides.communicate else thresholds.MOST_MENDS
+        near = [
+            [node for node in nodes if not node.is_move][: thresholds.NEARBY]
+            for nodes in self.nodes
+        ]
+        firsts = [nodes[:3] for nodes in near]
+        for i in (1, 0):
+            side, others = self.sides[i], firsts[1 - i]
+            partners = [*others, *(parent for node in others for parent in node.parents)]
+            constants = [value for node in near[1 - i] for value in node.constants.values()]
+            targets = [*firsts[i], *(node for node in near[i] if node.constants)]
+            plan = Plan(self.graphs[i], self.graphs[1 - i], targets, partners, constants)
+            while runs and plan.targets:
+                mender = side.recorder(Mender).prepare(plan)
+                values = [each.record.values for each in self.sides]
+                values[i] = side.in_float64(mender).values
+                if not mender.chosen:
+                    break
+                runs -= 1
+                node, mend = mender.chosen
+                is_whole = values[i].keys() == side.record.values.keys() and agree(values)
+                if (is_whole or mend.is_telling) and node.site:
+                    line = Location(node.site.lines[0].filename, node.site.lines[0].lineno)
+                    self.nodes[i] = [node, *self.nodes[i]]
+                    outcome = (
+                        "the two agree" if is_whole else "they agree there, but not to the end"
+                    )
+                    yield (
+                        f"{mend.kind}: if {mend.change} in the {side.name}'s `{node.site.op}` on "
+                        f"line {line.lineno}, {outcome}."
+                    )
+                    return

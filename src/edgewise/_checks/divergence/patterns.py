@@ -1,0 +1,165 @@
+"""Says how two arrays that should be equal are related, if one of a few simple relations fits."""
+
+import math
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from itertools import islice, permutations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgewise._checks.divergence import thresholds
+from edgewise._checks.divergence.frontier import Frontier, sources_of
+from edgewise._checks.divergence.pairs import Pair
+from edgewise._checks.divergence.record import Node
+from edgewise._checks.divergence.summary import Floats, Summary
+from edgewise._core.report import number
+
+
+def of_outputs(pair: Pair, first: Floats, second: Floats, allowed: float) -> str:
+    """Of the output that differs most. Nothing if no relation fits."""
+
+    gaps = pair.gaps(first, second)
+    # Where rounding is nearly as large as the gap, anything would fit to within that.
+    closely = min(allowed, gaps.max() / thresholds.DOUBTFUL)
+
+    def fits(values: Floats, other: Floats = second) -> bool:
+        return bool((pair.gaps(values, other) <= closely).all())
+
+    name, differs = pair.name, gaps > closely
+    if pair.axes is None or not np.isfinite(first).all() or not np.isfinite(second).all():
+        return _where(name, differs) if pair.axes is not None else ""
+    for side, values in (("reference", first), ("candidate", second)):
+        if not values[differs].any():
+            part = "" if differs.all() else f" {_extent(differs)}, and elsewhere the two agree"
+            return f"A part is left out: on the {side}'s side, {name} is zero{part}."
+    factor = float(np.vdot(first, second) / np.vdot(first, first))
+    if fits(first * factor) and (first.size > 1 or is_simple(factor)):
+        return (
+            f"A constant factor: in {name}, the candidate is {number(factor)} times the reference."
+        )
+    if first.size < 2:
+        return ""
+    if fits(first + (shift := float((second - first).mean()))):
+        return f"A shift: in {name}, the candidate is the reference plus {number(shift)}."
+    if fits(np.sort(first, None), np.sort(second, None)):
+        for axes in islice(permutations(range(first.ndim)), 1, thresholds.MOST_ORDERS):
+            if fits(first.transpose(axes).reshape(second.shape)):
+                return f"A transpose: in {name}, the candidate has the reference's axes as {axes}."
+        along = [i for i in range(first.ndim) if fits(np.sort(first, i), np.sort(second, i))]
+        place = f", along axis {along[0]}" if along and first.ndim > 1 else ""
+        return f"A permutation: {name} has the same values on both sides in another order{place}."
+    for axis, length in enumerate(first.shape):
+        for step in (1, -1) if length > 2 and first.size > 3 else ():
+            late, early = (np.arange(1, length), np.arange(length - 1))[::step]
+            if fits(first.take(early, axis), second.take(late, axis)):
+                way = "later" if step == 1 else "earlier"
+                return f"A shift: in {name}, the candidate is one place {way} along axis {axis}."
+    return _where(name, differs)
+
+
+def _where(name: str, differs: NDArray[np.bool_]) -> str:
+    # A few elements agree by chance, or are too small to tell.
+    is_part = bool(_spans(differs)) or differs.mean() < 0.5
+    return f"Only a part differs: {name} {_extent(differs)}." if is_part else ""
+
+
+def _extent(differs: NDArray[np.bool_]) -> str:
+    spans = " and ".join(_spans(differs))
+    return f"in {differs.sum():,} of {differs.size:,} elements{f', at {spans}' * bool(spans)}"
+
+
+def _spans(differs: NDArray[np.bool_]) -> list[str]:
+    found = []
+    for axis, length in enumerate(differs.shape):
+        others = tuple(i for i in range(differs.ndim) if i != axis)
+        at = np.flatnonzero(differs.any(others))
+        if len(at) < length and at[-1] - at[0] + 1 == len(at):
+            span = f"index {at[0]}" if len(at) == 1 else f"indices {at[0]} to {at[-1]}"
+            found.append(f"{span} of axis {axis}")
+        elif len(at) < min(length, 5):
+            found.append(f"indices {', '.join(map(str, at))} of axis {axis}")
+    return found
+
+
+def is_simple(factor: float) -> bool:
+    """Any two numbers have a ratio, so it says something only if it is like 4 or 9/10."""
+    larger = max(abs(factor), 1 / abs(factor)) if factor else 0
+    near = Fraction(larger).limit_denominator(thresholds.SIMPLE_DENOMINATOR)
+    return math.isclose(larger, near, rel_tol=thresholds.RELATED) and abs(larger - 1) > 0.01
+
+
+def relation(first: Summary, second: Summary) -> tuple[float, float] | None:
+    """A factor and a shift, one of them idle, that would give `first` the summary of `second`."""
+    if first.size != second.size or not first.peak or not second.peak:
+        return None
+    a, b, tolerance = first.features, second.features, thresholds.RELATED
+    factor = b[1] / a[1]
+    if np.allclose(a[1:] * factor, b[1:], tolerance, 0):
+        is_flipped = abs(a[0] * factor + b[0]) < abs(a[0] * factor - b[0])
+        factor *= -1 if is_flipped else 1
+        if abs(factor - 1) > tolerance and (first.size > 1 or is_simple(factor)):
+            return float(factor), 0.0
+    shift = float(b[0] - a[0]) / first.size
+    ends = np.array([second.low - first.low, second.high - first.high])
+    if (
+        first.size > 2
+        and shift
+        and np.allclose(ends, shift, 0, abs(shift) * thresholds.NEGLIGIBLE_SHARE)
+    ):
+        return 1.0, shift
+    return None
+
+
+def of_weights(frontiers: Sequence[Frontier], suspects: Sequence[list[Node]]) -> Iterator[str]:
+    """Arrays from outside that go into the first suspects, and are not the same on both sides."""
+    near, strays = [], []
+    for frontier, nodes in zip(frontiers, suspects, strict=True):
+        graph = frontier.graph
+        near.append([leaf for node in nodes[:1] for leaf in leaves_read_by(node)])
+        behind = dict.fromkeys([*near[-1], *frontier.lead_up(nodes[: thresholds.NEARBY])])
+        strays.append([n for n in behind if n.is_leaf and n not in graph.twins | graph.within])
+    twins = frontiers[0].graph.twins
+    # Only ops that stand opposite to each other should read the same.
+    are_opposite = len({nodes[0].summary.size for nodes in suspects if nodes}) == 1
+    for firsts, seconds in (strays, near) if are_opposite else (strays,):
+        alone = [b for b in seconds if not any(b in twins.get(a, ()) for a in firsts)]
+        for first in firsts:
+            fitting = [b for b in alone if b.summary.size == first.summary.size]
+            if fitting and set(twins.get(first, ())).isdisjoint(seconds):
+                yield _weights_differ(first, fitting[0], twins.get(first, []))
+                return
+
+
+def _weights_differ(first: Node, second: Node, twins: list[Node]) -> str:
+    text = (
+        f"An input or weight differs: the reference reads {name_of(first)} where the candidate "
+        f"reads {name_of(second)}, which has other values."
+    )
+    if first.name and first.name == second.name:
+        text = f"An input or weight differs: {name_of(second)} has other values in the candidate."
+    if named := [twin.name for twin in twins if twin.name and twin.is_telling]:
+        return f"{text} The candidate has the reference's in `{named[0]}`."
+    factor, shift = relation(first.summary, second.summary) or (1, 0)
+    if factor != 1:
+        return f"{text} They are {number(factor)} times as large."
+    return f"{text} They are larger by {number(shift)}." if shift else text
+
+
+def leaves_read_by(node: Node) -> list[Node]:
+    return [source for source in sources_of(node) if source.is_leaf]
+
+
+def of_broadcasts(frontiers: Sequence[Frontier], suspects: Sequence[list[Node]]) -> Iterator[str]:
+    for frontier, nodes in zip(frontiers, suspects, strict=True):
+        for node in (node for node in frontier.broadcasts if node in nodes[:3]):
+            found = sum(piece.summary.size for piece in frontier.graph.holders[node])
+            yield (
+                f"A broadcast: the {frontier.graph.side.name}'s `{node.op}` pairs every element "
+                f"with every other. It has shape {list(node.shape)}, of which the other side "
+                f"computes {found:,} elements."
+            )
+
+
+def name_of(leaf: Node) -> str:
+    return f"`{leaf.name}`" if leaf.name else f"an array of shape {list(leaf.shape)}"

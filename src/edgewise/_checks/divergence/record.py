@@ -1,0 +1,249 @@
+"""Records a run in float64 as a graph: a node for each array, with a summary of its values.
+
+A leaf is an array that no op of the run made: an input, a weight or a table. A `Reading` can change
+leaves and constants as they are read, to see what their rounding explains.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgewise._checks.divergence.summary import Summary, is_numeric, is_round, summarize
+from edgewise._core.backend import Backend
+from edgewise._core.dtypes import FLOAT32, PRECISIONS, Precision, narrowest
+from edgewise._core.journal import Journal
+from edgewise._core.location import Site
+from edgewise._core.ops import WideOp
+
+# They choose, copy or rearrange values, and compute none.
+_MOVES = {
+    *("broadcast_in_dim", "cat", "clone", "concatenate", "constant_pad_nd", "copy", "copy_p"),
+    *("convert_element_type", "device_put", "dynamic_slice", "dynamic_update_slice", "embedding"),
+    *("expand_dims", "flip", "gather", "index", "index_copy", "index_put", "index_select"),
+    *("lift_fresh", "local_scalar_dense", "masked_select", "pad", "reduce_precision", "repeat"),
+    *("reshape", "rev", "roll", "select_backward", "slice", "slice_backward", "split", "squeeze"),
+    *("stack", "stop_gradient", "tile", "to_copy", "transpose", "unstack"),
+}
+# They choose among values by a mask or by size, so their results are all in their operands.
+_CHOICES = {
+    *("amax", "amin", "masked_fill", "max", "min", "reduce_max", "reduce_min", "select_n"),
+    *("tril", "triu", "where"),
+}
+_NOTHING = summarize(np.zeros(0))
+# How far a kernel that cannot run in float64 may be off, in its dtype's epsilons.
+_KERNEL_EPS = 2
+
+
+@dataclass(eq=False)
+class Node:
+    index: int
+    # The op's name, its number in the run, and which of its outputs this is. None for a leaf.
+    op: str
+    origin: tuple[int, int] | None
+    parents: tuple["Node", ...]
+    shape: tuple[int, ...]
+    # As the program has it.
+    dtype: str
+    summary: Summary = _NOTHING
+    is_move: bool = False
+    is_draw: bool = False
+    # The op's operands that are single numbers from the source, by position.
+    constants: dict[int, float] = field(default_factory=dict)
+    site: Site | None = None
+    # Of a leaf: the summary before any `Reading`, the array if the call holds it, and its name.
+    key: object = None
+    array: Any = None
+    name: str = ""
+
+    @property
+    def is_leaf(self) -> bool:
+        return self.origin is None
+
+    @property
+    def is_choice(self) -> bool:
+        return self.op in _CHOICES
+
+    @property
+    def is_telling(self) -> bool:
+        return self.dtype.startswith(("float", "bfloat", "complex")) and self.summary.is_telling
+
+    def __repr__(self) -> str:
+        return f"<{self.index} {self.op or self.name} {self.shape}>"
+
+
+@dataclass(frozen=True)
+class Reading:
+    # By a leaf's key: the dtype to round it to.
+    rounded: dict[object, str] = field(default_factory=dict)
+    # What to read in place of a constant.
+    constants: dict[float, float] = field(default_factory=dict)
+    # With a seed, these leaves and constants are moved by that share of their size, at most.
+    seed: int | None = None
+    shaken: dict[object, float] = field(default_factory=dict)
+
+    def shake(self, values: NDArray[Any], eps: float) -> NDArray[Any]:
+        """As with rounding, equal values move alike, and whole numbers stay."""
+        real = values.real
+        with np.errstate(invalid="ignore"):
+            phase = np.abs(real) * (7919.371 + 1223.637 * (self.seed or 0)) * 1009 % 2 - 1
+            moved = values * (1 + eps * (phase + np.sign(phase)) / 2)
+        return np.where(real == np.round(real), values, moved)
+
+
+class Enough(BaseException):
+    """Ends a run that has shown what it was made for. No handler of fn's catches it."""
+
+
+class Recorder:
+    """The observer. Subclasses look at more, or change an op."""
+
+    asks_for_sites = False
+
+    def __init__(self, backend: Backend, journal: Journal, reading: Reading) -> None:
+        self.arrays, self.flow, self.journal = backend.arrays, backend.flow, journal
+        self.reading, self._tags = reading, backend.Tags()
+        self.nodes: list[Node] = []
+        # Each with the precision that it was given in.
+        self.constants: dict[float, Precision] = {}
+        self.has_kernels = False
+        self.step = 0
+        # By the id of an array that the call holds. A side hands these on from run to run.
+        self.known: dict[tuple[int, str], Summary] = {}
+        self._leaves: dict[int, Node] = {}
+        # The numbers that were read into Python, and may come back as constants.
+        self._items: dict[float, Node] = {}
+
+    def __call__(self, op: WideOp) -> Any:
+        self.step += 1
+        read, others = dict[int, list[Node]](), dict[int, Any]()
+        narrow = op.narrow.operands
+        for position in self.flow.positions_read(op)[: len(narrow)]:
+            if is_numeric(self.arrays, operand := op.operands[position]):
+                read[position], other = self._read(op, operand, narrow[position])
+                if other is not operand:
+                    others[position] = other
+        if others:
+            self.flow.give(op, others)
+        result = self.run(op, read)
+        if op.is_opaque:
+            result = self._of_kernel(op, result)
+        self._note(op, op.outputs(result), read)
+        return result
+
+    def run(self, op: WideOp, read: dict[int, list[Node]]) -> Any:
+        return op.run()
+
+    def look(self, node: Node, values: Callable[[], NDArray[Any]], op: WideOp) -> None:
+        node.summary = summarize(values())
+        if node.is_draw:
+            node.site = op.site()
+
+    def makers_of(self, item: Any) -> list[Node]:
+        if isinstance(item, float):
+            return [self._items[item]] if item in self._items else []
+        tag = self._tags.get(item, lambda _: None) if self.arrays.is_array(item) else None
+        tags = [] if tag is None else [tag] if isinstance(tag, int) else np.unique(tag).tolist()
+        return [self.nodes[tag - 1] for tag in tags if tag]
+
+    def _read(self, op: WideOp, operand: Any, narrow: Any) -> tuple[list[Node], Any]:
+        """The nodes that an operand comes from, and what the op gets for it."""
+        if makers := self.makers_of(operand):
+            return makers, operand
+        whole = self.flow.whole(self.journal, narrow)
+        is_held = hasattr(whole, "dtype") and self.journal.is_old(whole)
+        if not is_held and np.prod(getattr(whole, "shape", ())) == 1:
+            return [], self._constant(op, operand, narrow)
+        leaf = self._leaves.get(id(whole)) or self._leaf(op, whole, is_held)
+        if dtype := self.reading.rounded.get(leaf.key):
+            operand = self.flow.rounded(operand, dtype)
+        if eps := self.reading.shaken.get(leaf.key):
+            operand = self.flow.edited(operand, lambda values: self.reading.shake(values, eps))
+        return [leaf], operand
+
+    def _leaf(self, op: WideOp, array: Any, is_held: bool) -> Node:
+        known, host = self.known if is_held else {}, self.arrays.host
+        leaf = Node(len(self.nodes), "", None, (), tuple(array.shape), self.arrays.dtype_of(array))
+        if (id(array), "") not in known:
+            known[id(array), ""] = summarize(host(array))
+        leaf.key = known[id(array), ""].key
+        dtype = self.reading.rounded.get(leaf.key, "")
+        if (id(array), dtype) not in known:
+            known[id(array), dtype] = summarize(host(self.flow.rounded(array, dtype)))
+        leaf.summary = known[id(array), dtype]
+        self.nodes.append(leaf)
+        if is_held:
+            leaf.array, self._leaves[id(array)] = array, leaf
+        self.look_at_leaf(leaf, lambda: host(array))
+        return leaf
+
+    def look_at_leaf(self, node: Node, values: Callable[[], NDArray[Any]]) -> None:
+        pass
+
+    def _constant(self, op: WideOp, operand: Any, narrow: Any) -> Any:
+        # Among the arguments of other ops, a number may be a size or a probability.
+        is_setting = isinstance(operand, float) and not op.is_pointwise and "full" not in op.name
+        if is_setting or not self.arrays.is_floating(operand):
+            return operand
+        value = self.arrays.host(operand).item()
+        if isinstance(value, complex):
+            return operand
+        # A number of Python's may have been rounded to float32 by whoever wrote it down.
+        own = narrowest([self.arrays.dtype_of(narrow)])
+        self.constants[value] = max(own, self.constants.get(value, own), key=lambda p: p.eps)
+        new = self.reading.constants.get(value, value)
+        if (eps := self.reading.shaken.get(value)) and not is_round(value):
+            new = self.reading.shake(np.asarray(new), eps).item()
+        if new == value or value != value:
+            return operand
+        return self.flow.edited(operand, lambda values: np.full_like(values, new))
+
+    def _of_kernel(self, op: WideOp, result: Any) -> Any:
+        """It ran in its own dtypes, so its results are rounded as a leaf is."""
+        self.has_kernels = True
+        if self.reading.seed is None:
+            return result
+        eps = _KERNEL_EPS * narrowest(op.dtypes).eps
+        shaken = {
+            position: self.flow.edited(output, lambda values: self.reading.shake(values, eps))
+            for position, output in enumerate(op.outputs(result))
+            if self.arrays.is_array(output) and self.arrays.dtype_of(output) in PRECISIONS
+        }
+        return self.flow.with_outputs(op, result, shaken)
+
+    def _note(self, op: WideOp, outputs: list[Any], read: dict[int, list[Node]]) -> None:
+        dtypes = op.dtypes
+        template = Node(0, op.name, None, (), (), "", is_draw=self.flow.is_draw(op))
+        template.is_move = op.is_move or op.name in _MOVES
+        for position, makers in read.items():
+            is_spelled_out = all(m.is_move and m.constants and not m.parents for m in makers)
+            is_number = not getattr(operand := op.operands[position], "shape", ())
+            if is_spelled_out and is_number and self.arrays.dtype_of(operand) == "float64":
+                template.constants[position] = float(self.arrays.host(operand))
+        for position, output in enumerate(outputs):
+            if not is_numeric(self.arrays, output):
+                continue
+            parents = (node for i in op.positions_for(position) for node in read.get(i, ()))
+            dtype = dtypes[position] if position < len(dtypes) else self.arrays.dtype_of(output)
+            node = replace(
+                template,
+                index=len(self.nodes),
+                origin=(self.step, position),
+                parents=tuple(dict.fromkeys(parents)),
+                shape=tuple(getattr(output, "shape", ())),
+                dtype=dtype,
+            )
+            self.nodes.append(node)
+            if isinstance(output, float):
+                self._items |= {} if is_round(output) else {output: node}
+            elif self.arrays.is_array(output):
+                self._tags.set(output, node.index + 1)
+            self.look(node, lambda output=output: self.arrays.host(output), op)  # type: ignore[misc]
+
+    @property
+    def precision(self) -> Precision:
+        """Of the least precise array in the run."""
+        dtypes = {node.dtype for node in self.nodes}
+        return narrowest(dtypes) if dtypes & PRECISIONS.keys() else FLOAT32

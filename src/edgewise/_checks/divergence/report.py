@@ -1,0 +1,167 @@
+"""What find_divergence answers."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from edgewise._core.location import Location
+from edgewise._core.report import Paragraph, Report, Unchecked, closing, where
+
+Verdict = Literal["same", "different", "precision", "compiler", "undecided"]
+
+_HEADLINES = {
+    "same": "The two are the same, to within rounding.",
+    "different": "The two compute different things.",
+    "precision": "The two compute the same thing, but one loses far more digits than it should.",
+    "compiler": "The two agree op by op, and part only when compiled.",
+    "undecided": "It cannot be told whether the two are the same.",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Suspect:
+    """An operation on one side, and what it computed.
+
+    Attributes:
+        side: ``"reference"`` or ``"candidate"``.
+        filename: The file.
+        lineno: The line. For a built-in derivative it is the line of the forward operation.
+        op: The operation.
+        callers: The `Location` of each call that led there, innermost first.
+        module: The path of the PyTorch module, or JAX's named scopes.
+        steps: The step of each JAX loop around the operation, outermost first.
+        shape: Of its result, where that was recorded.
+        values: The elements of that result with the largest magnitudes, in float64.
+    """
+
+    side: Literal["reference", "candidate"]
+    filename: str
+    lineno: int
+    op: str
+    callers: tuple[Location, ...] = ()
+    module: str = ""
+    steps: tuple[int, ...] = ()
+    shape: tuple[int, ...] = ()
+    values: tuple[float, ...] = ()
+
+    @property
+    def source(self) -> str:
+        """The text of the line."""
+        return Location(self.filename, self.lineno).source
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gap:
+    """The output in which the two are furthest apart.
+
+    Attributes:
+        output: Its name.
+        size: The largest difference of two elements, over the larger of their magnitudes plus
+            the magnitude of a typical element.
+        index: Where that is.
+        reference: The reference's value there.
+        candidate: The candidate's.
+        rtol: With `atol`, a tolerance that all floating-point outputs meet as the two run, with
+            a factor of two or more to spare. Zero unless the verdict is ``"same"``.
+        atol: See `rtol`.
+    """
+
+    output: str
+    size: float
+    index: tuple[int, ...]
+    reference: float
+    candidate: float
+    rtol: float = 0.0
+    atol: float = 0.0
+
+
+@dataclass(frozen=True)
+class DivergenceReport(Report):
+    """The answer of `find_divergence`.
+
+    Attributes:
+        verdict: ``"same"``, ``"different"``, ``"precision"``, ``"compiler"`` or ``"undecided"``.
+        suspects: Each `Suspect`, likeliest first. For ``"compiler"``, the smallest span of lines
+            that still parts, in order.
+        agreed: The last array that both compute, as a `Suspect` on each side. Empty if none.
+        gap: The `Gap`: in float64 for ``"different"``, and otherwise as the two run.
+        patterns: What was tried and fits, such as a constant factor or a weight that differs.
+        unchecked: Each has `what` could not be compared, and the `reason`.
+        notes: What was left out by design.
+    """
+
+    verdict: Verdict
+    suspects: tuple[Suspect, ...] = ()
+    agreed: tuple[Suspect, ...] = ()
+    gap: Gap | None = None
+    patterns: tuple[str, ...] = ()
+    unchecked: tuple[Unchecked, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        """True if the two are the same and nothing is unchecked."""
+        return self.verdict == "same" and not self.unchecked
+
+    def paragraphs(self) -> Iterator[Paragraph]:
+        yield Paragraph(_HEADLINES[self.verdict], tuple(self._about_gap()))
+        if self.verdict == "same" and self.gap and self.gap.rtol:
+            tolerance = f"rtol={self.gap.rtol:g}, atol={self.gap.atol:g}"
+            yield Paragraph(f"On these inputs, a test passes with `{tolerance}`.")
+        if self.agreed:
+            yield Paragraph("They last agree here:", _with_values(self.agreed))
+        if self.verdict == "compiler" and self.suspects:
+            text = f"They still part with only this much of the {self.suspects[0].side} compiled:"
+            yield Paragraph(text, _lines(self.suspects))
+        elif self.suspects:
+            first = tuple({s.side: s for s in reversed(self.suspects)}.values())
+            first = tuple(sorted(first, key=lambda suspect: suspect.side != "reference"))
+            leads = {"precision": "The digits are lost here:", "undecided": "The draws are here:"}
+            yield Paragraph(leads.get(self.verdict, "They part here:"), _with_values(first))
+        yield from map(Paragraph, self.patterns)
+        if self.verdict != "compiler":
+            others = [
+                s
+                for i, s in enumerate(self.suspects)
+                if s.side in {t.side for t in self.suspects[:i]}
+            ]
+            if others:
+                yield Paragraph(
+                    "Also look at:", tuple(f"{s.side}: {_lines([s])[0]}" for s in others[:4])
+                )
+        yield from closing(self.unchecked, self.notes)
+
+    def _about_gap(self) -> Iterator[str]:
+        if (gap := self.gap) and gap.size:
+            first, second = _apart(gap.reference, gap.candidate)
+            yield f"{gap.output}{list(gap.index) if gap.index else ''}: {first} against {second}"
+            yield f"a gap of {gap.size:.2g}{', in float64' * (self.verdict == 'different')}"
+        elif gap:
+            yield "every element is equal"
+
+
+def _apart(first: float, second: float) -> tuple[str, str]:
+    """With as many digits as it takes to tell them apart."""
+    share = abs(first - second) / (max(abs(first), abs(second)) or 1)
+    digits = min(max(6, 2 - math.floor(math.log10(share))), 17) if 0 < share < 1 else 6
+    return f"{first:.{digits}g}", f"{second:.{digits}g}"
+
+
+def _lines(suspects: Sequence[Suspect]) -> tuple[str, ...]:
+    return tuple(
+        line for s in suspects for line in where(Location(s.filename, s.lineno), s.callers)
+    )
+
+
+def _with_values(suspects: tuple[Suspect, ...]) -> tuple[str, ...]:
+    lines = []
+    for suspect in suspects:
+        facts = [f"{suspect.side}: {suspect.op}"]
+        facts += [f"in {suspect.module}"] if suspect.module else []
+        facts += [f"at loop step {', '.join(map(str, suspect.steps))}"] if suspect.steps else []
+        lines += [" ".join(facts), *(f"  {line}" for line in _lines([suspect]))]
+        if suspect.values:
+            shape = f"shape {list(suspect.shape)}, with " if suspect.shape else "value "
+            lines.append(f"  {shape}{', '.join(f'{value:.8g}' for value in suspect.values)}")
+    return tuple(lines)

@@ -1,0 +1,132 @@
+"""How much of a gap in float64 the rounding of inputs, weights and constants explains.
+
+Where one side has a rounded copy of the other's weight, both are given the rounded one, and that
+rounding drops out. What has no counterpart is moved by as much as rounding may have moved it, and
+the run shows what follows from that.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from edgewise._checks.divergence import thresholds
+from edgewise._checks.divergence.record import Node, Reading, Recorder
+from edgewise._checks.divergence.sides import Record, Side, Sides
+from edgewise._checks.divergence.summary import is_round
+from edgewise._core.dtypes import FLOAT32, PRECISIONS
+
+# One side may have these in 16 bits, where the other has them inside a kernel.
+_WELL_KNOWN = (math.sqrt(2 / math.pi), math.sqrt(0.5), math.sqrt(2), 0.044715, 1.702, math.pi)
+
+
+def common_reading(side: Side, other: Side) -> Reading:
+    """Rounds the leaves of which `other` has a rounded copy, and unrounds constants of 16 bits."""
+    own, theirs = _unshared(side, other), _unshared(other, side)
+    rounded: dict[object, str] = {}
+    for leaf in own:
+        narrower = [node for node in theirs if _eps(node) > _eps(leaf)]
+        if copy := next((node for node in narrower if _is_rounded_copy(leaf, node)), None):
+            rounded[leaf.key] = copy.dtype
+            theirs.remove(copy)
+    for dtype in {node.dtype for node in theirs}:
+        # Fused or stacked weights are no copies one by one.
+        wider = [n for n in own if n.key not in rounded and _eps(n) < PRECISIONS[dtype].eps]
+        for group in (wider, [node for node in wider if node.array is not None]):
+            if _have_equal_sums(
+                group, [n for n in theirs if n.dtype == dtype], PRECISIONS[dtype].eps
+            ):
+                rounded |= {leaf.key: dtype for leaf in group}
+
+    known = other.record.recorder.constants
+    exact = [*(value for value, given in known.items() if given.eps <= FLOAT32.eps), *_WELL_KNOWN]
+    constants: dict[float, float] = {}
+    for value, given in side.record.recorder.constants.items():
+        if given.eps > FLOAT32.eps and value not in known and not is_round(value):
+            half_step = given.eps * 2.0 ** (math.frexp(value)[1] - 2)
+            if near := [number for number in exact if abs(number - value) <= half_step]:
+                constants[value] = near[0]
+    return Reading(rounded, constants)
+
+
+def shaken_run(side: Side, other: Side, seed: int) -> Record:
+    own, theirs = _unshared(side, other), _unshared(other, side)
+    # Stacked or fused weights are copies as a whole, and a scan reads them one row at a time.
+    computed = _by_size(other.record.nodes)
+    own = [] if _have_equal_sums(own, theirs) else own
+    own = [n for n in own if not _has_copy(n, computed) and not _is_changed(n, own, theirs)]
+    shaken: dict[object, float] = {leaf.key: _shake(_eps(leaf)) for leaf in own}
+    known = other.record.recorder.constants
+    for value, given in side.record.recorder.constants.items():
+        is_settled = value in known or value in side.reading.constants
+        least = min(FLOAT32.eps, max(each.record.recorder.precision.eps for each in (side, other)))
+        shaken[value] = thresholds.SHAKE_EPS * (least if is_settled else max(given.eps, least))
+    moves = any(not is_round(key) for key in shaken if isinstance(key, float)) or own
+    if not Sides(side, other).on_any_rank(bool(moves or side.record.recorder.has_kernels)):
+        return side.record
+    return side.in_float64(side.recorder(Recorder, replace(side.reading, seed=seed, shaken=shaken)))
+
+
+def _unshared(side: Side, other: Side) -> list[Node]:
+    """The leaves that may have been rounded, and that the other side does not have."""
+    theirs = _by_size(other.record.leaves)
+    leaves = {n.key: n for n in side.record.leaves if n.dtype in PRECISIONS and not _is_exact(n)}
+    return [leaf for leaf in leaves.values() if not _has_copy(leaf, theirs)]
+
+
+def _is_changed(leaf: Node, own: list[Node], theirs: list[Node]) -> bool:
+    """Whether it is plainly one of the other side's, with more changed than rounding could."""
+    for other in theirs:
+        a, b, eps = (
+            leaf.summary.features[1:],
+            other.summary.features[1:],
+            max(_eps(leaf), _eps(other)),
+        )
+        is_near = leaf.summary.size == other.summary.size and np.allclose(a, b, thresholds.ALIKE, 0)
+        if is_near and eps > FLOAT32.eps and abs(a[0] - b[0]) > eps * a[0]:
+            # Unless a gain may have been folded into it.
+            rest = [node for node in (*own, *theirs) if node not in (leaf, other)]
+            return all(node.summary.size not in leaf.shape for node in rest)
+    return False
+
+
+def _is_exact(leaf: Node) -> bool:
+    return all(value == round(value) for value in leaf.summary.probes.tolist())
+
+
+def _by_size(nodes: Sequence[Node]) -> dict[tuple[int, float], list[Node]]:
+    found = defaultdict(list)
+    for node in nodes:
+        found[node.summary.size, node.summary.peak].append(node)
+    return found
+
+
+def _has_copy(leaf: Node, others: dict[tuple[int, float], list[Node]]) -> bool:
+    alike = others.get((leaf.summary.size, leaf.summary.peak), ())
+    return any(_have_equal_sums([leaf], [node]) for node in alike)
+
+
+def _have_equal_sums(first: list[Node], second: list[Node], eps: float = 0) -> bool:
+    """With `eps`, but for the rounding of each element to that."""
+    sizes = [sum(node.summary.size for node in group) for group in (first, second)]
+    if sizes[0] != sizes[1] or not sizes[0]:
+        return False
+    a, b = (sum(node.summary.features[:2] for node in group) for group in (first, second))
+    return bool((np.abs(a - b) <= (eps / 2 + thresholds.FLOAT64_NOISE) * a[1]).all())  # type: ignore[index]
+
+
+def _is_rounded_copy(leaf: Node, copy: Node) -> bool:
+    eps, largest = _eps(copy), slice(3, None)
+    return _have_equal_sums([leaf], [copy], eps) and bool(
+        np.allclose(leaf.summary.features[largest], copy.summary.features[largest], eps * 0.51, 0)
+    )
+
+
+def _shake(eps: float) -> float:
+    return eps * (thresholds.SHAKE_EPS_IN_16_BITS if eps > FLOAT32.eps else thresholds.SHAKE_EPS)
+
+
+def _eps(node: Node) -> float:
+    return PRECISIONS[node.dtype].eps

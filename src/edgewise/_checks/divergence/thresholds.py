@@ -1,0 +1,57 @@
+"""Every threshold of find_divergence. Those named ``_EPS`` count machine epsilons of a dtype."""
+
+# In float64, results that are this close agree, whatever their constants were rounded to.
+ALWAYS_AGREE_EPS = 2
+# What float64's own rounding may add up to, relative to the values.
+FLOAT64_NOISE = 1e-10
+# A gap is explained if it is within this many times the effect of rounding the inputs anew.
+RESULT_MARGIN, NODE_MARGIN = 8, 4
+# A table in float32 may have been rounded several times, and an array in 16 bits only once. So
+# that is moved less, and gets a smaller margin in effect.
+SHAKE_EPS, SHAKE_EPS_IN_16_BITS = 0.5, 0.15
+# Weights whose summaries are within this share of each other are meant to be the same.
+ALIKE = 0.25
+# One such trial may happen to have little effect, so a gap within this factor gets more.
+DOUBTFUL, MOST_TRIALS = 10, 3
+# If rounding could hide a gap of this size, the report says so.
+WORTH_A_NOTE = 1e-4
+# On the way to the results, a gap this much smaller than theirs is not their cause.
+NEGLIGIBLE_SHARE = 1e-3
+# Arrays with summaries this close are meant to be the same, if neither has a twin. Their gap
+# has vanished only where it is this many times smaller.
+NEAR_MISS, VANISHED = 1e-3, 300
+# A float64 run that parts this much more than the real ones do is no likeness of them.
+UNFAITHFUL = 30
+
+# As they run, a gap up to this needs no explanation.
+ORDINARY_EPS, ORDINARY_EPS_IN_16_BITS = 128, 16
+# From here on, half of the digits are lost, also in 16 bits.
+FAR_EPS = 32
+# A cause accounts for a gap if all but one part in this many goes away with it.
+ACCOUNTS_FOR = 4
+
+# How many of an array's values are kept: the largest, and some from fixed places.
+LARGEST, PROBES = 16, 32
+# Masks are filled with a number below this, and this many times larger than any value.
+FILLER, FILLER_RATIO = -9e3, 100
+# Part of one array is found in another only at these odds against chance, in natural logarithms.
+EVIDENCE = 14
+# Weights are searched for parts only up to this size, which tables of positions stay below.
+SEARCHED_LEAF = 2**20
+
+MOST_SUSPECTS = 5
+# Among this many of the first ops, a constant or a weight may be the one that differs.
+NEARBY = 16
+# Each is one more run in float64.
+MOST_MENDS = 3
+# A mend must give a new twin within this many ops.
+PATIENCE = 24
+
+# An output that is this much smaller in float64 than as it runs is zero, and rounding.
+ZERO = 1e-5
+# Outputs whose names do not help are taken for each other if their summaries are this near.
+NEAR = 0.05
+# How many orders of an array's axes are tried. A convolution's kernel has 24.
+MOST_ORDERS = 120
+# How closely a factor must fit two summaries, and how plain it must be for two single numbers.
+RELATED, SIMPLE_DENOMINATOR = 2e-6, 32

@@ -1,0 +1,196 @@
+"""Finds which arrays of one side the other computes too, by their values alone.
+
+Twins have the same summary. Where one side works in pieces, such as a token at a time, a run looks
+for the probes of each piece in the arrays of the other side.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgewise._checks.divergence import thresholds
+from edgewise._checks.divergence.record import Node, Recorder
+from edgewise._checks.divergence.sides import Record, Side
+from edgewise._checks.divergence.summary import Floats, Summary, is_round, ordinary
+from edgewise._core.ops import WideOp
+
+# Only if one of these probes is found are the others looked for.
+_SCOUTS = [0, 1, *range(thresholds.LARGEST, thresholds.LARGEST + 4)]
+# How many values on each side of a probe show how densely an array is filled there.
+_NEIGHBOURS = 8
+
+
+class Graph:
+    """The nodes of one side, with how far rounding may have moved each."""
+
+    def __init__(self, side: Side, shaken: Record, floor: float) -> None:
+        self.side, self.nodes = side, side.record.nodes
+        self.features = np.array([node.summary.features for node in self.nodes]).reshape(
+            len(self.nodes), 3 + thresholds.LARGEST
+        )
+        # For each node: of its features, and of any one of its elements.
+        self.tolerances, self.noise = np.zeros_like(self.features), np.zeros(len(self.nodes))
+        share = 0.0
+        for node, again in zip(self.nodes, [*shaken.nodes, *self.nodes], strict=False):
+            summary, moved = node.summary, np.zeros(self.features.shape[1])
+            # A changed input can make the program take another way. The last noise then stands.
+            if (node.op, node.shape) == (again.op, again.shape) and shaken is not side.record:
+                moved = np.abs(summary.features - again.summary.features)
+                share = _noise(summary, again.summary) / (summary.rms or 1)
+            if node.is_leaf:
+                share = shaken.recorder.reading.shaken.get(node.key, 0)
+            noise = share * summary.rms
+            spread = np.full_like(moved, noise)
+            spread[:2] *= math.sqrt(summary.size)
+            sizes = _sizes(summary)
+            self.tolerances[node.index] = thresholds.NODE_MARGIN * (moved + spread) + floor * sizes
+            self.noise[node.index] = thresholds.NODE_MARGIN * noise + floor * summary.rms
+        self._order = np.argsort(self.features[:, 3], kind="stable")
+        self._peaks = self.features[self._order, 3]
+        # Nearly all nodes have a tolerance within this share of their values.
+        shares = self.tolerances[:, 3] / np.maximum(self.features[:, 3], np.finfo(float).tiny)
+        self._reach = float(np.quantile(shares, 0.98)) if len(shares) else 0.0
+        self.twins: dict[Node, list[Node]] = {}
+        # To the nearest twin, or failing that, to a node that it just misses.
+        self.distances: dict[Node, float] = {}
+        # The other side's nodes that hold all of a node, those that it holds, and any overlap.
+        self.within: dict[Node, list[Node]] = defaultdict(list)
+        self.holders: dict[Node, list[Node]] = defaultdict(list)
+        self.overlapping: set[Node] = set()
+
+    def like(self, features: Floats, tolerances: Floats) -> list[Node]:
+        """The nodes that have these features."""
+        reach = tolerances[3] + self._reach * features[3]
+        start = np.searchsorted(self._peaks, features[3] - reach)
+        near = self._order[start : np.searchsorted(self._peaks, features[3] + reach, "right")]
+        fits = np.abs(self.features[near] - features) <= self.tolerances[near] + tolerances
+        return [self.nodes[index] for index in sorted(near[fits.all(1)])]
+
+    def find_twins(self, other: "Graph") -> None:
+        for node in self.nodes:
+            if node.is_telling or node.is_leaf:
+                found = other.like(self.features[node.index], self.tolerances[node.index])
+                if found := [twin for twin in found if twin.is_telling or node.is_leaf]:
+                    self.twins[node] = found
+                    self.distances[node] = _distance(node, found)
+
+    def find_near_misses(self, other: "Graph") -> None:
+        """Once both sides have their twins."""
+        for node in self.nodes:
+            if node.is_telling and node not in self.twins and node.summary.size > _NEIGHBOURS:
+                near = other.like(
+                    node.summary.features, thresholds.NEAR_MISS * _sizes(node.summary)
+                )
+                if near := [
+                    n for n in near if n not in other.twins and n.summary.size == node.summary.size
+                ]:
+                    self.distances[node] = _distance(node, near)
+
+
+def _sizes(summary: Summary) -> Floats:
+    """What each feature's error is measured against."""
+    sizes = np.full_like(summary.features, summary.peak)
+    sizes[:3] = summary.features[[1, 1, 2]]
+    return sizes
+
+
+def _distance(node: Node, others: list[Node]) -> float:
+    gaps = np.abs(
+        [other.summary.features - node.summary.features for other in others[:_NEIGHBOURS]]
+    )
+    return float((gaps / (_sizes(node.summary) + np.finfo(float).tiny)).max(1).min())
+
+
+def _noise(first: Summary, second: Summary) -> float:
+    """Of one element. The largest count too, since the places may all be padding."""
+    largest = first.features[3:] - second.features[3:]
+    parts = (largest, (first.placed - second.placed))
+    return max(math.sqrt(part @ part / min(part.size, first.size or 1)) for part in parts)
+
+
+class Search(Recorder):
+    """Looks for the other side's pieces in each array, and keeps the sites of some nodes."""
+
+    asks_for_sites = True
+
+    def prepare(self, graph: Graph, other: Graph, pieces: Sequence[Node]) -> "Search":
+        self.graph, self.other, self.pieces = graph, other, pieces
+        probes = np.array([piece.summary.probes for piece in pieces])
+        self._probes = probes.reshape(len(pieces), thresholds.LARGEST + thresholds.PROBES)
+        for row in self._probes:
+            # A value counts once, and not at all if it could be there by design.
+            seen = set[float]()
+            for i, value in enumerate(row.tolist()):
+                row[i] = np.nan if value in seen or is_round(value) else value
+                seen.add(value)
+        self._noise = other.noise[[piece.index for piece in pieces]]
+        scouts = self._probes[:, _SCOUTS].ravel()
+        order = np.argsort(scouts)[: np.count_nonzero(~np.isnan(scouts))]
+        self._scouts, self._owners = scouts[order], order // len(_SCOUTS)
+        shares = [noise / p.summary.rms for noise, p in zip(self._noise, pieces, strict=True)]
+        self._share = float(np.quantile(shares, 0.75)) if shares else 0.0
+        return self
+
+    def look(self, node: Node, values: Callable[[], NDArray[Any]], op: WideOp) -> None:
+        if known := self._recorded(node):
+            known.site = op.site()
+            self._search(known, values)
+
+    def look_at_leaf(self, node: Node, values: Callable[[], NDArray[Any]]) -> None:
+        if (known := self._recorded(node)) and node.summary.size <= thresholds.SEARCHED_LEAF:
+            self._search(known, values)
+
+    def _recorded(self, node: Node) -> Node | None:
+        known = self.graph.nodes[node.index] if node.index < len(self.graph.nodes) else None
+        return known if known and (known.op, known.shape) == (node.op, node.shape) else None
+
+    def _search(self, node: Node, get_values: Callable[[], NDArray[Any]]) -> None:
+        if node in self.graph.twins or not node.is_telling or not self._scouts.size:
+            return
+        values = np.sort(ordinary(get_values()))
+        noise = self.graph.noise[node.index]
+        owners = np.unique(
+            self._owners[self._scouts_in(values, noise + self._share * node.summary.rms)]
+        )
+        if not owners.size:
+            return
+        probes, tolerances = self._probes[owners], noise + self._noise[owners, None]
+        at = np.searchsorted(values, probes - tolerances)
+        is_found = np.abs(values[np.minimum(at, values.size - 1)] - probes) <= tolerances
+        ends = (np.clip(at + step, 0, values.size - 1) for step in (-_NEIGHBOURS, _NEIGHBOURS))
+        low, high = (values[end] for end in ends)
+        room = np.maximum(high - low, np.abs(probes) / values.size) / min(
+            2 * _NEIGHBOURS, values.size
+        )
+        chance = np.clip(2 * tolerances / room, np.finfo(float).tiny, 1)
+        # Of any many probes, some are found by chance.
+        counts = (~np.isnan(probes)).sum(1)
+        evidence = np.where(is_found, np.maximum(-np.log(chance * counts[:, None]), 0), 0).sum(1)
+        is_whole = is_found.sum(1) == counts
+        evidence = np.where(is_whole, np.where(is_found, -np.log(chance), 0).sum(1), evidence)
+        for owner, has_all in zip(
+            *(x[evidence > thresholds.EVIDENCE] for x in (owners, is_whole)), strict=True
+        ):
+            piece = self.pieces[owner]
+            if has_all and piece.summary.size < node.summary.size:
+                self.other.within[piece].append(node)
+                self.graph.holders[node].append(piece)
+            elif piece.summary.size == node.summary.size:
+                self.other.overlapping.add(piece)
+                self.graph.overlapping.add(node)
+
+    def _scouts_in(self, values: Floats, tolerance: float) -> NDArray[np.intp]:
+        """The smaller of the two is looked up in the larger."""
+        scouts = self._scouts
+        if scouts.size <= values.size:
+            at = np.minimum(np.searchsorted(values, scouts - tolerance), values.size - 1)
+            return np.flatnonzero(np.abs(values[at] - scouts) <= tolerance)
+        starts = np.searchsorted(scouts, values - tolerance)
+        stops = np.searchsorted(scouts, values + tolerance, "right")
+        hit = stops > starts
+        spans = dict.fromkeys(zip(starts[hit].tolist(), stops[hit].tolist(), strict=True))
+        return np.concatenate([np.arange(0), *(np.arange(*span) for span in spans)])

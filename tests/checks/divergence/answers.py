@@ -1,0 +1,38 @@
+"""What the tests of find_divergence ask of a report."""
+
+import numpy as np
+import torch
+
+from tests.cases.casebook import marked_lines
+
+
+def normal(*shape, seed=0):
+    return torch.tensor(np.random.default_rng(seed).normal(size=shape), dtype=torch.float32)
+
+
+def lines_named(report, side, most=3):
+    """Of the first suspects on one side, with their callers."""
+    suspects = [suspect for suspect in report.suspects if suspect.side == side][:most]
+    return {(at.filename, at.lineno) for suspect in suspects for at in (suspect, *suspect.callers)}
+
+
+def is_right(case, report):
+    """The verdict is, and a marked line is among the first three suspects of a side."""
+    marked = set(marked_lines(case.build))
+    named = lines_named(report, "reference") | lines_named(report, "candidate")
+    is_named = bool(named & marked) if marked else case.truth != "same" or not named
+    return report.verdict == case.truth and is_named and case.path in str(report)
+
+
+def assert_same(report):
+    assert (report.verdict, report.ok, report.suspects) == ("same", True, ()), str(report)
+
+
+def assert_parts_in(report, function, side="candidate", most=1):
+    assert report.verdict == "different", str(report)
+    assert lines_named(report, side, most) & set(marked_lines(function)), str(report)
+
+
+def assert_pattern(report, text):
+    assert report.verdict == "different", str(report)
+    assert any(text in pattern for pattern in report.patterns), str(report)

@@ -1,0 +1,62 @@
+"""find_divergence on transformers' own pairs: they are the same, and a planted fault is named."""
+
+import pytest
+import torch
+import transformers
+
+from edgewise import find_divergence
+from tests.stacks import pairs
+
+HAS_FLAX = hasattr(transformers, "FlaxGPT2LMHeadModel")
+needs_flax = pytest.mark.skipif(not HAS_FLAX, reason="transformers 5 has no Flax models")
+
+KINDS = [
+    (pairs.eager_against_sdpa, ["gpt2", "llama", "mistral", "bert", "vit"], ()),
+    (pairs.whole_against_cached, ["gpt2", "llama", "gpt_neox", "opt", "qwen3"], ()),
+    (pairs.torch_against_flax, ["gpt2", "llama", "gptj", "bert", "roberta"], needs_flax),
+]
+PAIRS = [
+    pytest.param(kind, name, id=f"{kind.__name__}-{name}", marks=marks)
+    for kind, names, marks in KINDS
+    for name in names
+]
+
+
+def a_matrix_of(layer, weights):
+    """The last of that layer."""
+    inside = [
+        path
+        for path in weights
+        if str(layer) in (path.split(".") if isinstance(path, str) else path)
+    ]
+    return [path for path in inside if weights[path].ndim == 2][-1]
+
+
+@pytest.mark.parametrize(("kind", "name"), PAIRS)
+def test_a_pair_is_the_same_and_a_fault_in_each_layer_is_named(kind, name):
+    for layer, dtype in enumerate([torch.float32, torch.bfloat16]):
+        pair = kind(name, dtype)
+        report = pair.compare()
+        assert report.ok, str(report)
+        path = a_matrix_of(layer, pair.weights)
+        report = pair.with_fault_in(path)
+        assert report.verdict == "different", str(report)
+        assert f"{pairs.name_of(path)}`" in report.patterns[0], str(report)
+        assert str(layer) in report.suspects[0].module.replace("/", ".").split("."), str(report)
+
+
+def test_left_padding_without_positions_is_named_in_gpt2():
+    model, batch = pairs.built("gpt2", torch.float32)
+    ids = batch["input_ids"][:1]
+    padded = torch.nn.functional.pad(ids, (3, 0))
+    mask = (padded != 0).long()
+
+    def batched(**options):
+        return model(padded, attention_mask=mask, **options).logits[:, 3:]
+
+    def compare(**options):
+        return find_divergence(lambda: model(ids).logits, batched, candidate_kwargs=options)
+
+    assert compare(position_ids=(mask.cumsum(1) - 1).clamp(min=0)).ok
+    report = compare()
+    assert "position_embeds" in report.suspects[0].source, str(report)
