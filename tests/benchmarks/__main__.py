@@ -19,7 +19,15 @@ QUICK = [
     "promotion_peers",
     "imports",
 ]
-SLOW = ["precision", "precision_cases", "llama", "guarantee", "opinfo"]
+SLOW = [
+    "precision",
+    "precision_cases",
+    "divergence",
+    "divergence_peers",
+    "llama",
+    "guarantee",
+    "opinfo",
+]
 
 
 def as_markdown(header, rows):

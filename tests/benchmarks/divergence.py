@@ -1,0 +1,78 @@
+"""The cost of find_divergence, in eager float32 runs of both sides."""
+
+import copy
+
+import torch
+
+import edgewise as ew
+from tests.benchmarks.memory import peak_growth, print_growth
+from tests.benchmarks.timing import medians, verdict
+
+MOST_RUNS = 30
+# In the fourth of six layers.
+FAULT = "transformer.h.3.mlp"
+
+
+def gpt2(attention, width, length):
+    import transformers
+
+    torch.manual_seed(0)
+    settings = {"n_layer": 6, "n_embd": width, "n_head": 4, "vocab_size": 1000}
+    config = transformers.GPT2Config(**settings, attn_implementation=attention, use_cache=False)
+    return transformers.GPT2LMHeadModel(config).eval().requires_grad_(False), torch.randint(
+        1000, (1, length)
+    )
+
+
+def costs(width, length):
+    (eager, ids), (fused, _) = gpt2("eager", width, length), gpt2("sdpa", width, length)
+    faulty = copy.deepcopy(fused)
+    faulty.get_submodule(FAULT).act = torch.nn.GELU()
+    candidates = {"SDPA": fused, "another GELU in one layer": faulty}
+    candidates["SDPA in bfloat16"] = copy.deepcopy(fused).bfloat16()
+    for name, candidate in candidates.items():
+
+        def compare(candidate=candidate):
+            report = ew.find_divergence(eager, candidate, ids)
+            assert report.ok or (candidate is faulty and FAULT in report.suspects[0].module), str(
+                report
+            )
+            assert report.ok is not (candidate is faulty)
+
+        times = medians(1, plain=lambda: (eager(ids), fused(ids)), own=compare)
+        runs = times["own"] / times["plain"]
+        yield [
+            f"{width}, {length}",
+            name,
+            f"{times['own']:.1f} s",
+            f"{runs:.0f}",
+            verdict(runs <= MOST_RUNS),
+        ]
+
+
+def chain(steps):
+    def program(x, last):
+        for _ in range(steps):
+            x = x.sin() * 1.1
+        return last(x)
+
+    x = torch.randn(2**18)
+    print_growth(
+        lambda: ew.find_divergence(program, program, x, torch.exp, candidate_args=(x, torch.tanh))
+    )
+
+
+def run():
+    header = [
+        "Width, tokens",
+        "Against eager attention",
+        "Time",
+        "Runs of both",
+        f"At most {MOST_RUNS}",
+    ]
+    few, many = (peak_growth(__name__, f"chain({steps})") / 2**20 for steps in (5, 50))
+    memory = [f"{few:.0f} MiB", f"{many:.0f} MiB", verdict(many < 1.25 * few)]
+    return [
+        (header, [*costs(64, 32), *costs(512, 128)]),
+        (["Memory, 10 operations", "100 operations", "Does not grow"], [memory]),
+    ]
