@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from itertools import islice, permutations
+from itertools import islice, permutations, product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -123,10 +123,14 @@ def of_weights(frontiers: Sequence[Frontier], suspects: Sequence[list[Node]]) ->
     # Only ops that stand opposite to each other should read the same.
     are_opposite = len({nodes[0].summary.size for nodes in suspects if nodes}) == 1
     for firsts, seconds in (strays, near) if are_opposite else (strays,):
-        alone = [b for b in seconds if not any(b in twins.get(a, ()) for a in firsts)]
-        for first in firsts:
-            fitting = [b for b in alone if b.summary.size == first.summary.size]
-            if fitting and set(twins.get(first, ())).isdisjoint(seconds):
+        # Each stands for only one of the other side's, since a fresh gain and bias may be equal.
+        left, alone = list(firsts), list(seconds)
+        for first, second in sorted(product(firsts, seconds), key=lambda x: x[0].name != x[1].name):
+            if first in left and second in alone and second in twins.get(first, ()):
+                left.remove(first)
+                alone.remove(second)
+        for first in left:
+            if fitting := [b for b in alone if b.summary.size == first.summary.size]:
                 yield _weights_differ(first, fitting[0], twins.get(first, []))
                 return
 
