@@ -91,11 +91,11 @@ def is_simple(factor: float) -> bool:
 
 def relation(first: Summary, second: Summary) -> tuple[float, float] | None:
     """A factor and a shift, one of them idle, that would give `first` the summary of `second`."""
-    if first.size != second.size or not first.peak or not second.peak:
+    if first.size != second.size or not first.size:
         return None
     a, b, tolerance = first.features, second.features, thresholds.RELATED
-    factor = b[1] / a[1]
-    if np.allclose(a[1:] * factor, b[1:], tolerance, 0):
+    factor = b[1] / a[1] if a[1] else 0
+    if factor and np.allclose(a[1:] * factor, b[1:], tolerance, 0):
         is_flipped = abs(a[0] * factor + b[0]) < abs(a[0] * factor - b[0])
         factor *= -1 if is_flipped else 1
         if abs(factor - 1) > tolerance and (first.size > 1 or is_simple(factor)):
