@@ -5,18 +5,24 @@ The new weights are tested when the step ends. Each test waits for the device on
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from edgewise._backends.torch import arrays, compat, gate
-from edgewise._backends.torch.copies import Copies, Gradients, Memory
+from edgewise._backends.torch import arrays, compat, gate, replays
+from edgewise._backends.torch.copies import (
+    Copies,
+    Gradients,
+    Memory,
+    random_state,
+    set_random_state,
+)
+from edgewise._backends.torch.optimizers import gradients_of, states_of, weights_of
 from edgewise._backends.torch.totals import Reader, totals
 from edgewise._core.call import Call
 from edgewise._core.checkpoint import Checkpoint
@@ -25,8 +31,6 @@ from edgewise._core.steps import Finding, Roots, Sentry, Step, Stop, without
 
 # After this many skipped steps in a row, a step is tried at the lowest scale.
 _PATIENCE = 8
-# It takes the largest value of float16 to below 0.01.
-_LOWEST_SCALE = 2.0**-24
 # Above this, the scale alone can make a loss infinite in float32.
 _HUGE_SCALE = 2.0**64
 # How many calls that only add up gradients are kept, to add them up again without a bad one.
@@ -78,7 +82,7 @@ class TorchStep(Step):
             buffers.update(map(id, scripted.buffers()))
         buffers.update(id(x) for scaler in self._scalers for x in compat.scaler_state(scaler))
         self._save_tensors(
-            buffers, {id(x) for s in _states_of(self._optimizers) for x in s.values()}
+            buffers, {id(x) for s in states_of(self._optimizers) for x in s.values()}
         )
         self._note_first_totals()
         self._trained = [weight for weight in self._copies.weights if weight.requires_grad]
@@ -95,8 +99,7 @@ class TorchStep(Step):
         self._call: Call | None = None
         self._losses: list[Tensor] = []
         self._scaler_state: list[float] = []
-        # Each weight that an optimizer wrote, by id, with the gradient that it used.
-        self._used: dict[int, tuple[Tensor, Tensor]] = {}
+        self._used: replays.Used = {}
         self._has_backward = self._is_untested = self._is_skipped = self._has_learned = False
         self._has_noted_batch = False
         self._gates, self._stopped_at = 0, 0
@@ -152,7 +155,7 @@ class TorchStep(Step):
             self.note_losses(outputs)
         if self._is_by_hand:
             # The update is written by hand, and may begin with the next line.
-            self._gate(returned if returned is not None else _gradients_of(self._trained), True)
+            self._gate(returned if returned is not None else gradients_of(self._trained), True)
 
     def meet_freed_graph(self, outputs: list[Tensor]) -> None:
         """In the step itself, that is the user's error to see."""
@@ -162,13 +165,13 @@ class TorchStep(Step):
         self._losses += [x.detach() for x in outputs if x.numel() == 1]
 
     def before_update(self, optimizer: Any, is_past_scaler: bool = True) -> None:
-        weights, self.sentry.has_seen_update = _weights_of([optimizer]), True
+        weights, self.sentry.has_seen_update = weights_of([optimizer]), True
         if self._is_untested or not self._gates or optimizer not in self._optimizers:
             # A fused optimizer is called in any case, and told by the scaler to do nothing.
             is_scaled = not is_past_scaler or hasattr(optimizer, "found_inf")
             # With those of other optimizers, so that none has written when a bad one is found.
             others = [] if self._scalers else [x for x in self._optimizers if x is not optimizer]
-            self._gate(_gradients_of([*weights, *_weights_of(others)]), is_scaled)
+            self._gate(gradients_of([*weights, *weights_of(others)]), is_scaled)
         else:
             self._gates += 1
         self._used |= {id(x): (x, x.grad) for x in weights if x.grad is not None}
@@ -217,8 +220,8 @@ class TorchStep(Step):
         written = self._copies.written()
         if self._has_backward or self.updates:
             is_pending = self._is_untested and not self._scalers
-            owned = (_weights_of(self._optimizers) or self._trained) if is_pending else []
-            is_bad = self._is_bad(_gradients_of(owned), self._new_weights(written))
+            owned = (weights_of(self._optimizers) or self._trained) if is_pending else []
+            is_bad = self._is_bad(gradients_of(owned), self._new_weights(written))
             finding = max(self._judge_scaler(), Finding.BAD if is_bad else Finding.SOUND)
         else:
             finding = self._judge_without_backward(result, written)
@@ -264,7 +267,7 @@ class TorchStep(Step):
         self.notes.append(
             f"GradScaler has skipped {sentry.skips} steps in a row, and no lower scale would help."
         )
-        if scale < _LOWEST_SCALE:
+        if scale < replays.LOWEST_SCALE:
             return Finding.BAD
         return Finding.SOUND if sentry.skips % _PATIENCE else Finding.SKIPS
 
@@ -311,7 +314,7 @@ class TorchStep(Step):
             lost += [weight for weight, _ in self._used.values()]
         else:
             fused = [optimizer for optimizer, _ in self.updates if optimizer.defaults.get("fused")]
-            untouched = set(map(id, _weights_of(fused)))
+            untouched = set(map(id, weights_of(fused)))
             lost = [x for x in lost if id(x) not in untouched]
         return list({id(x): x for x in (*self.spoilt(), *lost)}.values())
 
@@ -357,7 +360,7 @@ class TorchStep(Step):
     def note_batch(self, position: int, loss: Any) -> None:
         """In a replay of several batches, says which is the first to leave something bad."""
         with compat.without_dispatch_modes():
-            left = [loss, *_gradients_of(self._trained)]
+            left = [loss, *gradients_of(self._trained)]
             if not self._has_noted_batch and not all(map(arrays.is_finite, left)):
                 self._has_noted_batch = True
                 self.notes.append(
@@ -367,107 +370,17 @@ class TorchStep(Step):
     def repeated(self, call: Call) -> Call:
         if not self._stopped_at or self._call is None:
             return call
-        ending = _Ending(self._stopped_at, self._is_by_hand)
+        ending = replays.Ending(self._stopped_at, self._is_by_hand)
         return replace(call, fn=ending.around(call.fn))
 
     def stand_ins(self, spoilt: list[Any]) -> Iterator[AbstractContextManager[list[Call]]]:
-        # An infinity may have been a large weight that overflowed.
-        return (self._standing_in(spoilt, large) for large in (1.0, None))
-
-    @contextmanager
-    def _standing_in(self, spoilt: list[Tensor], large: float | None) -> Iterator[list[Call]]:
         optimizers = [optimizer for optimizer, _ in self.updates]
-        held = [x for each in _states_of(optimizers) for x in each.values() if arrays.is_array(x)]
-        state = [x for x in held if not arrays.is_finite(x)]
-        with ExitStack() as undo:
-            for tensor, number in [*((x, 1.0) for x in spoilt), *((x, 0.0) for x in state)]:
-                if (values := compat.stored_values(tensor.data)) is not None:
-                    undo.callback(values.copy_, values.clone())
-                    values.nan_to_num_(number, large and number, large and -number)
-            yield [
-                Call(partial(_update, optimizer, self._used), (), {}, None)
-                for optimizer in optimizers
-            ]
+        # An infinity may have been a large weight that overflowed.
+        for large in (1.0, None):
+            yield replays.updates_on_stand_ins(optimizers, self._used, spoilt, large)
 
-    @contextmanager
-    def at_lowest_scale(self) -> Iterator[None]:
-        with ExitStack() as undo:
-            for scale, _ in filter(None, map(compat.scaler_state, self._scalers)):
-                undo.callback(scale.copy_, scale.clone())
-                scale.fill_(_LOWEST_SCALE)
-            for weight in self._trained:
-                undo.callback(setattr, weight, "grad", weight.grad)
-                weight.grad = None
-            yield
+    def at_lowest_scale(self) -> AbstractContextManager[None]:
+        return replays.at_lowest_scale(self._scalers, self._trained)
 
     def of_all_ranks(self, item: Any) -> dict[int, Any]:
         return self._reader.of_all_ranks(item)
-
-
-class _Ending:
-    """Ends a replay where the step was stopped, so that it does nothing that the step did not."""
-
-    def __init__(self, gate_number: int, is_by_hand: bool) -> None:
-        self._gate_number, self._is_by_hand = gate_number, is_by_hand
-        self._gates = 0
-        self._seen: dict[str, list[Tensor]] = {}
-
-    def around(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        def replay(*args: Any, **kwargs: Any) -> Any:
-            self._gates, self._seen = 0, {"the loss": [], "the gradient": []}
-            with suppress(Stop), gate.listening(self):
-                fn(*args, **kwargs)
-            return self._seen
-
-        replay.__wrapped__ = fn  # type: ignore[attr-defined]
-        return replay
-
-    def after_backward(self, outputs: list[Tensor], returned: list[Tensor] | None) -> None:
-        if returned is None:
-            self._seen["the loss"] += [x for x in outputs if x.numel() == 1]
-        if self._is_by_hand:
-            self._seen["the gradient"] += returned or []
-            self.before_update(None)
-
-    def before_update(self, optimizer: Any) -> None:
-        self._gates += 1
-        if self._gates == self._gate_number:
-            raise Stop
-
-    def meet_freed_graph(self, outputs: list[Tensor]) -> None:
-        """The step was handed a part of its graph, as in an episode, so only its loss is seen."""
-        self._seen["the loss"] += [x for x in outputs if x.numel() == 1]
-        raise Stop
-
-
-def random_state() -> tuple[Tensor, Tensor | None]:
-    # Asking another GPU would set it up.
-    return (
-        torch.get_rng_state(),
-        torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
-    )
-
-
-def set_random_state(state: tuple[Tensor, Tensor | None]) -> None:
-    torch.set_rng_state(state[0])
-    if state[1] is not None:
-        torch.cuda.set_rng_state(state[1])
-
-
-def _update(optimizer: Any, used: dict[int, tuple[Tensor, Tensor]]) -> None:
-    for weight, gradient in used.values():
-        weight.grad = gradient
-    optimizer.step()
-
-
-def _weights_of(optimizers: Iterable[Any]) -> list[Tensor]:
-    return [x for each in optimizers for group in each.param_groups for x in group["params"]]
-
-
-def _gradients_of(weights: Iterable[Tensor]) -> list[Tensor]:
-    # An optimizer and a wrapper around it have the same weights.
-    return list({id(x): x for weight in weights if (x := weight.grad) is not None}.values())
-
-
-def _states_of(optimizers: Iterable[Any]) -> list[dict[str, Any]]:
-    return [state for each in optimizers for state in each.state.values() if type(state) is dict]

@@ -1,0 +1,88 @@
+"""Ways to run a bad step again: as far as it got, its update alone, or at the lowest loss scale."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from edgewise._backends.torch import arrays, compat, gate
+from edgewise._backends.torch.optimizers import states_of
+from edgewise._core.call import Call
+from edgewise._core.steps import Stop
+
+# It takes the largest value of float16 to below 0.01.
+LOWEST_SCALE = 2.0**-24
+
+# Each weight that an optimizer wrote, by id, with the gradient that it used.
+Used = dict[int, tuple[Tensor, Tensor]]
+
+
+class Ending:
+    """Ends a replay where the step was stopped, so that it does nothing that the step did not."""
+
+    def __init__(self, gate_number: int, is_by_hand: bool) -> None:
+        self._gate_number, self._is_by_hand = gate_number, is_by_hand
+        self._gates = 0
+        self._seen: dict[str, list[Tensor]] = {}
+
+    def around(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        def replay(*args: Any, **kwargs: Any) -> Any:
+            self._gates, self._seen = 0, {"the loss": [], "the gradient": []}
+            with suppress(Stop), gate.listening(self):
+                fn(*args, **kwargs)
+            return self._seen
+
+        replay.__wrapped__ = fn  # type: ignore[attr-defined]
+        return replay
+
+    def after_backward(self, outputs: list[Tensor], returned: list[Tensor] | None) -> None:
+        if returned is None:
+            self._seen["the loss"] += [x for x in outputs if x.numel() == 1]
+        if self._is_by_hand:
+            self._seen["the gradient"] += returned or []
+            self.before_update(None)
+
+    def before_update(self, optimizer: Any) -> None:
+        self._gates += 1
+        if self._gates == self._gate_number:
+            raise Stop
+
+    def meet_freed_graph(self, outputs: list[Tensor]) -> None:
+        """The step was handed a part of its graph, as in an episode, so only its loss is seen."""
+        self._seen["the loss"] += [x for x in outputs if x.numel() == 1]
+        raise Stop
+
+
+@contextmanager
+def updates_on_stand_ins(
+    optimizers: Sequence[Any], used: Used, spoilt: list[Tensor], large: float | None
+) -> Iterator[list[Call]]:
+    """The old values are gone, so finite ones take the place of what the update spoilt."""
+    held = [x for each in states_of(optimizers) for x in each.values() if arrays.is_array(x)]
+    state = [x for x in held if not arrays.is_finite(x)]
+    with ExitStack() as undo:
+        for tensor, number in [*((x, 1.0) for x in spoilt), *((x, 0.0) for x in state)]:
+            if (values := compat.stored_values(tensor.data)) is not None:
+                undo.callback(values.copy_, values.clone())
+                values.nan_to_num_(number, large and number, large and -number)
+        yield [Call(partial(_update, optimizer, used), (), {}, None) for optimizer in optimizers]
+
+
+def _update(optimizer: Any, used: Used) -> None:
+    for weight, gradient in used.values():
+        weight.grad = gradient
+    optimizer.step()
+
+
+@contextmanager
+def at_lowest_scale(scalers: Sequence[Any], weights: Sequence[Tensor]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for scale, _ in filter(None, map(compat.scaler_state, scalers)):
+            undo.callback(scale.copy_, scale.clone())
+            scale.fill_(LOWEST_SCALE)
+        for weight in weights:
+            undo.callback(setattr, weight, "grad", weight.grad)
+            weight.grad = None
+        yield
