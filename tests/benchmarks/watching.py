@@ -23,7 +23,7 @@ from tests.benchmarks.timing import verdict
 
 ROUNDS, STEPS = 21, 10_000
 # A little over 200 ms a step.
-JAX_BATCH, TORCH_BATCH = (16, 65), (12, 64)
+JAX_BATCH, TORCH_BATCH = (28, 65), (22, 64)
 
 
 def torch_step(prepare=id, width=128, batch=TORCH_BATCH):
