@@ -145,16 +145,21 @@ def torch_reads(step):
 
 
 def jax_reads(step):
-    """Every way from an array to the host goes through its `_value`."""
-    reads, kind = Reads(), type(jnp.zeros(()))
+    """An array reaches the host through `_value`, `__array__` or both, and is counted once."""
+    read, kind = {}, type(jnp.zeros(()))
+
+    def noted(original, array, *args):
+        read[id(array)] = array
+        return original(array, *args)
+
     original = kind._value
-    kind._value = property(partial(reads.counted, original.fget))
+    kind._value = property(partial(noted, original.fget))
     try:
-        with patched(kind, "__array__", reads.counted):
+        with patched(kind, "__array__", noted):
             step()
     finally:
         kind._value = original
-    return reads.count
+    return len(read)
 
 
 def reads_row(name, rivals, count):
