@@ -49,7 +49,8 @@ class Accelerated(Run):
         return self.train_step, *self.batch
 
     def forward(self):
-        return squared_error, self.model, *self.batch
+        # The predictions, since lost digits move an untrained loss no more than bfloat16 does.
+        return self.model, self.batch[0]
 
     def state(self):
         progress = self.accelerator.step, self.accelerator.sync_gradients
