@@ -2,10 +2,12 @@
 
 import os
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 from tests.checks.grad.programs import Program, with_fault_above_resolution, with_other_arithmetic
+from tests.frameworks import FRAMEWORKS, check, normal
 
 # JAX compiles each program, so it gets fewer. Raise this to search for counterexamples.
 SEEDS = int(os.environ.get("EDGEWISE_SEEDS", "16"))
@@ -37,3 +39,23 @@ def test_a_gross_fault_is_wrong_and_is_put_on_its_array(framework, seed):
 def test_a_kernel_with_wider_or_narrower_arithmetic_is_not_wrong(framework, seed):
     report, arithmetic = with_other_arithmetic(framework, seed)
     assert report.verdict != "wrong", f"{arithmetic}\n{report}"
+
+
+@pytest.mark.parametrize("seed", [100044, 100048])
+def test_an_array_that_hardly_moves_a_rounding_kernel_is_not_wrong(seed):
+    report, arithmetic = with_other_arithmetic("torch", seed)
+    assert arithmetic.startswith("hidden bfloat16")
+    assert report.verdict == "undecided", str(report)
+
+
+def test_a_wrong_rule_beside_a_rounding_kernel_is_still_wrong():
+    fw = FRAMEWORKS["torch"]
+    kernel = fw.with_backward(
+        lambda x: fw.on_host(lambda x: np.tanh(x.astype(ml_dtypes.bfloat16)), x),
+        lambda grad, x: grad * (1 - x.tanh() ** 2),
+    )
+    doubled = fw.with_backward(lambda x: x * 1, lambda grad, x: 2 * grad)
+    a, b = (fw.array(normal(40, 17, seed=seed)) for seed in (0, 1))
+    report = check(lambda a, b: (kernel(a) + doubled(b)).sum(), a, b)
+    assert [mismatch.argnum for mismatch in report.mismatches] == [1], str(report)
+    assert "lost among the jumps" in " ".join(str(report).split())

@@ -23,6 +23,12 @@ LOCATED = 4
 # Arrays move together if their slopes are within this many powers of two.
 _OCTAVES = 9
 
+_LOST_AMONG_JUMPS = (
+    "fn rounds inside a kernel that could not be run more exactly, so its slope is lost among the "
+    "jumps. Let the kernel compute in the dtype of its input, or compare it with a plain function "
+    "that passes this check"
+)
+
 # Arrays, each with the size of its claimed slope.
 Group = dict[Leaf, float]
 
@@ -100,6 +106,10 @@ class Survey:
                 for place in range(leaf.start, leaf.span.stop):
                     if self._is_open(leaf):
                         self.judge(self.rules[0], place)
+        if _LOST_AMONG_JUMPS in self.doubts.values():
+            for finding in list(filter(self._is_within_a_stair, self.findings.values())):
+                del self.findings[finding.leaf]
+                self.doubts[finding.leaf] = _LOST_AMONG_JUMPS
 
     def judge(self, rule: Rule, place: int) -> bool:
         finding = Element(self.inputs, rule, place).judge()
@@ -224,11 +234,7 @@ class Survey:
                 "Check it at a lower frequency"
             )
         elif self._has_stairs(rule, reading, leaf):
-            self.doubts[leaf] = (
-                "fn rounds inside a kernel that could not be run more exactly, so its slope is "
-                "lost among the jumps. Let the kernel compute in the dtype of its input, or "
-                "compare it with a plain function that passes this check"
-            )
+            self.doubts[leaf] = _LOST_AMONG_JUMPS
         elif reading.discrepancy > loose and not reading.measured.is_noise:
             self._leave_unexplained(rule, reading, leaf)
         elif self.inputs.has_zeros(leaf):
@@ -241,6 +247,17 @@ class Survey:
         gauge = self._gauge(rule, reading.direction)
         slopes = reading.claimed, reading.measured.slope
         return leaf in self.inputs.stairs or stair_height(gauge, self.inputs, *slopes) > 0
+
+    def _is_within_a_stair(self, finding: Finding) -> bool:
+        """An element that hardly moves a kernel's input crosses too few stairs to show a slope."""
+        if not finding.is_wrong or finding.place is None:
+            return False
+        rule, broad = finding.rule, self.inputs.broad
+        if finding.output is not None:
+            rule = rule.weighted(rule.weights.only(finding.output))
+        height = stair_height(self._gauge(rule, broad), self.inputs, rule.slope(broad)[1], 0.0)
+        error = abs(finding.claimed - finding.measured) * self.inputs.scale_at(finding.place)
+        return error < thresholds.MARGIN * height
 
     def _leave_unexplained(self, rule: Rule, reading: Reading, leaf: Leaf) -> None:
         is_smooth = reading.measured.gap < reading.discrepancy and not self.inputs.has_zeros(leaf)
