@@ -206,3 +206,17 @@ def test_memory_does_not_grow_with_the_operations_times_their_size():
 
     # NumPy's memory is traced. One array in float64 has 800,000 bytes, and there are 80 more.
     assert peak(22) - peak(2) < 2 * 800_000
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_broadcast_is_named_against_a_loop_over_single_numbers(seed):
+    torch.manual_seed(seed)
+    model, features, targets = nn.Linear(8, 1), torch.randn(6, 8), torch.randn(6)
+
+    def whole(features, targets):
+        return (model(features) - targets).square().mean()
+
+    def one_by_one(features, targets):
+        return sum(map(whole, features.split(1), targets.split(1))) / len(targets)
+
+    assert_pattern(find_divergence(one_by_one, whole, features, targets), "[6, 6]")

@@ -86,9 +86,9 @@ def _is_changed(leaf: Node, own: list[Node], theirs: list[Node]) -> bool:
         )
         is_near = leaf.summary.size == other.summary.size and np.allclose(a, b, thresholds.ALIKE, 0)
         if is_near and eps > FLOAT32.eps and abs(a[0] - b[0]) > eps * a[0]:
-            # Unless a gain may have been folded into it.
+            # Unless a gain, which is a vector, may have been folded into it.
             rest = [node for node in (*own, *theirs) if node not in (leaf, other)]
-            return all(node.summary.size not in leaf.shape for node in rest)
+            return not any(n.summary.size in {*leaf.shape} & {*n.shape} for n in rest)
     return False
 
 

@@ -112,6 +112,11 @@ def _noise(first: Summary, second: Summary) -> float:
     return max(math.sqrt(part @ part / min(part.size, first.size or 1)) for part in parts)
 
 
+def _holds(ordered: Floats, wanted: Floats, tolerance: Floats | float) -> NDArray[np.bool_]:
+    at = np.minimum(np.searchsorted(ordered, wanted - tolerance), ordered.size - 1)
+    return np.less_equal(np.abs(ordered[at] - wanted), tolerance)
+
+
 class Search(Recorder):
     """Looks for the other side's pieces in each array, and keeps the sites of some nodes."""
 
@@ -160,7 +165,12 @@ class Search(Recorder):
             return
         probes, tolerances = self._probes[owners], noise + self._noise[owners, None]
         at = np.searchsorted(values, probes - tolerances)
-        is_found = np.abs(values[np.minimum(at, values.size - 1)] - probes) <= tolerances
+        is_found = _holds(values, probes, tolerances)
+        # A match in all the digits of float64 says more than one within float32's rounding. So a
+        # single number is enough, as in a batch of one.
+        last_digits = np.minimum(thresholds.FLOAT64_NOISE * np.abs(probes), tolerances)
+        is_exact = _holds(values, probes, last_digits) & (probes.astype(np.float32) != probes)
+        tolerances = np.where(is_exact, last_digits, tolerances)
         ends = (np.clip(at + step, 0, values.size - 1) for step in (-_NEIGHBOURS, _NEIGHBOURS))
         low, high = (values[end] for end in ends)
         room = np.maximum(high - low, np.abs(probes) / values.size) / min(
@@ -187,8 +197,7 @@ class Search(Recorder):
         """The smaller of the two is looked up in the larger."""
         scouts = self._scouts
         if scouts.size <= values.size:
-            at = np.minimum(np.searchsorted(values, scouts - tolerance), values.size - 1)
-            return np.flatnonzero(np.abs(values[at] - scouts) <= tolerance)
+            return np.flatnonzero(_holds(values, scouts, tolerance))
         starts = np.searchsorted(scouts, values - tolerance)
         stops = np.searchsorted(scouts, values + tolerance, "right")
         hit = stops > starts
