@@ -219,4 +219,6 @@ def test_a_broadcast_is_named_against_a_loop_over_single_numbers(seed):
     def one_by_one(features, targets):
         return sum(map(whole, features.split(1), targets.split(1))) / len(targets)
 
-    assert_pattern(find_divergence(one_by_one, whole, features, targets), "[6, 6]")
+    report = find_divergence(one_by_one, whole, features, targets)
+    assert_pattern(report, "[6, 6]")
+    assert [place.op for place in report.agreed] == ["addmm", "addmm"]

@@ -84,6 +84,9 @@ class Parting:
                 x for node in self.nodes[i][:1] for x in self.frontiers[i].agreed_before(node)
             )
             for before, others in behind:
+                if before not in self.graphs[i].twins:
+                    # A broadcast holds the right numbers too, among the wrong ones.
+                    others = [node for node in others if node in self.frontiers[1 - i].holders]
                 if computed := [node for node in others if node.site and not node.is_move]:
                     shared = replace(computed[-1], summary=before.summary)
                     reference, candidate = (shared, before) if i else (before, shared)
