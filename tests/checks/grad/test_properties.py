@@ -41,9 +41,18 @@ def test_a_kernel_with_wider_or_narrower_arithmetic_is_not_wrong(framework, seed
     assert report.verdict != "wrong", f"{arithmetic}\n{report}"
 
 
-@pytest.mark.parametrize("seed", [100044, 100048])
-def test_an_array_that_hardly_moves_a_rounding_kernel_is_not_wrong(seed):
-    report, arithmetic = with_other_arithmetic("torch", seed)
+def test_rounding_in_a_backward_that_cancellation_magnifies_is_not_wrong():
+    report, arithmetic = with_other_arithmetic("torch", 200008)
+    assert arithmetic == "hidden float32, bfloat16 in float64"
+    assert report.verdict != "wrong", str(report)
+
+
+@pytest.mark.parametrize(
+    ("framework", "seed"),
+    [("torch", 100044), ("torch", 100048), ("torch", 200060), ("jax", 200013)],
+)
+def test_an_array_that_hardly_moves_a_rounding_kernel_is_not_wrong(framework, seed):
+    report, arithmetic = with_other_arithmetic(framework, seed)
     assert arithmetic.startswith("hidden bfloat16")
     assert report.verdict == "undecided", str(report)
 

@@ -301,12 +301,16 @@ class Element:
     def _is_noise_of_a_kernel(self, claimed: float, central: Estimate) -> bool:
         """A fault changes little from here to a point nearby, while rounding starts afresh."""
         error, size = claimed - central.slope, abs(central.slope) + self._typical_slope
-        if not abs(error) <= thresholds.NARROW_KERNEL * size:
+        narrow = thresholds.NARROW_KERNEL * size
+        if not abs(error) < 4 * narrow:
             return False
         spread = self._spread_by_seed
+        # Terms that cancel magnify rounding. But then the rule must show that much of it.
+        if abs(error) > narrow and not abs(error) < spread < 4 * narrow:
+            return False
         if spread < abs(error) / 4:
             spread = self._spread_nearby(central.step)
-        is_noise = abs(error) / 4 < spread < 4 * size * thresholds.NARROW_KERNEL
+        is_noise = abs(error) / 4 < spread < 4 * narrow
         if not is_noise and not self._has_crossed_stairs:
             # A faint path through a kernel that rounds may cross no stair by itself.
             broad = self.inputs.broad

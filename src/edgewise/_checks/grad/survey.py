@@ -252,10 +252,14 @@ class Survey:
         """An element that hardly moves a kernel's input crosses too few stairs to show a slope."""
         if not finding.is_wrong or finding.place is None:
             return False
-        rule, broad = finding.rule, self.inputs.broad
+        rules, broad = [finding.rule], self.inputs.broad
         if finding.output is not None:
-            rule = rule.weighted(rule.weights.only(finding.output))
-        height = stair_height(self._gauge(rule, broad), self.inputs, rule.slope(broad)[1], 0.0)
+            # One output's stairs are lost beside larger ones, or too few to be told from a jump.
+            rules.append(finding.rule.weighted(finding.rule.weights.only(finding.output)))
+        height = max(
+            stair_height(self._gauge(rule, broad), self.inputs, rule.slope(broad)[1], 0.0)
+            for rule in rules
+        )
         error = abs(finding.claimed - finding.measured) * self.inputs.scale_at(finding.place)
         return error < thresholds.MARGIN * height
 
