@@ -29,6 +29,10 @@ def loss(model, batch):
     return model(**batch).loss
 
 
+def logits(model, batch):
+    return model(**batch).logits
+
+
 def train_step(model, optimizer, batch):
     optimizer.zero_grad()
     value = loss(model, batch)
@@ -62,7 +66,8 @@ class Lora(Run):
         return train_step, self.model, self.optimizer, self.batch
 
     def forward(self):
-        return loss, self.model, self.batch
+        # One adapter moves an untrained loss too little for lost digits to show in it.
+        return logits, self.model, self.batch
 
     def state(self):
         return torch_state(self.model, self.optimizer)

@@ -157,7 +157,7 @@ class PrecisionReport(Report):
             lines = "1 line is" if len(self.culprits) == 1 else f"{len(self.culprits)} lines are"
             yield Paragraph(f"{_distance(spoiled)}, and {lines} to blame.")
         else:
-            start = "No line loses more than ordinary rounding does."
+            start = "No line puts the results off by more than ordinary rounding does."
             if self.unchecked:
                 start = "No line was found to lose digits, but not all was checked."
             yield Paragraph(f"{start} {_distance(self.results[0])}." if self.results else start)
