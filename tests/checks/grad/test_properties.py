@@ -24,6 +24,11 @@ def test_a_fault_just_above_the_stated_resolution_does_not_pass(framework, seed)
     assert not faulty.ok, f"{fault}\n{sound}\n{faulty}"
 
 
+def test_a_fault_at_a_small_input_does_not_pass_in_forward_mode():
+    sound, faulty, fault = with_fault_above_resolution("torch", 300008)
+    assert (sound.verdict, faulty.verdict, fault) == ("ok", "wrong", "a row in float16")
+
+
 @programs
 def test_a_gross_fault_is_wrong_and_is_put_on_its_array(framework, seed):
     program = Program(framework, seed)

@@ -57,6 +57,8 @@ class _Comparison:
         # each element by the size of its input, which shows an overflow at a large one.
         self.is_first = shadow is survey.rules[0]
         self.is_reverse = shadow.point.mode == "reverse"
+        if self.is_first and not self.is_reverse:
+            self.direction = self.inputs.even
         self.floor = max(thresholds.DTYPE_ERROR, self.eps)
 
     def run(self) -> dict[Leaf, float]:

@@ -108,6 +108,11 @@ class Inputs:
         return self.random(3, self.scales)
 
     @cached_property
+    def even(self) -> Field:
+        """Moves all elements of an array by about as much, whatever their sizes."""
+        return self.random(3, lambda x: self.space.xp.full_like(self.sizes(x), self.typical[x]))
+
+    @cached_property
     def relative(self) -> Field:
         """Moves every element by its own size, so that none changes its sign."""
         return self.random(4, self.sizes)
