@@ -24,9 +24,11 @@ def test_a_fault_just_above_the_stated_resolution_does_not_pass(framework, seed)
     assert not faulty.ok, f"{fault}\n{sound}\n{faulty}"
 
 
-def test_a_fault_at_a_small_input_does_not_pass_in_forward_mode():
-    sound, faulty, fault = with_fault_above_resolution("torch", 300008)
-    assert (sound.verdict, faulty.verdict, fault) == ("ok", "wrong", "a row in float16")
+@pytest.mark.parametrize("seed", [300008, 400040], ids=["at a small input", "in a scalar loss"])
+def test_a_faulty_row_in_16_bits_does_not_pass_in_forward_mode(seed):
+    sound, faulty, fault = with_fault_above_resolution("torch", seed)
+    assert fault in ("a row in float16", "a row in bfloat16")
+    assert (sound.verdict, faulty.verdict) == ("ok", "wrong")
 
 
 @programs

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 from edgewise._checks.grad import thresholds
 from tests.checks.grad import witnesses as w
@@ -56,8 +57,25 @@ def test_faults_that_slip_through_noise_are_far_below_the_resolution(monkeypatch
     assert room() < 24
 
 
+def test_errors_that_cancel_along_one_tangent_show_along_another(monkeypatch):
+    """The result is one number, so a tangent sees only a random sum of the errors."""
+
+    def summed(factors):
+        fault = w.scaled(factors, torch.float32)
+        return check(lambda x: fault(x).sum(), w.between(100, "float32"), mode="forward")
+
+    def passed():
+        size = 1.1 * summed(1).resolution * 10**0.5
+        return sum(summed(1 + size * (np.arange(100) // 10 == row)).ok for row in range(10))
+
+    assert passed() == 0
+    monkeypatch.setattr(thresholds, "TANGENTS", thresholds.TANGENTS // 3)
+    assert passed() > 0
+
+
 def test_every_threshold_has_a_test():
-    assert {row[0] for row in WITNESSES} | {"BAD_LUCK"} == set(thresholds.__annotations__)
+    tested = {row[0] for row in WITNESSES} | {"BAD_LUCK", "TANGENTS"}
+    assert tested == set(thresholds.__annotations__)
 
 
 def test_fine_stairs_in_decimal_steps_leave_a_rule_undecided():

@@ -131,7 +131,7 @@ CURES = [
 
 @pytest.mark.parametrize("mean", [0, 500])
 def test_centring_is_advised_for_cdist_only_where_it_helps(mean):
-    points = normal(200, 3, mean=mean)
+    points = normal(32, 64, mean=mean)
     before, after = (find_precision_loss(torch.cdist, x, x) for x in (points, points - mean))
     helps = after.error < before.error / 10
     assert ("their mean" in before.culprits[0].advice) == helps == bool(mean), str(before)

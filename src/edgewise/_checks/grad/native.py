@@ -6,10 +6,12 @@ limit is a fault if it is still there at points nearby, where rounding starts af
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from statistics import median_high
 
 import numpy as np
 
@@ -34,9 +36,18 @@ def compare_with_native(subject: Subject, survey: Survey) -> list[str]:
     """Adds faults and resolutions to `survey`, and returns a note if rounding is notable."""
     errors: dict[Leaf, float] = {}
     survey.progress.stage = f"comparing with {subject.native.precision.name}"
-    for rule, direction in survey.probes:
-        for leaf, error in _Comparison(subject, survey, rule, direction).run().items():
+    first, second = survey.probes
+    probes, resolutions = [first, second], defaultdict(list)
+    if survey.point.mode == "forward":
+        seeds = range(thresholds.TANGENTS)
+        probes = [*((survey.rules[0], survey.inputs.even(5 + seed)) for seed in seeds), second]
+    for rule, direction in probes:
+        comparison = _Comparison(subject, survey, rule, direction)
+        for leaf, error in comparison.run().items():
             errors[leaf] = max(error, errors.get(leaf, 0.0))
+        for leaf, resolution in comparison.resolutions.items():
+            resolutions[leaf].append(resolution)
+    survey.in_own_dtype = {leaf: median_high(found) for leaf, found in resolutions.items()}
     sound = [leaf for leaf in survey.not_wrong if leaf not in survey.doubts]
     worst = max(sound, key=errors.__getitem__, default=None)
     if worst is None or not errors[worst] > native_tolerance(subject):
@@ -57,9 +68,8 @@ class _Comparison:
         # each element by the size of its input, which shows an overflow at a large one.
         self.is_first = shadow is survey.rules[0]
         self.is_reverse = shadow.point.mode == "reverse"
-        if self.is_first and not self.is_reverse:
-            self.direction = self.inputs.even
         self.floor = max(thresholds.DTYPE_ERROR, self.eps)
+        self.resolutions: dict[Leaf, tuple[float, float]] = {}
 
     def run(self) -> dict[Leaf, float]:
         """The relative error of each array's derivative."""
@@ -85,7 +95,7 @@ class _Comparison:
         for leaf, error in errors.items() if self.is_first else ():
             # A fault must stand out at the points nearby too, whose rounding may be larger.
             whole, _, element = (1.5 * a + b for a, b in zip(limits[leaf], error, strict=True))
-            self.survey.in_own_dtype[leaf] = whole, element * (1 + peaks[leaf])
+            self.resolutions[leaf] = whole, element * (1 + peaks[leaf])
         return {leaf: error.whole for leaf, error in errors.items()}
 
     def _is_open(self, leaf: Leaf) -> bool:

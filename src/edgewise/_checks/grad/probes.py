@@ -107,10 +107,9 @@ class Inputs:
         """Moves every element, zeros too."""
         return self.random(3, self.scales)
 
-    @cached_property
-    def even(self) -> Field:
+    def even(self, seed: int) -> Field:
         """Moves all elements of an array by about as much, whatever their sizes."""
-        return self.random(3, lambda x: self.space.xp.full_like(self.sizes(x), self.typical[x]))
+        return self.random(seed, lambda x: self.space.xp.full_like(self.sizes(x), self.typical[x]))
 
     @cached_property
     def relative(self) -> Field:

@@ -74,6 +74,9 @@ DTYPE_ERROR: Annotated[
 ROUNDING_MARGIN: Annotated[
     float, "Rounding explains this many times the error of a shadow that rounds after each step."
 ] = 4
+TANGENTS: Annotated[
+    int, "Forward mode is compared along this many directions, since errors may cancel along one."
+] = 6
 UNSTABLE_RULE: Annotated[
     float,
     "A custom rule that loses this share to rounding, or twice the root of eps, is unstable.",
