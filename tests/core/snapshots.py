@@ -75,6 +75,8 @@ def _parts(item):
     nnx = sys.modules.get("flax.nnx")
     if isinstance(item, torch.nn.Module):
         public = {name: value for name, value in vars(item).items() if not name.startswith("_")}
+        # The compiler's own bookkeeping, which any compilation fills in.
+        public.pop("dynamo_ctx", None)
         own = [*item.named_parameters(recurse=False), *item.named_buffers(recurse=False)]
         hooks = len(item._forward_hooks) + len(item._forward_pre_hooks)
         return public | dict(own) | dict(item.named_children()) | {"hooks": hooks}

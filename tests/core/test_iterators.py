@@ -159,7 +159,7 @@ def test_a_data_loader_with_workers_goes_on_in_order():
     next(batches)
     for diagnose in EAGER.values():
         assert_ok(diagnose(step_on_next, nn.Linear(1, 1), batches))
-    assert [batch.item() for batch in batches] == list(range(5, 21))
+    assert [batch.item() for batch in batches] == list(range(2 + len(EAGER), 21))
 
 
 def test_a_captured_iterator_that_one_run_advances_gets_a_note():

@@ -90,6 +90,16 @@ def train(script, family, step):
     return read(script, loss)
 
 
+def assert_only_the_compiler_is_unchecked(report, family):
+    """The model counts its compiled calls, and Inductor draws its own dropout."""
+    (entry,) = report.unchecked
+    assert not report.culprits, str(report)
+    if family.name == "inductor":
+        assert "Switch dropout off" in entry.reason, str(report)
+    else:
+        assert all(name.endswith("compiled_calls") for name in entry.what.split(", ")), str(report)
+
+
 def assert_right_answer(report, script, name, fault):
     context = f"{name} with the fault {fault} in {script.filename}:\n{report}"
     assert not report.unchecked, context
@@ -126,7 +136,10 @@ def test_a_diagnosed_run_gets_its_answers_and_matches_its_twin(family, seed, loa
             before = read(script)
             report = ALL[name](script.step, family.batch(step, fault), *script.arguments)
             assert_same(before, read(script), f"right after {name} {when}")
-            assert_right_answer(report, script, name, fault)
+            if name == "find_precision_loss" and family.options.get("compiled"):
+                assert_only_the_compiler_is_unchecked(report, family)
+            else:
+                assert_right_answer(report, script, name, fault)
         assert_same(expected[step], train(script, family, step), when)
     if family.options.get("compiled"):
         assert script.read_state()["model"].compiled_calls == len(visits)

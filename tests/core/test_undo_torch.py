@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from edgewise import find_nonfinite
+from edgewise import find_nonfinite, find_precision_loss
 from tests.core.diagnostics import (
     EAGER,
     Cases,
@@ -302,7 +302,10 @@ def a_quantizer_that_resizes_its_buffers():
 def test_buffers_that_are_resized_are_put_back():
     for diagnose in EAGER.values():
         report = assert_harmless(a_quantizer_that_resizes_its_buffers, diagnose)
-        assert diagnose is check or report.ok, str(report)
+        if diagnose is find_precision_loss:
+            assert ["fake_quantize" in entry.what for entry in report.unchecked] == [True]
+        else:
+            assert diagnose is check or report.ok, str(report)
 
 
 @needs_inductor

@@ -136,7 +136,7 @@ class Scene:
         precision, worst = PRECISIONS[self.dtype], int(np.argmax(self.errors))
         if (is_over := np.isfinite(self.due) & ~np.isfinite(self.got)).any():
             return "overflow", int(np.argmax(is_over))
-        is_tiny = abs(self.due) < precision.smallest / precision.eps
+        is_tiny = np.maximum(abs(self.due), abs(self.got)) < precision.smallest / precision.eps
         if self._most_of_the_error(is_tiny):
             return "underflow", int(np.argmax(self.errors * is_tiny))
         if self.rounds_integers:

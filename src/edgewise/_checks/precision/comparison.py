@@ -164,8 +164,11 @@ class Comparison:
         )
         self._leave(
             [result.name for result in search.not_repeated if result not in broken],
-            "it is far less off when fn runs op by op. The digits are lost in compiled code, or in "
-            "code that edgewise cannot follow",
+            "compiled code may draw other random numbers than the run in float64. Switch dropout "
+            "off, or check fn uncompiled"
+            if search.census.has_draws and self.journal.is_compiled
+            else "it is far less off when fn runs op by op. The digits are lost in compiled code, "
+            "or in code that edgewise cannot follow",
         )
         self._leave(
             [result.name for result in search.flipped],

@@ -68,7 +68,7 @@ class Census:
         # How many operations each line rounds, in the order of the run.
         self.counts: Counter[Location] = Counter()
         self._least_exact = FLOAT64
-        self.has_float64 = False
+        self.has_float64 = self.has_draws = False
         # Of what has left for Python or for other ranks, and may come back in any later operation.
         self._escaped = FLOAT64
 
@@ -85,6 +85,8 @@ class Census:
         result, site = op.run(), op.site()
         line, own = line_of(site), narrowest(op.dtypes)
         self.has_float64 |= "float64" in op.dtypes
+        # JAX's draws follow from their keys.
+        self.has_draws |= getattr(op.narrow, "is_random", False)
         if rounds(op):
             self.counts[line] += 1
             self._least_exact = _coarsest([own, self._least_exact])
