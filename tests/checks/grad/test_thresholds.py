@@ -65,8 +65,7 @@ def test_errors_that_cancel_along_one_tangent_show_along_another(monkeypatch):
         return check(lambda x: fault(x).sum(), w.between(100, "float32"), mode="forward")
 
     def passed():
-        size = 1.1 * summed(1).resolution * 10**0.5
-        return sum(summed(1 + size * (np.arange(100) // 10 == row)).ok for row in range(10))
+        return sum(summed(1 + 1.2e-3 * (np.arange(100) // 10 == row)).ok for row in range(10))
 
     assert passed() == 0
     monkeypatch.setattr(thresholds, "TANGENTS", thresholds.TANGENTS // 3)
