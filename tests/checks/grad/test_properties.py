@@ -56,7 +56,7 @@ def test_rounding_in_a_backward_that_cancellation_magnifies_is_not_wrong():
 
 @pytest.mark.parametrize(
     ("framework", "seed"),
-    [("torch", 100044), ("torch", 100048), ("torch", 200060), ("jax", 200013)],
+    [*(("torch", seed) for seed in (100044, 100048, 200060, 400009, 500002)), ("jax", 200013)],
 )
 def test_an_array_that_hardly_moves_a_rounding_kernel_is_not_wrong(framework, seed):
     report, arithmetic = with_other_arithmetic(framework, seed)

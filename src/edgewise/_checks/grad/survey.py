@@ -106,7 +106,7 @@ class Survey:
                 for place in range(leaf.start, leaf.span.stop):
                     if self._is_open(leaf):
                         self.judge(self.rules[0], place)
-        if _LOST_AMONG_JUMPS in self.doubts.values():
+        if self.inputs.stairs or _LOST_AMONG_JUMPS in self.doubts.values():
             for finding in list(filter(self._is_within_a_stair, self.findings.values())):
                 del self.findings[finding.leaf]
                 self.doubts[finding.leaf] = _LOST_AMONG_JUMPS
