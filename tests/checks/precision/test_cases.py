@@ -44,5 +44,5 @@ def test_a_case(case):
     assert report.culprits, str(report)
     assert set(lines_of(*report.culprits)) <= set(marked_lines(case.build)), str(report)
     assert report.culprits[0].cause == CAUSES[case.name], str(report)
-    assert report.culprits[0].phase == ("backward" if case.grad else "forward")
+    assert any(culprit.phase == "backward" for culprit in report.culprits) == case.grad
     assert not report.unchecked

@@ -74,7 +74,7 @@ class Clues:
         if point.clue == "root at zero" and self._why_zero(op.operands[0]) == "lost epsilon":
             point = replace(point, clue="lost epsilon")
         known = self._singular[op.site().frames[:1]]
-        if not (op.is_forward_mode and known and _is_lower_power(known[-1], point)):
+        if not (op.is_forward_mode and known and _is_step_of_slope(known[-1], point)):
             known.append(point)
 
     def describe(
@@ -185,6 +185,12 @@ def _may_be_slope_of(point: Birth, birth: Birth) -> bool:
     # In forward mode, an operation of the same name is as a rule that operation once more.
     is_step = birth.is_derivative or point.operation != birth.operation
     return is_step or _is_lower_power(point, birth)
+
+
+def _is_step_of_slope(before: Birth, point: Birth) -> bool:
+    """The slope of `atan2` may take a root, and that of a power is another power."""
+    is_radius = (before.clue, point.clue) == ("both zero", "root at zero")
+    return (is_radius and before.index == point.index) or _is_lower_power(before, point)
 
 
 def _is_lower_power(point: Birth, other: Birth) -> bool:

@@ -8,7 +8,7 @@ operand, and accumulators, whose dtype stays inside.
 import ast
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -26,8 +26,10 @@ from edgewise._core.report import Unchecked
 
 _SAME_DATA = {
     *("broadcast_in_dim", "convert_element_type", "copy", "expand_dims", "reshape", "squeeze"),
-    *("pbroadcast", "pvary", "reshard", "stage", "transpose"),
+    *("pbroadcast", "pvary", "reshard", "stage", "transpose", "real", "imag"),
 }
+# JAX may multiply a real array by a complex one part by part.
+_COMPLEX_OF = {"float32": "complex64", "float64": "complex128"}
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 # Only their first operand is data.
 _INDEXING = {"gather", "dynamic_slice"}
@@ -79,6 +81,9 @@ class _LibraryCall:
             is_comparison = found.site.op in _COMPARISONS and visible == {"bool"}
             if found.after in visible or is_comparison:
                 yield found
+                return
+            if (whole := _COMPLEX_OF.get(found.after)) in visible and found.reason == "mixed":
+                yield replace(found, after=whole)
                 return
 
 
