@@ -81,7 +81,8 @@ def profiled(hook: Any, function: Callable[[], Result]) -> Result:
         if events:
             return run()
         # At a debugger's prompt Python calls no hook. call_tracing wakes them, the debugger's too.
-        sys.settrace(None)
+        # With no tracer at all, Python 3.12 would not stop at the user's next `next`.
+        sys.settrace(lambda *_: None)
         result: Result = sys.call_tracing(run, ())
         return result
     finally:
