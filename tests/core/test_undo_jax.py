@@ -92,7 +92,8 @@ def test_an_array_that_is_donated_and_not_replaced_is_still_there(is_captured, d
     assert_ok(
         diagnose(lambda x: update(params, x), x) if is_captured else diagnose(update, params, x)
     )
-    assert params.tolist() == [1, 1, 1, 1]
+    # Compared on the device: JAX 0.11 does not donate an array that was read to the host.
+    assert (params == 1).all()
     update(params, x)
     assert params.is_deleted()
 
