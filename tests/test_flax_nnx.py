@@ -1,19 +1,18 @@
 """Every diagnostic on Flax NNX, whose models change in place."""
 
 from functools import partial
-from importlib import metadata
 
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from packaging.version import Version
 
 from edgewise import find_nonfinite, find_perturbation, find_promotions
 from tests.cases.casebook import marked_lines
+from tests.core.diagnostics import HAS_NNX
 from tests.frameworks import Jax, check, normal
 
-if jax.__version_info__ >= (0, 12, 2) and Version(metadata.version("flax")) <= Version("0.12.12"):
+if not HAS_NNX:
     pytest.skip("this flax.nnx imports a name that JAX 0.12.2 removed", allow_module_level=True)
 
 from flax import nnx

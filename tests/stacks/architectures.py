@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from inspect import signature
 
 import torch
 import transformers
@@ -61,6 +62,11 @@ class Architecture:
         model_class = getattr(transformers, self.class_name)
         model = model_class(model_class.config_class(**self.settings | settings))
         return model.train(), self.make_batch()
+
+
+def cache_keyword(model):
+    """Later releases of transformers 5 rename the argument."""
+    return "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
 
 
 def first_projection(model, batch):

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from edgewise import find_divergence
-from tests.stacks.architectures import ARCHITECTURES
+from tests.stacks.architectures import ARCHITECTURES, cache_keyword
 
 LAYERS = 2
 _DEPTHS = ("n_layer", "num_hidden_layers", "num_layers", "encoder_layers", "decoder_layers")
@@ -67,12 +67,13 @@ def eager_against_sdpa(name, dtype):
 def whole_against_cached(name, dtype):
     model, batch = built(name, dtype)
     decoder, ids = copy.deepcopy(model), batch["input_ids"][:1]
+    keyword = cache_keyword(model)
 
     def cached():
         cache, logits = None, []
         for part in ids.split([4, 1, 1], dim=1):
-            output = decoder(part, past_key_values=cache, use_cache=True)
-            cache = output.past_key_values
+            output = decoder(part, **{keyword: cache}, use_cache=True)
+            cache = output[keyword]
             logits.append(output.logits)
         return torch.cat(logits, dim=1)
 

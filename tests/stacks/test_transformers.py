@@ -1,7 +1,6 @@
 """Models of transformers, their generation, their caches and their Trainer."""
 
 from functools import partial
-from inspect import signature
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ import transformers
 from edgewise import find_nonfinite, find_perturbation, find_promotions
 from tests.cases.casebook import marked_lines
 from tests.stacks import faults
-from tests.stacks.architectures import ARCHITECTURES, first_projection
+from tests.stacks.architectures import ARCHITECTURES, cache_keyword, first_projection
 from tests.stacks.promises import (
     assert_born_in,
     assert_ok,
@@ -177,9 +176,7 @@ def test_a_widening_in_generation_is_counted_for_each_token():
 
 
 def decode(model, cache, ids):
-    # Later releases of transformers 5 rename the argument.
-    keyword = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
-    return model(ids, **{keyword: cache}).logits
+    return model(ids, **{cache_keyword(model): cache}).logits
 
 
 def decode_around(pause):
