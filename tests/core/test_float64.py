@@ -49,6 +49,29 @@ class Mixed(torch.nn.Module):
         return x + torch.arange(4, device=x.device) / 4
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [((24, 8), (3, 8, 8)), ((3, 8, 8), (8, 24)), ((8, 24), (24, 8)), ((3, 8, 8), (3, 8, 8))],
+    ids=str,
+)
+def test_a_grouped_product_runs_in_float64_though_it_has_no_kernel(left, right, dtype):
+    ends = None if len(left) == len(right) == 3 else torch.tensor([8, 8, 24], dtype=torch.int32)
+
+    def squares(left, right):
+        return torch.nn.functional.grouped_mm(left, right, offs=ends).square()
+
+    torch.manual_seed(0)
+    args = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in (left, right)]
+    plain, wide, rounded = (
+        outputs_of(squares, *args, how=how, grad=torch.sum) for how in ("plain", "wide", "rounded")
+    )
+    assert_same(rounded, plain, 1e-12)
+    for name, values in plain.items():
+        error = np.linalg.norm(wide[name] - values) / np.linalg.norm(values)
+        assert 0 < error < 2 * torch.finfo(dtype).eps
+
+
 @pytest.mark.parametrize(
     "options", [{"foreach": False}, {"foreach": True}, {"fused": True}], ids=str
 )

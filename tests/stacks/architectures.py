@@ -89,6 +89,8 @@ _LAYER = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 _BLOCK = _LAYER | {"intermediate_size": 12}
 _TEXT = _TOKENS | _BLOCK | {"max_position_embeddings": 16}
 _GROUPED = _TEXT | {"num_key_value_heads": 1, "head_dim": 4}
+# A grouped product needs rows of whole multiples of 16 bytes.
+_EXPERTS = _GROUPED | {"intermediate_size": 16}
 _GPT = _TOKENS | {"n_embd": 8, "n_layer": 1, "n_head": 2, "n_positions": 16}
 _STATE_SPACE = _TOKENS | {"hidden_size": 8, "num_hidden_layers": 1, "state_size": 4}
 _T5 = _TOKENS | {
@@ -141,14 +143,14 @@ ARCHITECTURES = {
     "mixtral": Architecture(
         "MixtralForCausalLM",
         _text,
-        _GROUPED | {"num_local_experts": 3, "output_router_logits": True},
+        _EXPERTS | {"num_local_experts": 3, "output_router_logits": True},
     ),
     "qwen2_moe": Architecture(
         "Qwen2MoeForCausalLM",
         _text,
-        _GROUPED
+        _EXPERTS
         | {"num_experts": 3, "num_experts_per_tok": 2}
-        | {"moe_intermediate_size": 4, "shared_expert_intermediate_size": 4},
+        | {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 4},
     ),
     # State-space models.
     "mamba": Architecture("MambaForCausalLM", _text, _STATE_SPACE),

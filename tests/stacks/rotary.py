@@ -1,8 +1,10 @@
 """Plants the fault of huggingface/transformers#29285 in a Llama of transformers."""
 
+import inspect
 from contextlib import nullcontext
 from unittest import mock
 
+import pytest
 import torch
 
 
@@ -10,6 +12,8 @@ def unguard_rotary(model):
     """Its rotary embedding no longer switches autocast off."""
     rotary = model.model.rotary_emb
     forward = rotary.forward
+    if "autocast" not in inspect.getsource(type(rotary)):
+        pytest.skip("this transformers computes the angles in a way that autocast leaves alone")
 
     def unguarded(*args, **kwargs):
         with mock.patch.object(torch, "autocast", return_value=nullcontext()):

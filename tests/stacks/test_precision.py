@@ -17,6 +17,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:Mismatch dtype between input and
 
 def built(name, mode):
     model, batch = ARCHITECTURES[name].build()
+    for path, weight in model.named_parameters():
+        if path.endswith(".gate.weight"):
+            # An untrained router is tied between its experts, so rounding does choose others.
+            weight.data *= 16
     if mode == "bfloat16":
         floats = [key for key, x in batch.items() if torch.is_tensor(x) and x.is_floating_point()]
         model, batch = model.bfloat16(), batch | {key: batch[key].bfloat16() for key in floats}
