@@ -88,3 +88,17 @@ def test_a_while_loop_that_only_counts_loosens_nothing():
         ]
 
     assert check(fn, fw.array(normal(100)), mode="forward").verdict == "wrong"
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(1.0, "ok"), (1.0005, "wrong")])
+def test_a_grouped_product_loosens_nothing(slope, verdict):
+    fw = FRAMEWORKS["torch"]
+    ends = torch.tensor([5, 16], dtype=torch.int32)
+
+    def fn(x, experts):
+        x = fw.with_slope(torch.clone, lambda x: slope)(x)
+        return torch.nn.functional.grouped_mm(x, experts, offs=ends).tanh()
+
+    report = check(fn, fw.array(normal(16, 8)), fw.array(normal(2, 8, 8)))
+    assert report.verdict == verdict
+    assert "float64 it raises" not in " ".join(report.notes)

@@ -2,9 +2,18 @@
 
 from collections.abc import Callable
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from edgewise._backends.torch.ops import Op
+
+
+def equivalent_of(op: Op) -> Callable[..., Any]:
+    """What to call in the op's place. For most ops, that is their own kernel."""
+    is_grouped = op.name == "grouped_mm" and op.schema.namespace == "aten"
+    return _grouped_mm if is_grouped else op.func
 
 
 def _grouped_mm(
@@ -27,7 +36,3 @@ def _grouped_mm(
         else:
             result[:, group] = left[expert] @ right[:, group]
     return result
-
-
-# By the name of the op.
-EQUIVALENTS: dict[str, Callable[..., Tensor]] = {"grouped_mm": _grouped_mm}

@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from edgewise._backends.torch import compat
 from edgewise._backends.torch.arrays import dtype_name, dtype_of, is_finite, tensors_in
 from edgewise._backends.torch.backward import differentiate
-from edgewise._backends.torch.equivalents import EQUIVALENTS
+from edgewise._backends.torch.equivalents import equivalent_of
 from edgewise._backends.torch.journal import TorchJournal
 from edgewise._backends.torch.ops import Op
 from edgewise._backends.torch.shadow import wider_dtypes
@@ -246,8 +246,7 @@ class _Run:
         args, kwargs = wide.args, wide.kwargs
         if any(dtype in _WIDER for dtype in returns or ()):
             args, kwargs = _asking_for_float64(wide, _WIDER.get(returns[0]))  # type: ignore[index]
-        func = op.func if returns is None else EQUIVALENTS.get(op.name, op.func)
-        return WideOp(func, args, kwargs, op.schema, op.sites, op, self, returns)
+        return WideOp(equivalent_of(op), args, kwargs, op.schema, op.sites, op, self, returns)
 
     def _returns_of(self, op: Op) -> list[torch.dtype] | None:
         """The op runs as it is once for each choice of dtypes, to show those of its results."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from edgewise._backends.torch import compat
 from edgewise._backends.torch.arrays import dtype_of, is_plain, tensors_in
+from edgewise._backends.torch.equivalents import equivalent_of
 from edgewise._backends.torch.ops import Op
 from edgewise._core.dtypes import FLOAT64, PRECISIONS, Precision, narrowest, wider
 from edgewise._core.ops import Observer
@@ -95,7 +96,7 @@ class Widen:
             kwargs = (
                 kwargs | {"dtype": torch.float64} if "dtype" in op.schema.parameters else kwargs
             )
-        result = op.func(*args, **kwargs)
+        result = equivalent_of(op)(*args, **kwargs)
         return result if kept else self._result(result)
 
     def _draw(self, op: Op) -> Any:
