@@ -143,10 +143,10 @@ TOKENS = [{"input_ids": row, "labels": row} for row in torch.arange(96).reshape(
 
 def test_a_language_model_with_checkpoints_stops_at_a_batch_with_no_label(tmp_path):
     rows = [row | {"labels": torch.full((6,), -100)} for row in TOKENS[:4]]
-    options = {
-        "gradient_checkpointing": True,
-        "gradient_checkpointing_kwargs": {"use_reentrant": True},
-    }
+    # Later releases of transformers 5 rename the argument.
+    is_renamed = hasattr(transformers.TrainingArguments, "activation_checkpointing")
+    name = "activation_checkpointing" if is_renamed else "gradient_checkpointing"
+    options = {name: True, f"{name}_kwargs": {"use_reentrant": True}}
     error = caught(watch(trainer_of(tmp_path, TOKENS + rows, llama, **options)).train)
     assert (error.step, error.report.origin.reaches) == (4, "the loss")
     assert "transformers" in error.report.origin.filename
