@@ -120,7 +120,9 @@ EXPLAINED = {
     ],
     (ERRORS, "expected scalar type"): [
         lambda: leaf(3, 2, 2).half().bmm(leaf(3, 2, 2).bfloat16()),
+        # Its wording depends on the kernel that PyTorch picks for the processor.
         lambda: nn.Conv2d(1, 1, 1, bias=False)(leaf(1, 1, 2, 2).half()),
+        lambda: nn.Conv2d(1, 1, 1)(leaf(1, 1, 2, 2).half()),
         lambda: nn.NLLLoss()(leaf(4, 5), torch.ones(4, dtype=torch.int32)),
     ],
     (ERRORS, "Explicitly requested"): [lambda: jnp.arange(3).astype("int64")],
@@ -139,6 +141,9 @@ QUOTED = {
     f"{KERNEL} `srcIndex < srcSelectDimSize` failed.\n{DEVICE_SIDE}": "index out of range in self",
     f"{KERNEL} `input_val >= zero && input_val <= one` failed.\n{DEVICE_SIDE}": "all elements",
     "RuntimeError: expected scalar type Long but found Double": "expected scalar type",
+    "Input type (torch.HalfTensor) and weight type (torch.FloatTensor) should be the same": (
+        "expected scalar type"
+    ),
     "value cannot be converted to type at::Half without overflow: -1e+09": "value cannot",
     "One of the differentiated Tensors appears to not have been used in the graph.": "appears",
     "probability tensor contains either inf, nan or element < 0": "probability tensor",
