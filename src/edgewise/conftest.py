@@ -1,23 +1,15 @@
 """Lets ``pytest --doctest-modules --pyargs edgewise`` run with only one framework installed."""
 
+import re
 from importlib.util import find_spec
+from pathlib import Path
 
-_NEEDED_BY = {
-    "jax": [
-        "_backends/jax",
-        "recipes/jax.py",
-        "_checks/nonfinite/find.py",
-        "_checks/perturbation/find.py",
-        "_checks/promotions/find.py",
-        "_checks/promotions/in_jax.py",
-    ],
-    "torch": [
-        "_backends/torch",
-        "recipes/torch.py",
-        "_checks/grad/check.py",
-        "_checks/promotions/in_torch.py",
-    ],
-}
-collect_ignore = [
-    path for name, paths in _NEEDED_BY.items() if not find_spec(name) for path in paths
-]
+_IMPORT = re.compile(r"^(?: *>>> )?(?:import|from) (jax|torch)\b", re.MULTILINE)
+
+
+def _can_be_tested(path: Path) -> bool:
+    source = path.read_text(encoding="utf-8")
+    return ">>> " in source and all(map(find_spec, _IMPORT.findall(source)))
+
+
+collect_ignore = [path for path in Path(__file__).parent.rglob("*.py") if not _can_be_tested(path)]
