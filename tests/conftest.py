@@ -1,17 +1,20 @@
-import jax
+"""Imports no framework itself: pytest loads it even for the doctests, where one is enough."""
+
 import pytest
-import torch
-
-from tests.frameworks import FRAMEWORKS
 
 
-@pytest.fixture(params=FRAMEWORKS)
+@pytest.fixture(params=["torch", "jax"])
 def fw(request):
+    from tests.frameworks import FRAMEWORKS
+
     return FRAMEWORKS[request.param]
 
 
 @pytest.fixture(autouse=True)
 def fresh_frameworks():
+    import jax
+    import torch
+
     torch.manual_seed(0)
     yield
     jax.config.update("jax_enable_x64", False)
