@@ -60,6 +60,13 @@ def test_a_page_works_on_a_phone_in_the_dark(visit, base_url, name):
             assert not anchor or unquote(anchor) in anchors_of(SITE / address), link
 
 
+def test_a_long_name_in_a_table_wraps_on_a_phone(visit):
+    page = visit("reference/benchmarks", PHONE)
+    page.locator("article td span.pre").first.evaluate("name => name.textContent = 'a'.repeat(80)")
+    page.evaluate("dispatchEvent(new Event('resize'))")
+    assert page.eval_on_selector_all("article table", OVERFLOWING) == []
+
+
 @pytest.mark.parametrize("viewport", [DESKTOP, PHONE], ids=["desktop", "phone"])
 def test_each_symptom_is_one_click_from_an_answer_on_the_first_screen(visit, base_url, viewport):
     page, reached = visit("index", viewport), []
