@@ -34,6 +34,13 @@ def test_each_further_wrong_array_takes_a_few_calls(capsys):
     assert few < many <= few + 5 * 50
 
 
+def test_an_element_that_changes_nothing_takes_a_few_calls(capsys):
+    _, smooth = calls_of(capsys, torch.sin, 1)
+    report, seven_flat = calls_of(capsys, lambda x: x[0, 0], 1)
+    assert report.ok
+    assert seven_flat <= smooth + 7 * 6
+
+
 @pytest.mark.parametrize(
     ("patience", "setting", "is_shown"), [(0, "", 1), (0, "0", 0), (1e9, "", 0)]
 )

@@ -54,7 +54,7 @@ class Element:
 
     def judge(self) -> Finding | None:
         """None if the rule is right here, or if that cannot be measured."""
-        if not math.isfinite(self.length) or self._agrees_at(QUICK_STEP):
+        if not math.isfinite(self.length) or self._agrees_at(QUICK_STEP) or self._is_flat():
             return None
         self._lengthen_if_too_short()
         claimed, central = self._measure(self.rule)
@@ -103,6 +103,17 @@ class Element:
         error = abs(rung.slope - claimed) + rung.gap + gauge.rounding / step
         return error < self.allowance * abs(claimed) < math.inf
 
+    def _is_flat(self) -> bool:
+        """No slope is claimed and no result moves, near or far, so the ladder would be empty."""
+        if self.rule.along(self.line.direction) != 0:
+            return False
+        far = ladder(self.precision)[-1]
+        steps = [QUICK_STEP, far, *(far * length / self.length for length in self._longer())]
+        return not any(self.line.change(sign * step).any() for step in steps for sign in (1, -1))
+
+    def _longer(self) -> list[float]:
+        return [x for x in (self.inputs.typical[self.leaf], 1.0) if x > 16 * self.length]
+
     def _agrees_up_close(self) -> bool:
         """Zero has no size, so the function may be smooth on the scale of a tiny epsilon."""
         steps = QUICK_STEP / 64.0 ** np.arange(1, 20)
@@ -131,7 +142,7 @@ class Element:
     def _lengthen_if_too_short(self) -> None:
         """An element that is nearly zero may change nothing when it moves by its own size."""
         short = self.line, self.length
-        for length in (self.inputs.typical[self.leaf], 1.0):
+        for length in self._longer():
             if length > 16 * self.length and not self._measure(self.rule)[1].is_sharp:
                 self._move_by(length)
                 central = self._measure(self.rule)[1]
