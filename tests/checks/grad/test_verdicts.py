@@ -106,6 +106,40 @@ def test_a_derivative_that_rounds_to_zero_is_no_fault(fw, function, dtype):
     assert report.verdict == "ok", str(report)
 
 
+def saturated_logits(seed):
+    rng = np.random.default_rng(seed)
+    return rng.normal(size=(3, 4)) + 22 * np.eye(4)[rng.integers(4, size=3)]
+
+
+def softmax(fw, factor_in_float32=1.0):
+    def forward(x):
+        return fw.xp.exp(x) / fw.xp.exp(x).sum(1)[:, None]
+
+    def backward(grad, x):
+        p, factor = forward(x), factor_in_float32 if x.dtype.itemsize == 4 else 1.0
+        return factor * p * (grad - (grad * p).sum(1)[:, None])
+
+    return fw.with_backward(forward, backward)
+
+
+def test_a_derivative_that_saturation_cancels_is_no_fault(fw):
+    reports = [check(softmax(fw), fw.array(saturated_logits(seed))) for seed in range(6)]
+    assert {report.verdict for report in reports} == {"ok"}
+
+
+def test_the_resolution_admits_that_saturation_took_the_digits(fw):
+    x = fw.array(saturated_logits(0))
+    resolution = check(softmax(fw), x).resolution
+    assert resolution > 1
+    assert check(softmax(fw, 1 + resolution), x).mismatches[0].pattern == "dtype"
+
+
+def test_a_faint_derivative_that_does_not_cancel_keeps_its_digits(fw):
+    rule = fw.with_slope(fw.xp.sin, lambda x: fw.xp.cos(x) * (1 + 0.01 * (x.dtype.itemsize == 4)))
+    (mismatch,) = check(lambda x: 1 + 1e-8 * rule(x), fw.array(normal(9))).mismatches
+    assert mismatch.pattern == "dtype"
+
+
 def test_a_stationary_point(fw):
     x = fw.array(np.zeros(3))
     assert check(lambda x: (x**2, x**3, fw.xp.cos(x)), x).verdict == "ok"

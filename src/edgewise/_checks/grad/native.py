@@ -82,6 +82,10 @@ class _Comparison:
         notable = [x for x, e in errors.items() if e.whole > least or max(e) > self.floor]
         rounding = self.shadow.point.program.rounding()
         noise = self._noise(notable, lambda rule: rule.run_by(rounding))
+        for leaf, seen in noise.items():
+            if self._is_lost(leaf, seen.whole):
+                # How many of its digits survive is luck, so allow for none.
+                noise[leaf] = Distance(*(n / min(seen.whole, 1.0) for n in seen))
         limits = {
             leaf: Distance(
                 *(self.floor + thresholds.ROUNDING_MARGIN * n for n in noise.get(leaf, [0] * 3))
@@ -101,6 +105,18 @@ class _Comparison:
     def _is_open(self, leaf: Leaf) -> bool:
         finding = self.survey.findings.get(leaf)
         return leaf not in self.survey.doubts and not (finding and finding.is_wrong)
+
+    def _is_lost(self, leaf: Leaf, noise: float) -> bool:
+        """Rounding takes most digits of a derivative that the result is too coarse to show."""
+        if noise <= tolerance_for(self.eps):
+            return False
+        effect = float(abs(self._derivative(self.shadow, leaf)).sum())
+        return effect * max(self.inputs.typical[leaf], 1.0) <= self._invisible
+
+    @cached_property
+    def _invisible(self) -> float:
+        results = float(np.abs(self.shadow.weights.values * self.shadow.point.y).sum())
+        return thresholds.INVISIBLE * self.eps * results
 
     @cached_property
     def _has_rules(self) -> bool:
@@ -203,8 +219,7 @@ class _Comparison:
         limit = thresholds.UNSTABLE_RULE if self._has_rules else thresholds.UNSTABLE_BUILT_IN
         eps = max(self.eps, self.shadow.point.program.narrowest_in_rule().eps)
         limit = max(limit, tolerance_for(eps), self._error_of_value)
-        results = float(np.abs(self.shadow.weights.values * self.shadow.point.y).sum())
-        invisible, effects = thresholds.INVISIBLE * self.eps * results, {}
+        invisible, effects = self._invisible, {}
         for leaf in (leaf for leaf in leaves if errors[leaf] > limit):
             exact, error = self._compared(leaf, self.native)
             effect, typical = float(abs(error).sum()), self.inputs.typical[leaf]
