@@ -134,6 +134,12 @@ def test_the_resolution_admits_that_saturation_took_the_digits(fw):
     assert check(softmax(fw, 1 + resolution), x).mismatches[0].pattern == "dtype"
 
 
+def test_saturation_excuses_no_fault_that_every_dtype_has(fw):
+    doubled = fw.with_backward(lambda x: x * 1, lambda grad, x: 2 * grad)
+    report = check(lambda x: softmax(fw)(doubled(x)), fw.array(saturated_logits(0)))
+    assert report.mismatches[0].pattern == "factor"
+
+
 def test_a_faint_derivative_that_does_not_cancel_keeps_its_digits(fw):
     rule = fw.with_slope(fw.xp.sin, lambda x: fw.xp.cos(x) * (1 + 0.01 * (x.dtype.itemsize == 4)))
     (mismatch,) = check(lambda x: 1 + 1e-8 * rule(x), fw.array(normal(9))).mismatches

@@ -82,10 +82,7 @@ class _Comparison:
         notable = [x for x, e in errors.items() if e.whole > least or max(e) > self.floor]
         rounding = self.shadow.point.program.rounding()
         noise = self._noise(notable, lambda rule: rule.run_by(rounding))
-        for leaf, seen in noise.items():
-            if self._is_lost(leaf, seen.whole):
-                # How many of its digits survive is luck, so allow for none.
-                noise[leaf] = Distance(*(n / min(seen.whole, 1.0) for n in seen))
+        noise = {leaf: self._with_cancellation(leaf, seen) for leaf, seen in noise.items()}
         limits = {
             leaf: Distance(
                 *(self.floor + thresholds.ROUNDING_MARGIN * n for n in noise.get(leaf, [0] * 3))
@@ -106,12 +103,17 @@ class _Comparison:
         finding = self.survey.findings.get(leaf)
         return leaf not in self.survey.doubts and not (finding and finding.is_wrong)
 
-    def _is_lost(self, leaf: Leaf, noise: float) -> bool:
-        """Rounding takes most digits of a derivative that the result is too coarse to show."""
-        if noise <= tolerance_for(self.eps):
-            return False
-        effect = float(abs(self._derivative(self.shadow, leaf)).sum())
-        return effect * max(self.inputs.typical[leaf], 1.0) <= self._invisible
+    def _with_cancellation(self, leaf: Leaf, seen: Distance) -> Distance:
+        """Where terms cancel to less than the result can show, what is left of them is luck."""
+        if seen.whole <= tolerance_for(self.eps):
+            return seen
+        exact, _ = self._compared(leaf, self.shadow)
+        effect = max(float(abs(exact.values).sum()), exact.size)
+        room = self._invisible / (effect * max(self.inputs.typical[leaf], 1.0))
+        if room < 1:
+            return seen
+        whole = max(room, seen.whole)
+        return Distance(whole, math.inf, whole * math.sqrt(len(exact.values)))
 
     @cached_property
     def _invisible(self) -> float:
