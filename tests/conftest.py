@@ -2,6 +2,12 @@
 
 import pytest
 
+from tests.sweeps import (  # noqa: F401
+    pytest_addoption,
+    pytest_collection_modifyitems,
+    pytest_configure,
+)
+
 
 @pytest.fixture(params=["torch", "jax"])
 def fw(request):

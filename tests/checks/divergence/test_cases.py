@@ -1,4 +1,4 @@
-"""Pairs with known answers. Op by op, JAX compiles for seconds, so the benchmark has the others."""
+"""Pairs with known answers."""
 
 import numpy as np
 import pytest
@@ -7,12 +7,18 @@ from edgewise import find_divergence
 from tests.cases.casebook import cases_about
 from tests.checks.divergence.answers import assert_same, is_right
 
-WITH_JAX = ("cache_written", "logarithm_of", "square_kernel")
+QUICK_WITH_JAX = ("logarithm_of", "square_kernel")
+
+
+def is_quick(case):
+    """Op by op, JAX compiles for seconds, and so does Inductor."""
+    is_eager_torch = case.framework == "torch" and case.truth != "compiler"
+    return is_eager_torch or case.build.__name__.startswith(QUICK_WITH_JAX)
+
+
 CASES = [
-    case
+    pytest.param(case, marks=() if is_quick(case) else pytest.mark.sweep("case"))
     for case in cases_about("diverge", ("torch", "jax", "both"))
-    if case.build.__name__.startswith(WITH_JAX)
-    or (case.framework == "torch" and case.truth != "compiler")
 ]
 
 

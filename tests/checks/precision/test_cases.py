@@ -1,4 +1,4 @@
-"""The programs with known answers. `nox -s bench -- precision_cases` runs the slow ones too."""
+"""The programs with known answers."""
 
 import pytest
 
@@ -18,7 +18,10 @@ SLOW = (
     "edges_",
     "state_",
 )
-CASES = [case for case in cases_about("precision") if not case.build.__name__.startswith(SLOW)]
+CASES = [
+    pytest.param(case, marks=[pytest.mark.sweep("case")] * case.build.__name__.startswith(SLOW))
+    for case in cases_about("precision")
+]
 CAUSES = {
     "torch-rotary_angles_under_autocast": "integers",
     "torch-cdist_far_from_the_origin": "inside",
@@ -28,6 +31,12 @@ CAUSES = {
     "torch-unscaled_loss_underflows_on_the_way_back": "underflow",
     "torch-weight_update_rounds_away": "absorption",
     "torch-unix_seconds_in_float32": "integers",
+    "torch-moving_average_of_weights_stalls": "absorption",
+    "jax-positions_counted_in_bfloat16": "integers",
+    "jax-scan_carries_a_bfloat16_total": "absorption",
+    "jax-state_space_gain_subtracts_one": "cancellation",
+    "jax-trend_by_normal_equations": "cancellation",
+    "jax-log_of_one_minus_a_saturated_sigmoid": "cancellation",
     "jax-variance_in_one_pass": "cancellation",
     "jax-ids_pass_through_a_float32_batch": "integers",
     "jax-slope_of_sinc_near_zero": "cancellation",
