@@ -31,6 +31,21 @@ jobs:
       - uses: ./.github/actions/setup
       - run: nox -s ${{ matrix.session }}
 
+  standin:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    permissions:
+      contents: read
+    # The stand-in needs the CPU build of PyTorch, even in a fork.
+    env:
+      PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_CPU_INDEX || 'https://download.pytorch.org/whl/cpu' }}
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: ./.github/actions/setup
+      - run: nox -s standin -- --quick
+
   workflows:
     runs-on: ubuntu-24.04
     timeout-minutes: 15
@@ -59,6 +74,4 @@ jobs:
         with:
           name: site
           path: docs/_build/html
-      - name: Make room for two more copies of PyTorch
-        run: rm -rf .nox
       - run: nox -s reader

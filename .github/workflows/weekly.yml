@@ -12,9 +12,21 @@ env:
   PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_CPU_INDEX }}
 
 jobs:
-  opinfo:
+  check:
+    strategy:
+      fail-fast: false
+      matrix:
+        session:
+          - sweeps
+          - models
+          - mutants
+          - tensorflow
+          - bench -- opinfo --check
+          # Their targets are mostly times, which a shared runner cannot judge. They must still run.
+          - bench
+          - bench -- precision precision_cases divergence divergence_peers llama guarantee
     runs-on: ubuntu-24.04
-    timeout-minutes: 90
+    timeout-minutes: 120
     permissions:
       contents: read
     steps:
@@ -22,11 +34,26 @@ jobs:
         with:
           persist-credentials: false
       - uses: ./.github/actions/setup
-      - run: nox -s bench -- opinfo --check
+      - run: nox -s ${{ matrix.session }}
 
-  models:
+  standin:
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 120
+    permissions:
+      contents: read
+    # The stand-in needs the CPU build of PyTorch.
+    env:
+      PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_CPU_INDEX || 'https://download.pytorch.org/whl/cpu' }}
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: ./.github/actions/setup
+      - run: nox -s standin
+
+  gpu-host:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 75
     permissions:
       contents: read
     steps:
@@ -34,4 +61,6 @@ jobs:
         with:
           persist-credentials: false
       - uses: ./.github/actions/setup
-      - run: nox -s models
+        with:
+          python-version: "3.12"
+      - run: nox -s gpu-host
