@@ -5,8 +5,10 @@ import json
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections import Counter
 from pathlib import Path
+from typing import IO
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "docs" / "_ext"))
@@ -35,13 +37,29 @@ def parse_arguments(arguments: list[str]) -> argparse.Namespace:
     return parser.parse_args(arguments)
 
 
-def succeeds(*arguments: str) -> bool:
-    process = subprocess.Popen([sys.executable, *arguments], cwd=ROOT)
+def start(*arguments: str, output: IO[str] | None = None) -> subprocess.Popen[bytes]:
+    return subprocess.Popen([sys.executable, *arguments], cwd=ROOT, stdout=output, stderr=output)
+
+
+def succeeds(process: subprocess.Popen[bytes]) -> bool:
     try:
         return process.wait() == 0
     finally:
         # After Ctrl-C, Sphinx and pytest still report the failures that they have seen.
         process.wait()
+
+
+def doctests_pass_beside(sphinx: subprocess.Popen[bytes], device: str) -> bool:
+    """They use the core that Sphinx leaves idle at times. Their output follows its own."""
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        doctests = start("-m", "pytest", "-q", "src", "README.md", "--device", device, output=log)
+        try:
+            succeeds(sphinx)
+        finally:
+            have_passed = succeeds(doctests)
+            log.seek(0)
+            print(log.read(), end="", flush=True)
+    return have_passed
 
 
 def source_of(name: str) -> str:
@@ -55,20 +73,19 @@ def main() -> None:
     # A partial site never replaces the whole one.
     site = ROOT / "docs" / "_build" / ("only" if options.only else "html")
     shutil.rmtree(site, ignore_errors=True)
-    doctests = ["-m", "pytest", "-q", "src", "README.md", "--device", options.device]
-    doctests_pass = bool(options.only) or succeeds(*doctests)
-    # The pages run even so, so that one build shows every fault.
-    pages_pass = succeeds(
+    sphinx = start(
         *("-m", "sphinx", "-W", "--fresh-env", "-c", ".", "-d", "docs/_build/doctrees"),
         *("-D", f"edgewise_device={options.device}", "-D", f"edgewise_only={options.only or ''}"),
         *("docs", str(site)),
         # Every page is read, so that links are checked, but only this one is written.
         *([source_of(options.only)] if options.only else []),
     )
+    doctests_pass = bool(options.only) or doctests_pass_beside(sphinx, options.device)
+    pages_pass = succeeds(sphinx)
     results = site / "verification.json"
     if not doctests_pass:
         results.unlink(missing_ok=True)
-        sys.exit("The doctests failed; see the top of this log.")
+        sys.exit("The doctests failed; see above.")
     if not pages_pass:
         sys.exit(1)
     if not results.exists():
