@@ -1,0 +1,52 @@
+"""Makes JAX's CPU pass for a GPU, where JAX is allowed one: by its name, its memory and TF32."""
+
+import sys
+
+import jax
+from jax import lax
+from jax._src.interpreters import mlir
+
+from tests.standin import native
+
+_platform, _default_backend = jax.Device.platform, jax.default_backend
+
+
+def _is_allowed_a_gpu():
+    return "cuda" in (jax.config.jax_platforms or "cuda")
+
+
+def _deceives_caller():
+    """JAX and the libraries on top of it would choose kernels that a CPU does not have."""
+    caller = sys._getframe(2)
+    is_ours = caller.f_globals.get("__name__", "").startswith("edgewise")
+    return _is_allowed_a_gpu() and (is_ours or "site-packages" not in caller.f_code.co_filename)
+
+
+def _memory_stats(device):
+    """Only arrays count, and not what a compiled program holds while it runs."""
+    if not _deceives_caller():
+        return None
+    in_use = sum(array.nbytes for array in jax.live_arrays())
+    return {"bytes_limit": native().standin_capacity(), "bytes_in_use": in_use}
+
+
+def _lower_with_tf32(primitive):
+    rule = (mlir._lowerings | mlir._platform_specific_lowerings["cpu"])[primitive].rule
+
+    def lower(context, *operands, **params):
+        precision = params["precision"] or ()
+        is_fast = isinstance(precision, tuple) and lax.Precision.HIGHEST not in precision
+        if _is_allowed_a_gpu() and is_fast and all(x.dtype == "float32" for x in context.avals_in):
+            int32 = mlir.ir.IntegerType.get_signless(32)
+            exponent, mantissa = (mlir.ir.IntegerAttr.get(int32, bits) for bits in (8, 10))
+            operands = [mlir.hlo.reduce_precision(x, exponent, mantissa) for x in operands]
+        return rule(context, *operands, **params)
+
+    mlir.register_lowering(primitive, lower, platform="cpu")
+
+
+jax.Device.platform = property(lambda own: "gpu" if _deceives_caller() else _platform.__get__(own))
+jax.Device.memory_stats = _memory_stats
+jax.default_backend = lambda: "gpu" if _deceives_caller() else _default_backend()
+_lower_with_tf32(lax.dot_general_p)
+_lower_with_tf32(lax.conv_general_dilated_p)
