@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import IO
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path.insert(0, str(ROOT / "docs" / "_ext"))
+sys.path[:0] = [str(ROOT / "src"), str(ROOT / "docs" / "_ext")]
 
-from edgewise_site import pages, records  # noqa: E402
+from edgewise_site import device, pages, records  # noqa: E402
 
 
 def parse_arguments(arguments: list[str]) -> argparse.Namespace:
@@ -34,7 +34,10 @@ def parse_arguments(arguments: list[str]) -> argparse.Namespace:
         choices=sorted(path.stem for path in pages.that_run(ROOT / "docs")),
         help="run one page or example, named by its file stem, and write to docs/_build/only",
     )
-    return parser.parse_args(arguments)
+    options = parser.parse_args(arguments)
+    if options.record and device.kind(options.device) == device.STAND_IN:
+        parser.error("--record needs a real device, and this is a stand-in for a GPU")
+    return options
 
 
 def start(*arguments: str, output: IO[str] | None = None) -> subprocess.Popen[bytes]:
@@ -49,10 +52,12 @@ def succeeds(process: subprocess.Popen[bytes]) -> bool:
         process.wait()
 
 
-def doctests_pass_beside(sphinx: subprocess.Popen[bytes], device: str) -> bool:
+def doctests_pass_beside(sphinx: subprocess.Popen[bytes], device_name: str) -> bool:
     """They use the core that Sphinx leaves idle at times. Their output follows its own."""
     with tempfile.TemporaryFile("w+", errors="replace") as log:
-        doctests = start("-m", "pytest", "-q", "src", "README.md", "--device", device, output=log)
+        doctests = start(
+            "-m", "pytest", "-q", "src", "README.md", "--device", device_name, output=log
+        )
         try:
             succeeds(sphinx)
         finally:

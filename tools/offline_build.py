@@ -97,7 +97,10 @@ def install(wheels: Path, target: str) -> None:
 def command_of(part: str, options: argparse.Namespace, workers: int) -> list[str]:
     device = ["--device", options.device]
     if part == "site":
-        return [sys.executable, "tools/build_site.py", "--record", str(options.out), *device]
+        # A rehearsal on the stand-in GPU gets no record.
+        is_real = options.device == "cpu" or not os.environ.get("EDGEWISE_STANDIN")
+        record = ["--record", str(options.out)] if is_real else []
+        return [sys.executable, "tools/build_site.py", *record, *device]
     return [
         *(sys.executable, "-m", "pytest", *TESTS[part], "-q", "--tb=short", *device),
         *("-pxdist.plugin", f"--numprocesses={workers}", "--dist=worksteal"),
@@ -108,9 +111,10 @@ def command_of(part: str, options: argparse.Namespace, workers: int) -> list[str
 
 
 def environment_with(packages: str) -> dict[str, str]:
+    paths = [str(ROOT / "src"), packages, os.environ.get("PYTHONPATH")]
     return {
         **os.environ,
-        "PYTHONPATH": os.pathsep.join([str(ROOT / "src"), packages]),
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         # So that the log is whole even if the host's time runs out.
         "PYTHONUNBUFFERED": "1",
         # A plugin of the host's may warn as it loads, and warnings are errors.

@@ -55,10 +55,19 @@ def default_devices() -> set[str]:
     return {place for maker in makers for place in devices_of(maker.zeros(()))}
 
 
+def is_gpu_imitated() -> bool:
+    """Whether PyTorch has a `cuda` device though it was built for none, as on the stand-in."""
+    torch = sys.modules.get("torch")
+    is_built_for_gpus = torch and (torch.version.cuda or torch.version.hip)
+    return bool(torch and not is_built_for_gpus and torch.cuda.is_available())
+
+
 def _device_limit(device: str) -> Limit:
     if device not in DEVICES:
         raise ValueError(f"device must be one of {DEVICES}, got {device!r}")
     here = " and ".join(sorted(default_devices())) or "cpu"
+    if "gpu" in here and is_gpu_imitated():
+        return Limit(f"a {device.upper()}", "this ran on a stand-in for a GPU", False)
     return Limit(f"a {device.upper()}", f"this ran on the {here.upper()}", here == device)
 
 

@@ -4,7 +4,9 @@ import os
 import platform
 import sys
 
-from edgewise._limits import DEVICES
+from edgewise._limits import DEVICES, is_gpu_imitated
+
+STAND_IN = "stand-in"
 
 
 class DeviceError(RuntimeError):
@@ -27,6 +29,15 @@ def select(device: str) -> None:
     problems = [problem for problem in (_move_jax(), _move_torch()) if problem]
     if problems:
         raise DeviceError(f"--device gpu never falls back to the CPU: {'; '.join(problems)}")
+
+
+def kind(device: str) -> str:
+    """What a run on that device is really on. A stand-in is no GPU."""
+    if device == "cpu":
+        return device
+    import torch  # noqa: F401  Only PyTorch can tell.
+
+    return STAND_IN if is_gpu_imitated() else device
 
 
 def name(device: str) -> str:

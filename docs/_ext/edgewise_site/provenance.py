@@ -16,7 +16,7 @@ PACKAGES = ("jax", "jaxlib", "torch", "numpy", "optax", "flax")
 
 def describe(root: Path, device_kind: str) -> records.Run:
     return {
-        "device": device_kind,
+        "device": device.kind(device_kind),
         "device_name": device.name(device_kind),
         "date": datetime.now(UTC).date().isoformat(),
         "commit": _git(root, "rev-parse", "HEAD") or os.getenv("EDGEWISE_COMMIT", ""),

@@ -42,6 +42,8 @@ def file_name(run: Run) -> str:
 
 
 def save(run: Run, folder: Path) -> Path:
+    if run["device"] not in ("cpu", "gpu"):
+        raise RecordError(f"a run on a {run['device']} proves nothing, so it gets no record")
     record = {"format": FORMAT, **{field: run[field] for field in _RUN_FIELDS}}
     record["claims"] = [{field: c[field] for field in _CLAIM_FIELDS} for c in run["claims"]]
     record["checksum"] = digest(record)
