@@ -1,7 +1,7 @@
 """What a backend offers to the checks, and how the one for a call is found."""
 
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import AbstractContextManager
 from importlib import import_module
 from importlib.util import find_spec
@@ -48,18 +48,30 @@ class Arrays(Protocol):
     def flat(self, item: Any) -> Any:
         """As a real vector, which may share its memory: of PyTorch on its device, or of NumPy."""
 
-    def free_bytes(self, item: Any) -> int | None:
-        """On the accelerator that holds it. None on the host."""
-
     def filled(self, item: Any, mask: NDArray[Any], value: float) -> Any:
-        """A copy with `value` wherever `mask` is true."""
+        """A copy on the host, with `value` wherever `mask` is true."""
+
+
+class Devices(Protocol):
+    """Asks about accelerators. Each is whatever `accelerator_of` returns."""
+
+    def accelerator_of(self, item: Any) -> Hashable | None:
+        """None for an array on the host, and for anything that is no array."""
+
+    def may_use_accelerator(self, journal: Any) -> bool:
+        """False only if the call, which has run, is sure to stay on the host."""
+
+    def memory_of(self, array: Any) -> tuple[Any, int]:
+        """An object that lives as long as the array's memory, and how many elements that holds."""
+
+    def has_float64(self, device: Any) -> bool: ...
+
+    def free_bytes(self, device: Any) -> int | None:
+        """None if the device does not tell."""
 
 
 class Flow(Protocol):
     """For an observer of a run in float64 that follows values from op to op, and changes some."""
-
-    def is_draw(self, op: Any) -> bool:
-        """Whether it makes random numbers."""
 
     def positions_read(self, op: Any) -> range:
         """Of the operands whose values go into the results."""
@@ -95,7 +107,10 @@ class Backend(Protocol):
 
     name: str
     arrays: Arrays
+    devices: Devices
     flow: Flow
+    # Whether compiled code may draw other random numbers than the same code run op by op.
+    compiler_changes_draws: bool
     Journal: Callable[[Call], Journal]
     Sentry: Callable[[], Sentry]
     Spans: Callable[[Any, Grad], Spans]
@@ -179,7 +194,8 @@ class Subject(Protocol):
     outputs: list[Leaf]
     # Of two runs, to see whether they agree.
     results: tuple[Vector, Vector]
-    is_on_cpu: bool
+    # Whether its device has that dtype.
+    has_float64: bool
     unchecked: list[Unchecked]
     notes: list[str]
 
@@ -198,6 +214,10 @@ class Subject(Protocol):
 
     def derivative(self, seed: Vector) -> "Subject":
         """The derivative as a function of the inputs and then of `seed`, a cotangent or tangent."""
+
+    @property
+    def may_use_tf32(self) -> bool:
+        """By what is known so far of the function and its derivative, as they run."""
 
     @property
     def iterates(self) -> bool:
@@ -233,6 +253,9 @@ class Variants(Protocol):
         """With no statement, from a new trace, in case the function's Python code varies."""
 
     def run_eagerly(self) -> Outputs: ...
+
+    def deterministic(self) -> AbstractContextManager[object]:
+        """Within the block, what is compiled and run uses no atomics."""
 
     def experiments(self, printed: Outputs) -> Iterator[tuple[str, Outputs, Outputs]]:
         """Each names a cause, and has two results that are equal if it is the cause."""

@@ -14,6 +14,8 @@ FLOAT64 = Precision("float64", 2.0**-52, 2.0**-1074)
 FLOAT32 = Precision("float32", 2.0**-23, 2.0**-149)
 FLOAT16 = Precision("float16", 2.0**-10, 2.0**-24)
 BFLOAT16 = Precision("bfloat16", 2.0**-7, 2.0**-133)
+# No array has it. A GPU may round the float32 operands of a product to it.
+TF32 = Precision("TF32", 2.0**-10, 2.0**-136)
 PRECISIONS = {p.name: p for p in (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)} | {
     "complex128": FLOAT64,
     "complex64": FLOAT32,
@@ -22,8 +24,11 @@ PRECISIONS = {p.name: p for p in (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)} | {
 
 
 def narrowest(dtypes: Iterable[str]) -> Precision:
-    found = [PRECISIONS[name] for name in dtypes if name in PRECISIONS]
-    return max(found, key=lambda precision: precision.eps, default=FLOAT64)
+    return coarsest(*(PRECISIONS[name] for name in dtypes if name in PRECISIONS))
+
+
+def coarsest(*precisions: Precision) -> Precision:
+    return max(precisions, key=lambda precision: precision.eps, default=FLOAT64)
 
 
 def wider(dtype: str, at_least: Precision | None) -> str:

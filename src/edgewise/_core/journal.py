@@ -19,6 +19,7 @@ import numpy as np
 
 from edgewise._core import guards
 from edgewise._core.call import Call
+from edgewise._core.gpu import GpuEffects
 from edgewise._core.guards import Result
 from edgewise._core.iterators import END, Drawn, Replay
 from edgewise._core.objects import Snapshot
@@ -73,9 +74,13 @@ def is_diagnosing() -> bool:
 
 
 class Journal(Reach):
+    framework: str
+
     def __init__(self, call: Call) -> None:
         super().__init__()
         self.call = call
+        # Of all runs so far. In JAX only a run op by op shows them.
+        self.gpu = GpuEffects(self.framework)
         self.runs = self._raised = 0
         self.progress = Progress()
         # Of the last run: what it differentiated, and whether compiled code ran.

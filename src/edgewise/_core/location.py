@@ -44,7 +44,12 @@ class Location:
         return linecache.getline(self.filename, self.lineno).strip()
 
     def __str__(self) -> str:
-        return f"{_short_name(self.filename)}:{self.lineno}: {self.source}".removesuffix(": ")
+        return f"{short_place(self)}: {self.source}".removesuffix(": ")
+
+
+def short_place(location: Location) -> str:
+    """The file and the line's number, for the middle of a sentence."""
+    return f"{_short_name(location.filename)}:{location.lineno}"
 
 
 @cache

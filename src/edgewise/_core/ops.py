@@ -77,6 +77,22 @@ class Op(Protocol):
         """Its results hold whatever was in their memory."""
 
     @property
+    def is_random(self) -> bool:
+        """It draws random numbers, or uses again those that its forward pass drew."""
+
+    @property
+    def uses_tf32(self) -> bool:
+        """On this GPU and with these settings, it may multiply float32 in TF32."""
+
+    @property
+    def is_atomic(self) -> bool:
+        """On this GPU it may add up in an order that changes from run to run."""
+
+    @property
+    def attention_scores(self) -> int:
+        """How many scores it computes and does not keep, if it is a fused attention."""
+
+    @property
     def is_repeatable(self) -> bool:
         """Whether `rerun` is safe and means something, on made-up operands."""
 
@@ -87,11 +103,14 @@ class Op(Protocol):
     def outputs(self, result: Any) -> list[Any]:
         """The arrays and numbers in a result, and the operands that were written."""
 
+    def without_padding(self, outputs: list[Any]) -> list[Any]:
+        """Its floating-point outputs, with zero for each infinity that a kernel pads them with."""
+
     def positions_for(self, output: int) -> Sequence[int]:
         """Which operands go into one output. An optimizer may treat many arrays in one op."""
 
     def preserved(self) -> list[Any]:
-        """The operands, with a copy for each that `run` will change."""
+        """The operands, with a copy for each that `run` will change. It may be on the host."""
 
     def rerun(self, operands: Sequence[Any]) -> list[Any]:
         """The outputs for other operands, which it leaves as they are."""

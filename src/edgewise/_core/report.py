@@ -118,8 +118,20 @@ def closing(unchecked: tuple[Unchecked, ...], notes: tuple[str, ...]) -> Iterato
     yield from map(Paragraph, notes)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """By name, since the core knows no framework. JAX has one class for all of XLA's errors."""
+    names = {"MemoryError", "OutOfMemoryError"} & {kind.__name__ for kind in type(error).__mro__}
+    wordings = "RESOURCE_EXHAUSTED", "backend out of memory", "can't allocate memory"
+    return bool(names) or any(wording in str(error) for wording in wordings)
+
+
 def could_not_follow(error: Exception) -> str:
     """The reason for an error that `fn` does not raise when it runs by itself."""
+    if is_out_of_memory(error):
+        return (
+            "there was too little memory to follow it op by op. Check a part, such as one layer, "
+            "or use a smaller batch"
+        )
     first_line = str(error).strip().partition("\n")[0].rstrip(".")
     return f"edgewise could not follow it op by op ({type(error).__name__}: {first_line})"
 

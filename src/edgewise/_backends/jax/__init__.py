@@ -1,6 +1,6 @@
 """The JAX backend."""
 
-from edgewise._backends.jax import arrays, flow
+from edgewise._backends.jax import arrays, devices, flow
 from edgewise._backends.jax.backward import differentiate
 from edgewise._backends.jax.derivatives import subject
 from edgewise._backends.jax.float64 import run_in_float64
@@ -11,6 +11,8 @@ from edgewise._backends.jax.tags import ArrayTags as Tags
 from edgewise._backends.jax.variants import variants
 
 name = "jax"
+# Its random numbers follow from their keys.
+compiler_changes_draws = False
 
 __all__ = [
     "Journal",
@@ -18,6 +20,8 @@ __all__ = [
     "Spans",
     "Tags",
     "arrays",
+    "compiler_changes_draws",
+    "devices",
     "differentiate",
     "flow",
     "name",

@@ -67,11 +67,5 @@ def flat(item: Any) -> Any:
     return values.view(values.real.dtype) if values.itemsize else np.zeros(0)
 
 
-def free_bytes(item: Any) -> int | None:
-    is_placed = isinstance(item, jax.Array) and not isinstance(item, jax.core.Tracer)
-    stats = is_placed and not item.is_deleted() and item.addressable_shards[0].device.memory_stats()
-    return (stats["bytes_limit"] - stats["bytes_in_use"]) * len(item.devices()) if stats else None
-
-
 def filled(item: Any, mask: NDArray[Any], value: float) -> Any:
     return np.where(mask, value, host(item)).astype(jnp.result_type(item))

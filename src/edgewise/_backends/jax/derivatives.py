@@ -10,18 +10,22 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 
-from edgewise._backends.jax import compat, sources
+from edgewise._backends.jax import compat, devices, kernels, sources
 from edgewise._backends.jax.arguments import FlatCall, widened_dtype
-from edgewise._backends.jax.jaxprs import AnyJaxpr, opened
+from edgewise._backends.jax.jaxprs import FOREIGN, AnyJaxpr, opened
 from edgewise._backends.jax.journal import JaxJournal
 from edgewise._backends.jax.ops import ops_in
 from edgewise._backends.jax.shadow import Widen, dtype_of, dtypes_in, widened_precision
-from edgewise._backends.jax.vectors import ArraySpace, accelerator_of, to_vector
+from edgewise._backends.jax.vectors import ArraySpace, common_accelerator, to_vector
 from edgewise._core.backend import Mode, Program, Subject
 from edgewise._core.call import Call
 from edgewise._core.dtypes import FLOAT32, FLOAT64, Precision, narrowest
 from edgewise._core.location import Location
-from edgewise._core.memory import require_memory
+from edgewise._core.memory import (
+    GradientDemand,
+    require_room_for_program,
+    tolerating_failure,
+)
 from edgewise._core.report import Unchecked
 from edgewise._core.vectors import Flat, Leaf, Values, Vector, lay_out, total_size
 
@@ -38,7 +42,7 @@ def subject(call: Call, mode: Mode) -> Iterator[Subject]:
     flat = FlatCall(journal)
     arrays = [array for _, array in flat.inputs]
     inputs = lay_out((p.argnum, p.path, a.shape, str(a.dtype)) for p, a in flat.inputs)
-    device, varied = accelerator_of(arrays), total_size(inputs)
+    device, varied = common_accelerator(arrays), total_size(inputs)
     _require_memory(device, varied, 0)
     with journal.undoing():
         results = journal.execute(lambda: flat(arrays))
@@ -55,10 +59,8 @@ def subject(call: Call, mode: Mode) -> Iterator[Subject]:
 
 
 def _require_memory(device: Any, varied: int, results: int) -> None:
-    stats = device and device.memory_stats()
-    free = stats["bytes_limit"] - stats["bytes_in_use"] if stats else None
-    part = "close over the other weights"
-    require_memory(varied, 0, results, free, part)
+    free = device and devices.free_bytes(frozenset([device]))
+    GradientDemand(free, "close over the other weights", varied, results=results).require()
 
 
 class _Subject:
@@ -80,7 +82,8 @@ class _Subject:
         self.arrays, self.inputs, self.outputs = arrays, inputs, outputs
         self.space = ArraySpace(inputs, arrays)
         self.trace = cache(self._trace)
-        self.is_on_cpu = all(d.platform == "cpu" for array in arrays for d in array.devices())
+        used = set(filter(None, map(devices.accelerator_of, arrays)))
+        self.has_float64 = all(map(devices.has_float64, used))
         self.unchecked: list[Unchecked] = []
         self.notes: list[str] = []
         self.native = _Eager(self, function)
@@ -108,9 +111,11 @@ class _Subject:
         return self.outputs if transform is _vjp else self.inputs if transform is _jvp else []
 
     def shadows(self) -> Iterator[Program]:
+        if not self.has_float64:
+            return
         if self.jaxpr is not None:
             is_half = narrowest(leaf.dtype for leaf in self.inputs).eps > FLOAT32.eps
-            is_random = any(op.name == "random_bits" for op in ops_in(self.jaxpr))
+            is_random = any(op.is_random for op in ops_in(self.jaxpr))
             if is_half and not is_random:
                 # Traced as it is, it would have constants rounded to two or three digits.
                 yield _Widened(self, FLOAT32)
@@ -133,6 +138,19 @@ class _Subject:
         )
         result.results = (result.native.value(result.space.read),) * 2
         return result
+
+    @cached_property
+    def may_use_tf32(self) -> bool:
+        if not kernels.has_tf32():
+            return False
+        with tolerating_failure():
+            ops = list(ops_in(self.trace(_vjp if self.mode == "reverse" else _jvp, None)))
+            for op in ops:
+                self.journal.gpu.note(op)
+            # A kernel of another package shows no ops.
+            return self.journal.gpu.tf32 is not None or any(op.name in FOREIGN for op in ops)
+        # It cannot be traced, so nothing rules TF32 out.
+        return True
 
     @property
     def iterates(self) -> bool:
@@ -296,6 +314,7 @@ class _Widened(_Program):
                 widen = Widen(dtypes_in(subject.trace(transform, None)), subject.native.precision)
             # As arguments, the constants are not folded, which is slow for large ones.
             compiled = jax.jit(partial(widen.evaluate, jaxpr))
+            self._require_room(compiled, opened(jaxpr)[1], seeds)
             self._compiled[transform] = partial(compiled, opened(jaxpr)[1])
         with jax.enable_x64(True):
             run = partial(self._compiled[transform], *self.placed(x, FLOAT64), *seeds)
@@ -304,6 +323,19 @@ class _Widened(_Program):
                 return subject.undone(run, transform)
             subject.journal.progress.tick()
             return _read(run(), transform)
+
+    def _require_room(self, compiled: Any, consts: list[Any], seeds: list[Any]) -> None:
+        """Only the compiler knows how much a program holds while it runs."""
+        subject = self.subject
+        if (device := common_accelerator(subject.arrays)) is None:
+            return
+        with jax.enable_x64(True):
+            inputs = self.placed(subject.space.read, FLOAT64)
+            sizes = compiled.lower(consts, *inputs, *seeds).compile().memory_analysis()
+        del inputs
+        if (free := devices.free_bytes(frozenset([device]))) is not None:
+            held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes
+            require_room_for_program(held + sizes.temp_size_in_bytes, free)
 
 
 def _read(results: Arrays, transform: Transform) -> Any:

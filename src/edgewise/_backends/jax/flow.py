@@ -12,12 +12,6 @@ from edgewise._backends.jax.arrays import host, is_array, is_ref
 from edgewise._backends.jax.float64 import WideOp
 from edgewise._backends.jax.journal import JaxJournal
 
-_DRAWS = {"random_bits", "random_gamma", "rng_bit_generator", "rng_uniform"}
-
-
-def is_draw(op: WideOp) -> bool:
-    return op.name in _DRAWS
-
 
 def positions_read(op: WideOp) -> range:
     return range(len(op.operands))

@@ -3,27 +3,31 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
-from edgewise._backends.jax import arrays, compat
+from edgewise._backends.jax import arrays, compat, devices
 from edgewise._backends.jax.arguments import Arguments, path_of
 from edgewise._backends.jax.interpreter import traced
 from edgewise._backends.jax.jaxprs import AnyJaxpr
 from edgewise._backends.jax.stream import Stream
 from edgewise._core.call import Call
 from edgewise._core.journal import Journal
+from edgewise._core.memory import Allowance, require_room_on_host
 from edgewise._core.ops import Observer
 from edgewise._core.places import Place
 
 
 class JaxJournal(Journal):
+    framework = "jax"
     is_array = staticmethod(arrays.is_array)
 
     def __init__(self, call: Call) -> None:
         # Each array with its copy, those that have none yet, and each Ref with its value.
         self._copies: list[tuple[Any, Any]] = []
+        self._room = Allowance(devices.free_bytes)
         self._uncopied: list[Any] = []
         self._refs: list[tuple[Any, Any]] = []
         self._may_donate = self._is_tracing = False
@@ -47,7 +51,15 @@ class JaxJournal(Journal):
         return list(super().save_memory(found))
 
     def _copy(self) -> None:
-        self._copies += zip(self._uncopied, _copies(self._uncopied), strict=True)
+        staying = []
+        for array in self._uncopied:
+            device = devices.accelerator_of(array)
+            if device and _can_be_rebuilt(array) and not self._room.take(device, array.nbytes):
+                require_room_on_host(array.nbytes)
+                self._copies.append((array, _HostCopy.of(array)))
+            else:
+                staying.append(array)
+        self._copies += zip(staying, _copies(staying), strict=True)
         self._uncopied = []
 
     @contextmanager
@@ -62,6 +74,7 @@ class JaxJournal(Journal):
                 exits.enter_context(compat.lifting_flax_guard())
             if observer:
                 stream = observer if isinstance(observer, Stream) else Stream(observer)
+                stream.gpu = self.gpu
                 exits.callback(lambda: self.losses.extend(stream.unread.values()))
                 exits.enter_context(stream.running())
             yield
@@ -115,11 +128,34 @@ class JaxJournal(Journal):
     def restore_memory(self) -> None:
         super().restore_memory()
         donated = [pair for pair in self._copies if pair[0].is_deleted()]
-        for (array, _), copy in zip(donated, _copies([copy for _, copy in donated]), strict=True):
-            compat.revive(array, copy)
+        on_device = iter(_copies([copy for _, copy in donated if not isinstance(copy, _HostCopy)]))
+        for array, copy in donated:
+            compat.revive(array, copy.placed() if isinstance(copy, _HostCopy) else next(on_device))
         for ref, before in self._refs:
             if _differs(ref, before):
                 ref[...] = before
+
+
+class _HostCopy(NamedTuple):
+    values: Any
+    sharding: Any
+    is_committed: bool
+
+    @classmethod
+    def of(cls, array: Any) -> "_HostCopy":
+        return cls(np.array(array), array.sharding, array.committed)
+
+    def placed(self) -> Any:
+        with compat.evaluating(), jax.enable_x64(True):
+            if self.is_committed:
+                return jax.device_put(self.values, self.sharding, may_alias=False)
+            with jax.default_device(next(iter(self.sharding.device_set))):
+                return jax.device_put(self.values, may_alias=False)
+
+
+def _can_be_rebuilt(array: Any) -> bool:
+    """From NumPy, which has no weak types, and holds only what this process can address."""
+    return bool(array.is_fully_addressable and not array.weak_type)
 
 
 def _is_live(item: Any) -> bool:

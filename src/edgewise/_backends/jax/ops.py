@@ -10,7 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from edgewise._backends.jax.arrays import is_ref
+from edgewise._backends.jax import kernels
+from edgewise._backends.jax.arrays import dtype_of, is_ref
 from edgewise._backends.jax.jaxprs import FOREIGN, AnyJaxpr, inner_jaxprs, opened
 from edgewise._core.location import Frame, Site, is_users, users_frames
 
@@ -57,6 +58,7 @@ class Op:
     with_params: Any = None
 
     is_view = is_literal = is_collective = False
+    attention_scores = 0
 
     @classmethod
     def of(
@@ -135,6 +137,23 @@ class Op:
         return self.name.startswith("empty")
 
     @property
+    def is_random(self) -> bool:
+        return kernels.kernel_of(self.name).is_random
+
+    @property
+    def uses_tf32(self) -> bool:
+        return kernels.uses_tf32(self.name, self.params, self._operand_dtypes())
+
+    @property
+    def is_atomic(self) -> bool:
+        return kernels.is_atomic(self.name, self.params, self._operand_dtypes())
+
+    def _operand_dtypes(self) -> Iterator[str]:
+        """An op that was read from a jaxpr, and is not being run, has only their types."""
+        variables = self.equation.invars if self.equation else ()
+        return map(dtype_of, self.operands or (variable.aval for variable in variables))
+
+    @property
     def is_repeatable(self) -> bool:
         return self.name not in _FRAGILE and self.name not in FOREIGN
 
@@ -158,6 +177,9 @@ class Op:
 
     def outputs(self, result: list[Any]) -> list[Any]:
         return [*result, *self.written]
+
+    def without_padding(self, outputs: list[Any]) -> list[Any]:
+        return outputs
 
     def positions_for(self, output: int) -> Sequence[int]:
         return range(len(self.operands))

@@ -20,6 +20,7 @@ from edgewise._backends.jax.arrays import is_floating
 from edgewise._backends.jax.interpreter import Interpreter
 from edgewise._backends.jax.jaxprs import AnyJaxpr, opened
 from edgewise._backends.jax.ops import Op, bind
+from edgewise._core.gpu import GpuEffects
 from edgewise._core.guards import Unprofiled
 from edgewise._core.ops import Observer
 
@@ -31,6 +32,8 @@ class Stream(Interpreter):
         self.unread: dict[int, Any] = {}
         # A jaxpr knows only the shape of a mesh. These have the devices.
         self.meshes: dict[Any, Any] = {}
+        # Those of the journal that runs it, if any does.
+        self.gpu = GpuEffects("jax")
 
     def running(self) -> AbstractContextManager[object]:
         return compat.intercepting(self._intercepted, self.run)
@@ -59,6 +62,7 @@ class Stream(Interpreter):
         return self._observe(op)
 
     def _observe(self, op: Op) -> list[Any]:
+        self.gpu.note(op)
         with op.equation.ctx.manager if op.equation else nullcontext(), self._on_its_mesh(op):
             results: list[Any] = self.observer(op)
         for operand in op.operands if self.unread else ():

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, jaxpr_as_fun
 
-from edgewise._backends.jax import arrays, compat, prints
+from edgewise._backends.jax import arrays, compat, kernels, prints
 from edgewise._backends.jax.interpreter import traced
 from edgewise._backends.jax.jaxprs import AnyJaxpr, inner_jaxprs
 from edgewise._backends.jax.journal import JaxJournal
@@ -57,6 +57,7 @@ class _Variants:
         self.statements: list[Site] = []
         self.unchecked: list[Unchecked] = []
         self._positions: dict[object, int] = {}
+        self._always: dict[str, Any] = {}
 
     def _position(self, op: Op) -> int:
         """A statement is a line, together with the calls that lead to it."""
@@ -71,11 +72,19 @@ class _Variants:
         function = jaxpr_as_fun(
             prints.keeping(lambda op: self._position(op) in kept, jaxpr, parent)
         )
-        jitted = jax.jit(lambda *args: function(*args), compiler_options=options)
+        jitted = jax.jit(lambda *args: function(*args), compiler_options=options | self._always)
         return jitted.lower(*inputs).compile()
 
     def compile(self, kept: Collection[int], options: Any = None) -> "_Compiled":
         raise NotImplementedError
+
+    @contextmanager
+    def deterministic(self) -> Iterator[None]:
+        self._always = kernels.DETERMINISTIC
+        try:
+            yield
+        finally:
+            self._always = {}
 
     def experiments(self, printed: Outputs) -> Iterator[tuple[str, Outputs, Outputs]]:
         passes = [options.get("xla_disable_hlo_passes") for options in _OPTIMIZATIONS.values()]
@@ -94,8 +103,10 @@ class _Whole(_Variants):
         super().__init__(journal)
         self.trace = self._traced()
         self.unchecked = self.trace.outputs.unchecked
-        for op in filter(prints.is_statement, ops_in(self.trace.jaxpr)):
-            self._position(op)
+        for op in ops_in(self.trace.jaxpr):
+            journal.gpu.note(op)
+            if prints.is_statement(op):
+                self._position(op)
 
     def _traced(self) -> _Trace:
         # As jit would, this takes NumPy arrays for inputs and not for constants.

@@ -8,14 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from edgewise._backends.jax.devices import has_float64
 from edgewise._core.dtypes import PRECISIONS
 from edgewise._core.vectors import Flat, Leaf, Vector, lay_out, total_size
 
 
-def accelerator_of(arrays: Sequence[Any]) -> Any:
-    """The one device that holds them all, unless that is a CPU."""
-    device, *others = {device for array in arrays for device in array.devices()}
-    return None if others or device.platform == "cpu" else device
+def common_accelerator(arrays: Sequence[Any]) -> Any:
+    """The one device that holds them all, unless that is a CPU or has no float64."""
+    device, *others = used = frozenset(device for array in arrays for device in array.devices())
+    return None if others or device.platform == "cpu" or not has_float64(used) else device
 
 
 class ArraySpace:
@@ -25,7 +26,8 @@ class ArraySpace:
     """
 
     def __init__(self, leaves: Sequence[Leaf], arrays: Sequence[Any]) -> None:
-        self._given, self._device = dict(zip(leaves, arrays, strict=True)), accelerator_of(arrays)
+        self._given = dict(zip(leaves, arrays, strict=True))
+        self._device = common_accelerator(arrays)
         self.xp: Any = np if self._device is None else jnp
 
     def flattened(self, array: Any) -> Flat:

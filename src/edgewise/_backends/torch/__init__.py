@@ -1,6 +1,6 @@
 """The PyTorch backend."""
 
-from edgewise._backends.torch import arrays, flow
+from edgewise._backends.torch import arrays, devices, flow
 from edgewise._backends.torch.backward import differentiate
 from edgewise._backends.torch.derivatives import subject
 from edgewise._backends.torch.float64 import run_in_float64
@@ -11,6 +11,7 @@ from edgewise._backends.torch.tags import StorageTags as Tags
 from edgewise._backends.torch.variants import TorchVariants as variants
 
 name = "torch"
+compiler_changes_draws = True
 
 __all__ = [
     "Journal",
@@ -18,6 +19,8 @@ __all__ = [
     "Spans",
     "Tags",
     "arrays",
+    "compiler_changes_draws",
+    "devices",
     "differentiate",
     "flow",
     "name",

@@ -1,13 +1,13 @@
 """Turns a call into a function from a list of tensors to a list of tensors."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from edgewise._backends.torch import compat, padding
+from edgewise._backends.torch import compat, devices, kernels, padding
 from edgewise._backends.torch.arrays import dtype_of, is_plain, tensors_in
 from edgewise._backends.torch.journal import TorchJournal
 from edgewise._backends.torch.loops import Loops
@@ -21,8 +21,9 @@ from edgewise._backends.torch.stream import (
 )
 from edgewise._backends.torch.vectors import to_vector
 from edgewise._core.dtypes import PRECISIONS
+from edgewise._core.footprint import Footprint
 from edgewise._core.guards import Unprofiled
-from edgewise._core.memory import require_memory
+from edgewise._core.memory import GradientDemand, bytes_of_shadow
 from edgewise._core.outputs import results_in
 from edgewise._core.places import place_name, result_name
 from edgewise._core.report import Unchecked
@@ -39,13 +40,18 @@ class Census:
         self.loops = Loops()
         self.draws: dict[Draw, torch.dtype] = {}
         self.padding_rows: list[Tensor] = []
+        self.footprint = Footprint(devices)
+        # Whether any op is a custom kernel, and whether any can fail an assert on a GPU.
+        self.has_kernels = self.has_asserts = False
 
     def __call__(self, op: Op) -> Any:
         made = self._journal.storages.made
         for tensor in tensors_in(op.operands):
             if (key := compat.storage_id(tensor)) not in made or not key:
                 self.read[id(tensor)] = tensor
-        result = op.run()
+        result = self.footprint(op)
+        self.has_kernels |= op.is_opaque and op.schema.namespace != "profiler"
+        self.has_asserts |= kernels.has_device_assert(op.schema, op.args)
         if (row := padding.row_read_by(op)) is not None:
             self.padding_rows.append(row.clone())
         if isinstance(result, bool | float):
@@ -73,6 +79,23 @@ class Trial(NamedTuple):
     passes: list[set[object]]
 
 
+def demand_of(journal: TorchJournal, read: list[Tensor]) -> GradientDemand:
+    # A view of a weight, such as its transpose, is no input of its own.
+    whole = (x for x in read if is_plain(x) and (x.is_leaf or id(x) in journal.tensors))
+    tensors, varied, constant = {id(tensor): tensor for tensor in whole}.values(), 0, 0
+    for tensor in tensors:
+        place = journal.place_of(tensor)
+        if tensor.requires_grad and journal.call.selects(place and place.argnum):
+            varied += tensor.numel()
+        # Before the first run, it is not known which of the others fn reads.
+        elif id(tensor) in journal.tensors and journal.runs:
+            constant += tensor.numel()
+    used = {device for tensor in tensors if (device := devices.accelerator_of(tensor))}
+    free = [count for count in map(devices.free_bytes, used) if count is not None]
+    how = "freeze the other weights with `requires_grad_(False)`"
+    return GradientDemand(sum(free) if free else None, how, varied, constant)
+
+
 class FlatCall:
     """Runs fn twice to learn what it reads and returns. Calling it runs fn again."""
 
@@ -83,9 +106,13 @@ class FlatCall:
         self.journal = journal
         self.unchecked: list[Unchecked] = []
         self._stops_at_backward = False
-        self._require_memory([saved.tensor for saved in journal.tensors.values()], [])
+        demand_of(journal, [saved.tensor for saved in journal.tensors.values()]).require()
         first = self._trial()
-        self._require_memory([*first.census.read.values(), *first.leaves], first.results.values())
+        self.demand = demand_of(journal, [*first.census.read.values(), *first.leaves])._replace(
+            results=sum(tensor.numel() for tensor in first.results.values()),
+            in_one_run=sum(map(bytes_of_shadow, first.census.footprint.usage.values())),
+        )
+        self.demand.require()
         if first.is_spent:
             self._stops_at_backward = True
             journal.note("fn calls backward, so its result was taken to be that first loss.")
@@ -133,22 +160,6 @@ class FlatCall:
         if self.inputs or not self.unchecked:
             argnums = [argnum for argnum, _, _ in self.inputs]
             journal.call.require_inputs(argnums, "a tensor with requires_grad=True")
-
-    def _require_memory(self, read: list[Tensor], results: Collection[Tensor]) -> None:
-        journal = self.journal
-        tensors = {id(tensor): tensor for tensor in read if is_plain(tensor)}
-        varied = constant = 0
-        for tensor in tensors.values():
-            place = journal.place_of(tensor)
-            if tensor.requires_grad and journal.call.selects(place and place.argnum):
-                varied += tensor.numel()
-            # Before the first run, it is not known which of the others fn reads.
-            elif id(tensor) in journal.tensors and journal.runs:
-                constant += tensor.numel()
-        device = next((t.device for t in tensors.values() if t.is_cuda), None)
-        free = None if device is None else _free_memory(device)
-        part = "freeze the other weights with `requires_grad_(False)`"
-        require_memory(varied, constant, sum(t.numel() for t in results), free, part)
 
     def _trial(self) -> Trial:
         journal, census = self.journal, Census(self.journal)
@@ -225,8 +236,3 @@ class FlatCall:
                     results[path] = item if item.layout == torch.strided else item.to_dense()
         self.unchecked += [item for item in closed if item not in self.unchecked]
         return results
-
-
-def _free_memory(device: torch.device) -> int:
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached

@@ -54,8 +54,11 @@ def is_finite(item: Any) -> bool:
     if (values := compat.stored_values(item)) is None:
         return True
     values = values.detach().float() if values.element_size() == 1 else values.detach()
-    # A sum is several times faster than isfinite, but can itself overflow.
-    return cmath.isfinite(values.sum().item()) or bool(values.isfinite().all())
+    # A sum is the fastest test, but can itself overflow. Unlike isfinite, neither takes memory.
+    if cmath.isfinite(values.sum().item()):
+        return True
+    parts = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+    return all(cmath.isfinite(end.item()) for end in parts.aminmax())
 
 
 def dtype_name(dtype: Any) -> str:
@@ -90,14 +93,7 @@ def flat(item: Any) -> Any:
     return (torch.view_as_real(stored) if stored.is_complex() else stored).reshape(-1)
 
 
-def free_bytes(item: Any) -> int | None:
-    if not isinstance(item, Tensor) or not item.is_cuda:
-        return None
-    cached = torch.cuda.memory_reserved(item.device) - torch.cuda.memory_allocated(item.device)
-    return torch.cuda.mem_get_info(item.device)[0] + cached
-
-
 def filled(item: Any, mask: NDArray[Any], value: float) -> Any:
     if not isinstance(item, Tensor):
         return value if mask else item
-    return item.masked_fill(torch.as_tensor(np.array(mask), device=item.device), value)
+    return item.cpu().masked_fill(torch.from_numpy(np.array(mask)), value)

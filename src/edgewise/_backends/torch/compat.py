@@ -10,6 +10,7 @@ from types import CodeType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.attention
 from torch import Tensor
 from torch._C._dynamo import eval_frame
 from torch._compile import _disable_dynamo
@@ -114,6 +115,11 @@ def using_onednn(is_used: bool) -> Iterator[None]:
         torch._C._set_mkldnn_enabled(before)
 
 
+def ignoring_attention_choices() -> AbstractContextManager[None]:
+    """Within the block, ``sdpa_kernel`` changes nothing."""
+    return guards.patched(torch.nn.attention, "_sdpa_kernel", lambda *_, **__: None)
+
+
 def is_under_autocast() -> bool:
     """Within an op autocast is off, and only the depth of its blocks shows it."""
     torch.autocast_increment_nesting()
@@ -161,17 +167,21 @@ class Schema(NamedTuple):
     takes_tensors: bool
     tags: Sequence[torch.Tag]
     namespace: str
+    # An op is handed over without the arguments that have these values.
+    defaults: dict[str, Any]
 
 
 @cache
 def schema(func: Any) -> Schema:
     if not hasattr(func, "_schema"):
-        return Schema(func.name(), (), (), (), False, False, True, (), "higher_order")
+        return Schema(func.name(), (), (), (), False, False, True, (), "higher_order", {})
     name, arguments = func.overloadpacket.__name__.strip("_"), func._schema.arguments
     written = tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
-    # These two kinds do not declare what they write.
+    # These kinds do not declare what they write.
     if name.endswith(("batch_norm", "batch_norm_update_stats", "gather_stats_with_counts")):
         written = "running_mean", "running_var"
+    elif name == "cudnn_rnn":
+        written = ("dropout_state",)
     elif func.namespace == "c10d" and func.overloadpacket.__name__.endswith("_"):
         written = (arguments[0].name,)
     # lift_fresh introduces a tensor made from Python data; nothing else holds that yet.
@@ -183,7 +193,22 @@ def schema(func: Any) -> Schema:
         is_new and func.namespace == "aten",
         any("Tensor" in str(argument.type) for argument in arguments),
         *(func.tags, func.namespace),
+        {a.name: a.default_value for a in arguments if a.has_default_value()},
     )
+
+
+def is_written_in_python(func: Any) -> bool:
+    """Whether it is an op of ``torch.library.custom_op``."""
+    return getattr(func, "_name", "") in torch._library.custom_ops.OPDEFS
+
+
+def call_with_mode_inside(
+    mode: DispatchMode, device: torch.device, func: Any, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """The mode sees the ops that the kernel of `func` calls, and not `func` itself."""
+    key = getattr(torch._C.DispatchKey, torch._C._dispatch_key_for_device(device.type))
+    with mode:
+        return func.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
 
 
 # Tensors
@@ -300,6 +325,50 @@ def custom_function_of(node: Any) -> type | None:
 def registered_backward(info: Any) -> Any:
     """torch.library generates a Function around the backward that was registered."""
     return getattr(info, "_backward_fn", None)
+
+
+@contextmanager
+def shared_with_backward(key: str, value: Any) -> Iterator[None]:
+    """Gives a value to this thread, and to the GPU's thread while that runs its backward pass."""
+    outer = shared_value(key)
+    torch._C._stash_obj_in_tls(key, value)
+    try:
+        yield
+    finally:
+        # A thread that ends while it holds an object, even None, can deadlock.
+        if outer is None:
+            torch._C._remove_obj_from_tls(key)
+        else:
+            torch._C._stash_obj_in_tls(key, outer)
+
+
+def shared_value(key: str) -> Any:
+    return torch._C._get_obj_in_tls(key) if torch._C._is_key_in_tls(key) else None
+
+
+# Random generators
+
+
+class PendingSeeds:
+    """The seeds and states that ``torch.cuda`` or ``torch.xpu`` will set when it is first used."""
+
+    def __init__(self, module: Any) -> None:
+        self._module, self._queue = module, list(module._queued_calls)
+        self._tracker = copy.copy(module._lazy_seed_tracker)
+
+    def queue_again(self) -> None:
+        self._module._queued_calls[:] = [
+            call for call in self._module._queued_calls if call in self._queue or not _seeds(call)
+        ]
+        vars(self._module._lazy_seed_tracker).update(vars(self._tracker))
+
+    def apply(self) -> None:
+        for function, _ in filter(_seeds, [*self._queue, *self._tracker.get_calls()]):
+            function()
+
+
+def _seeds(call: tuple[Callable[[], None], list[str]] | None) -> bool:
+    return call is not None and str(call[0].__module__).endswith(".random")
 
 
 # Optimizers and loss scalers

@@ -152,17 +152,3 @@ class Gradients:
             else:
                 weight.grad = None
         return bool(touched)
-
-
-def random_state() -> tuple[Tensor, Tensor | None]:
-    # Asking another GPU would set it up.
-    return (
-        torch.get_rng_state(),
-        torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
-    )
-
-
-def set_random_state(state: tuple[Tensor, Tensor | None]) -> None:
-    torch.set_rng_state(state[0])
-    if state[1] is not None:
-        torch.cuda.set_rng_state(state[1])

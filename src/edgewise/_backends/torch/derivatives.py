@@ -6,7 +6,7 @@ dtype would drop its gradient accumulator, and with that DDP's hooks and the cal
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from edgewise._backends.torch import compat, padding, ranks, sources
+from edgewise._backends.torch import attention, compat, padding, ranks, sources
 from edgewise._backends.torch.arguments import FlatCall
 from edgewise._backends.torch.arrays import dtype_of
 from edgewise._backends.torch.journal import TorchJournal
@@ -98,17 +98,19 @@ class _Subject:
         self.space = TensorSpace(inputs, tensors)
         # Of each op of the native derivative, once a shadow has needed them.
         self.dtypes = Dtypes()
-        self.is_on_cpu = all(tensor.is_cpu for tensor in tensors)
+        self.has_float64 = self.space.has_float64
         self.unchecked: list[Unchecked] = []
         self.notes: list[str] = []
         self.native = _Program(self, narrowest([*flat.census.dtypes, *(i.dtype for i in inputs)]))
 
     def shadows(self) -> Iterator[Program]:
         for precision in (FLOAT64, FLOAT32):
-            if precision.eps < self.native.precision.eps:
+            is_available = self.has_float64 or precision is not FLOAT64
+            if is_available and precision.eps < self.native.precision.eps:
                 yield _Program(self, precision, widens=True)
 
     def derivative(self, seed: Vector) -> Subject:
+        self.flat.demand.require(order=2)
         count, is_reverse = len(self.tensors), self.mode == "reverse"
         seeded = self.outputs if is_reverse else self.inputs
 
@@ -116,7 +118,7 @@ class _Subject:
             return results() if is_reverse else inputs
 
         seeds = [
-            tensor_like(model, torch.tensor(seed[leaf.span], device=model.device)).requires_grad_()
+            tensor_like(model, torch.tensor(seed[leaf.span], device="cpu")).requires_grad_()
             for model, leaf in zip(
                 self.native.run(self.space.read, like, list), seeded, strict=True
             )
@@ -181,6 +183,14 @@ class _Subject:
         ]
 
     @property
+    def may_use_tf32(self) -> bool:
+        journal = self.flat.journal
+        # A kernel of another package shows no ops, and Triton's products use TF32 by default.
+        has_hidden_ops = self.flat.census.has_kernels or journal.is_exposed
+        is_on_gpu = any(tensor.is_cuda for tensor in self.tensors)
+        return journal.gpu.tf32 is not None or (is_on_gpu and has_hidden_ops)
+
+    @property
     def iterates(self) -> bool:
         return self.flat.census.loops.has_converged
 
@@ -240,7 +250,8 @@ class _Program:
     def _gradients(self, found: list[Tensor]) -> list[Flat]:
         # A rule may return a buffer of its own, which a later run or the undoing changes.
         made = self.subject.flat.journal.storages.made
-        return [flattened(g if compat.storage_id(g) in made else g.clone()) for g in found]
+        own = (g if compat.storage_id(g) in made else g.clone() for g in found)
+        return [self.subject.space.local(flattened(gradient)) for gradient in own]
 
     def jvp(self, x: Values, tangent: Values) -> Vector:
         def push(inputs: list[Tensor], function: Callable[..., list[Tensor]]) -> list[Tensor]:
@@ -262,7 +273,10 @@ class _Program:
         wider = wider_dtypes(self.precision) if self.widens else {}
         if self.rounds and not subject.dtypes.seen:
             replace(subject.native, observer=subject.dtypes).run(subject.space.read, transform)
-        with journal.undoing():
+        if journal.is_compiled and subject.flat.census.has_asserts and not self._is_observed:
+            # Compiled kernels assert where no op is seen, so these inputs are tried op by op first.
+            replace(self, observer=Op.run).run(x, transform, read=len)
+        with journal.undoing(), attention.unfused() if self.precision is FLOAT64 else nullcontext():
             inputs, observer = [], self.observer
             for tensor, leaf in zip(subject.tensors, subject.inputs, strict=True):
                 data = tensor_like(tensor, x(leaf), wider.get(tensor.dtype))
@@ -294,6 +308,10 @@ class _Program:
             # A result may lie in memory that is about to be put back.
             is_lost = any(journal.storages.was_written(compat.storage_id(r)) for r in results)
             return to_vector(results, copy=is_lost)
+
+    @property
+    def _is_observed(self) -> bool:
+        return bool(self.widens or self.observer or self.subject.flat.census.draws)
 
     def _observing(self, observer: Any) -> Any:
         flat = self.subject.flat

@@ -5,17 +5,14 @@ views, ops in place, autocast and autograd need no rules, and no weight changes 
 """
 
 import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain, repeat, zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from edgewise._backends.torch import compat
+from edgewise._backends.torch import attention, compat, kernels
 from edgewise._backends.torch.arrays import dtype_name, dtype_of, is_finite, tensors_in
 from edgewise._backends.torch.backward import differentiate
 from edgewise._backends.torch.equivalents import equivalent_of
@@ -26,18 +23,24 @@ from edgewise._core.dtypes import FLOAT64
 from edgewise._core.loss import Grad
 from edgewise._core.ops import Observer, not_widened
 from edgewise._core.outputs import Output, Outputs, collect
-from edgewise._core.report import Unchecked
+from edgewise._core.report import Unchecked, is_out_of_memory
 
 _WIDER = wider_dtypes(FLOAT64)
 # Views that their schemas do not declare.
 _UNSAFE_VIEWS = ("unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk")
 # The dtypes of the results of each op, by the kinds of its operands.
 _RETURNS: dict[object, list[torch.dtype]] = {}
+_RNN_DROPOUT = Unchecked(
+    "a recurrent layer with dropout",
+    "cuDNN draws its masks where a run in float64 cannot repeat them. Check it under "
+    "`torch.backends.cudnn.flags(enabled=False)`, or with `dropout=0`",
+)
 
 
 def run_in_float64(journal: TorchJournal, grad: Grad, observer: Observer | None) -> Outputs:
     run = _Run(journal, observer)
-    with _kernels_with_float64():
+    # An LSTM and attention choose a kernel by the dtype, before any op is seen.
+    with compat.using_onednn(False), attention.unfused():
         if grad:
             outputs = differentiate(journal, grad, run)
         else:
@@ -47,16 +50,6 @@ def run_in_float64(journal: TorchJournal, grad: Grad, observer: Observer | None)
             outputs.named[name] = Output(run.twins.read(values.detach()), role, dtype_of(item))
     outputs.unchecked += run.unchecked
     return outputs
-
-
-@contextmanager
-def _kernels_with_float64() -> Iterator[None]:
-    """An LSTM, and attention on a GPU, choose a kernel by the dtype before any op is seen."""
-    with ExitStack() as exits:
-        exits.enter_context(compat.using_onednn(False))
-        if torch.cuda.is_initialized():
-            exits.enter_context(sdpa_kernel(SDPBackend.MATH))
-        yield
 
 
 class _Twins:
@@ -139,8 +132,10 @@ class WideOp(Op):
     def run(self) -> Any:
         if self.returns is not None:
             try:
-                return self.func(*self.args, **self.kwargs)
-            except RuntimeError:
+                return super().run()
+            except RuntimeError as error:
+                if is_out_of_memory(error):
+                    raise
                 # It has no float64 kernel. If the fault is fn's, it comes again.
                 result = self._as_it_is()
                 self.owner.leave_unchecked(self.narrow)
@@ -159,8 +154,8 @@ class WideOp(Op):
         self.returns = [x.dtype for x in _new_in(result, narrow)]
         twins = dict(zip(map(id, narrow.written), self.written, strict=True))
         result = _mapped(lambda x: twins[id(x)] if id(x) in twins else _widened(x), result)
-        if self.name == "native_dropout" and self.args[2] is not False:
-            return self.args[0] * result[1] / ((1 - self.args[1]) or 1), result[1]
+        if self.name == "native_dropout":
+            return attention.dropped(self.args[0], result[1], *self.args[1:]), result[1]
         return result
 
     def run_with_rounding(self, scale: float = 1.0) -> Any:
@@ -174,7 +169,9 @@ class WideOp(Op):
         operands = [old.to(new.dtype) if isinstance(old, Tensor) else new for old, new in pairs]
         try:
             exact = self.rerun(operands)
-        except RuntimeError:
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
             return self.run()
         result = self.run()
         for wide, got, due in zip(self.outputs(result), native, exact, strict=False):
@@ -252,6 +249,8 @@ class _Run:
         """The op runs as it is once for each choice of dtypes, to show those of its results."""
         if op.is_opaque and any(x.dtype in _WIDER for x in tensors_in(op.operands)):
             self.leave_unchecked(op)
+        if op.is_random and kernels.kernel_of(op.schema).tf32 == "rnn":
+            self.unchecked += [] if _RNN_DROPOUT in self.unchecked else [_RNN_DROPOUT]
         if op.is_literal and self.journal.has_exported and _is_from_numpy(op.args[0]):
             self.leave_unchecked(op, "NumPy")
         # Draws depend on the dtype, and so does the test of a loss scaler.
@@ -263,7 +262,7 @@ class _Run:
         key = op.func, torch.get_default_dtype(), *map(_kind, op.operands), *op.kwargs
         if key not in _RETURNS:
             with compat.using_onednn(self.has_onednn):
-                trial = op.on(iter(op.preserved()))
+                trial = op.on_copies()
                 _RETURNS[key] = [x.dtype for x in _new_in(trial.run(), trial)]
         return _RETURNS[key]
 

@@ -16,10 +16,6 @@ from edgewise._backends.torch.journal import TorchJournal
 _IGNORE_THE_FIRST = {"copy", "fill", "zero", "normal", "uniform", "bernoulli", "random"}
 
 
-def is_draw(op: WideOp) -> bool:
-    return op.is_random
-
-
 def positions_read(op: WideOp) -> range:
     is_template = op.name.endswith("_like") or op.name.startswith("new_")
     return range(is_template or (op.name in _IGNORE_THE_FIRST and bool(op.written)), len(op.read))

@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from edgewise._backends.torch import arrays, compat
+from edgewise._backends.torch import arrays, compat, devices
+from edgewise._backends.torch.attention import FusedDropout
+from edgewise._backends.torch.generators import RandomState, random_state, set_random_state
 from edgewise._backends.torch.memory import SavedTensor, Storages
 from edgewise._backends.torch.ranks import Ranks
 from edgewise._backends.torch.stream import Stream
@@ -21,6 +23,7 @@ from edgewise._core.guards import Interrupts, Unprofiled
 from edgewise._core.iterators import Replay
 from edgewise._core.journal import Journal
 from edgewise._core.location import is_library
+from edgewise._core.memory import Allowance
 from edgewise._core.objects import is_left_alone
 from edgewise._core.ops import Observer
 from edgewise._core.places import Place
@@ -35,6 +38,7 @@ for _function in (Journal.hook, Journal.importing_hook, Replay.__next__, Interru
 
 
 class TorchJournal(Journal):
+    framework = "torch"
     is_array = staticmethod(arrays.is_array)
 
     def __init__(self, call: Call) -> None:
@@ -48,13 +52,19 @@ class TorchJournal(Journal):
         self.is_exposed = self._is_running = False
         # Whether this run has handed floats to NumPy.
         self.has_exported = False
+        self.fused_dropout = FusedDropout()
+        # Whether a run has seeded the dropout of cuDNN's recurrent layers.
+        self.has_seeded_cudnn = False
+        self._room_for_gradients = Allowance(devices.untouched_bytes)
         self._cut: dict[int, tuple[Tensor, Tensor]] = {}
         self._generator_ids: set[int] = set()
         self._harmless: set[object] = {None}
         super().__init__(call)
-        self.add_generator(torch.get_rng_state, torch.set_rng_state)
-        if torch.cuda.is_initialized():
-            self.add_generator(torch.cuda.get_rng_state_all, torch.cuda.set_rng_state_all)
+        self.add_generator(random_state, self._set_random_state)
+
+    def _set_random_state(self, state: RandomState) -> None:
+        # If a run seeded cuDNN, the next plain call was about to, and still must.
+        set_random_state(state, reseeds_cudnn=self.has_seeded_cudnn)
 
     # Saving
 
@@ -63,11 +73,11 @@ class TorchJournal(Journal):
         with compat.unobserved():
             for item in found:
                 if arrays.is_array(item):
-                    saved = self._passing.get(id(item)) or SavedTensor(item)
+                    saved = self._passing.get(id(item)) or self._saved(item)
                     self.tensors[id(item)] = saved
                     self.storages.made -= {saved.storage} - {0}
                     hooks = [hook for table in saved.hooks for hook in table.values()]
-                    further += [saved.grad, *hooks, *compat.inner_tensors(item)]
+                    further += [saved.kept_grad, *hooks, *compat.inner_tensors(item)]
                 elif type(item) is torch.Generator:
                     self.save_generator(item)
                 elif compat.is_scripted(item) and isinstance(item, torch.nn.Module):
@@ -77,6 +87,9 @@ class TorchJournal(Journal):
                 self._back_up(new if self.is_exposed else [])
                 self.substitute(_copies_with_history(new))
         return further
+
+    def _saved(self, tensor: Tensor) -> SavedTensor:
+        return SavedTensor(tensor, self._room_for_gradients)
 
     def save_generator(self, generator: torch.Generator) -> None:
         # An op gets another Python object for the same generator.
@@ -91,7 +104,7 @@ class TorchJournal(Journal):
             return
         with compat.unobserved():
             if id(tensor) not in self.tensors and id(tensor) not in self._passing:
-                self._passing[id(tensor)] = SavedTensor(tensor)
+                self._passing[id(tensor)] = self._saved(tensor)
             if key and is_written is not None:
                 self.storages.back_up(tensor.untyped_storage(), is_written)
 

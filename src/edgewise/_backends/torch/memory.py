@@ -1,18 +1,50 @@
 """Puts tensors back: their memory, and what a tensor knows besides its numbers."""
 
+import weakref
+
 import torch
 from torch import Tensor, UntypedStorage
 
-from edgewise._backends.torch import compat
+from edgewise._backends.torch import compat, devices
+from edgewise._backends.torch.arrays import is_plain
+from edgewise._core.memory import Allowance, require_room_on_host
+
+# So many bytes at a time come to the host to be compared.
+_PIECE = 2**26
+
+
+class _ReleasedGradient:
+    """A gradient whose values wait on the host, since the step may need its memory back."""
+
+    def __init__(self, gradient: Tensor) -> None:
+        require_room_on_host(gradient.nbytes)
+        self.alive = weakref.ref(gradient)
+        self._values, self._device = gradient.to("cpu", copy=True), gradient.device
+
+    def restored(self) -> Tensor:
+        if (gradient := self.alive()) is not None:
+            # Through `data`, which keeps its version.
+            gradient.data.copy_(self._values)
+            return gradient
+        # Nobody held it, so nobody can tell this one from it.
+        gradient = self._values.to(self._device)
+        self.alive = weakref.ref(gradient)
+        return gradient
 
 
 class SavedTensor:
-    """A tensor's shape, dtype, memory, gradient, hooks and version. It copies no numbers."""
+    """A tensor's shape, dtype, memory, gradient, hooks and version. It copies no numbers.
 
-    def __init__(self, tensor: Tensor) -> None:
+    The exception is a gradient that `room` does not allow to keep alive on its device.
+    """
+
+    def __init__(self, tensor: Tensor, room: Allowance | None = None) -> None:
         self.tensor, self.requires_grad, self.node = tensor, tensor.requires_grad, tensor.grad_fn
         self.has_grad = tensor.is_leaf or tensor.retains_grad
-        self.grad = tensor.grad if self.has_grad else None
+        self.kept_grad = gradient = tensor.grad if self.has_grad else None
+        self._released: _ReleasedGradient | None = None
+        if room and gradient is not None and not _may_stay(gradient, room):
+            self.kept_grad, self._released = None, _ReleasedGradient(gradient)
         self.version = compat.version_of(tensor)
         self.hooks = [dict(hooks or {}) for hooks in compat.hooks_of(tensor)]
         self.storage = 0 if tensor.is_nested else compat.storage_id(tensor)
@@ -22,6 +54,11 @@ class SavedTensor:
         if self.is_sparse:
             # An op may give a sparse tensor new parts, so there is no one storage to save.
             self.data = tensor.data.clone()
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The gradient that it had, unless that was released and has been freed."""
+        return self._released.alive() if self._released else self.kept_grad
 
     @property
     def is_rebound(self) -> bool:
@@ -55,7 +92,16 @@ class SavedTensor:
     def restore_grad(self) -> None:
         """After `restore` of all tensors, since a gradient must have its tensor's shape."""
         if self.has_grad and self.tensor.grad is not self.grad:
+            # This frees the run's own, before the old one needs room.
             self.tensor.grad = self.grad
+        if self._released:
+            self.tensor.grad = self._released.restored()
+
+
+def _may_stay(gradient: Tensor, room: Allowance) -> bool:
+    device = devices.accelerator_of(gradient)
+    can_be_rebuilt = device and is_plain(gradient) and not gradient.requires_grad
+    return not can_be_rebuilt or room.take(device, gradient.nbytes)
 
 
 def _layout(tensor: Tensor) -> tuple[object, ...]:
@@ -64,22 +110,29 @@ def _layout(tensor: Tensor) -> tuple[object, ...]:
 
 
 class Storages:
-    """Copies of the memory that one run writes to."""
+    """Copies of the memory that one run writes to. Those that a device has no room for leave it."""
 
     def __init__(self) -> None:
         # What the run allocated itself needs no copy.
         self.made: set[int] = {0}
         self._copies: dict[int, tuple[UntypedStorage, UntypedStorage]] = {}
         self._is_written: dict[int, bool] = {}
+        self._room = Allowance(devices.untouched_bytes)
 
     def back_up(self, storage: UntypedStorage, is_certain: bool = False) -> None:
         """Before a write, or before code whose writes cannot be seen."""
         key = compat.id_of(storage)
         if key not in self.made and storage.device.type != "meta":
             if key not in self._copies:
-                self._copies[key] = storage, storage.clone()
+                self._copies[key] = storage, self._copy_of(storage)
             if is_certain:
                 self._is_written[key] = True
+
+    def _copy_of(self, storage: UntypedStorage) -> UntypedStorage:
+        if self._room.take(storage.device, storage.nbytes()):
+            return storage.clone()  # type: ignore[no-any-return]
+        require_room_on_host(storage.nbytes())
+        return _as_tensor(storage, torch.uint8).cpu().untyped_storage()
 
     def was_written(self, key: int) -> bool:
         """To be asked once the run has ended."""
@@ -101,6 +154,13 @@ def _equal(first: UntypedStorage, second: UntypedStorage) -> bool:
     if size != second.nbytes():
         return False
     word = torch.int64 if size % 8 == 0 else torch.uint8
-    return torch.equal(
-        *(torch.empty(0, dtype=word, device=s.device).set_(s) for s in (first, second))
-    )
+    ours, copy = _as_tensor(first, word), _as_tensor(second, word)
+    if ours.is_cpu:
+        return torch.equal(ours, copy)
+    # On a GPU, a comparison takes a byte for each element.
+    pieces = zip(*(x.split(_PIECE // word.itemsize) for x in (ours, copy)), strict=True)
+    return all(torch.equal(piece.to(saved.device), saved) for piece, saved in pieces)
+
+
+def _as_tensor(storage: UntypedStorage, dtype: torch.dtype) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage)

@@ -1,5 +1,6 @@
 """One PyTorch operation as an observer gets it, and where in the user's code it was called."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from edgewise._backends.torch import compat
+from edgewise._backends.torch import compat, kernels
 from edgewise._backends.torch.arrays import tensors_in
+from edgewise._backends.torch.attention import scores_shape
+from edgewise._backends.torch.devices import has_room_for
 from edgewise._core.location import Frame, Site, live_frames, users_frames
 from edgewise._core.places import Place
 
@@ -124,11 +127,20 @@ class Op:
 
     @property
     def is_random(self) -> bool:
-        if torch.Tag.nondeterministic_seeded not in self.schema.tags:
-            return False
-        # Fused attention has the tag also without dropout.
-        named = dict(zip(self.schema.parameters, self.args, strict=False)) | self.kwargs
-        return "dropout_p" not in self.schema.parameters or bool(named.get("dropout_p"))
+        return kernels.is_random(self.schema, self.args, self.kwargs)
+
+    @property
+    def uses_tf32(self) -> bool:
+        return kernels.uses_tf32(self.schema, self.args)
+
+    @property
+    def is_atomic(self) -> bool:
+        return kernels.is_atomic(self.schema, self.args)
+
+    @property
+    def attention_scores(self) -> int:
+        is_fused = kernels.kernel_of(self.schema).is_fused_attention and not self.args[0].is_nested
+        return scores_shape(*self.args[:2]).numel() if is_fused else 0
 
     @property
     def is_pointwise(self) -> bool:
@@ -169,7 +181,7 @@ class Op:
         return replace(site, op=self.name) if self.is_collective else site
 
     def run(self) -> Any:
-        result = self.func(*self.args, **self.kwargs)
+        result = kernels.launch(self.func, self.schema, self.args, self.kwargs)
         # A send or a receive may be waiting for an op that comes later.
         if self.is_collective and not self.name.startswith(("send", "recv")):
             compat.wait_for(result)
@@ -179,6 +191,12 @@ class Op:
         if isinstance(result, bool | int | float | complex):
             return [result]
         return list({id(x): x for x in (*tensors_in(result), *self.written)}.values())
+
+    def without_padding(self, outputs: list[Any]) -> list[Any]:
+        if not kernels.kernel_of(self.schema).is_fused_attention:
+            return outputs
+        result, logsumexp, *rest = outputs
+        return [result, logsumexp.masked_fill(logsumexp == math.inf, 0), *rest]
 
     def positions_for(self, output: int) -> Sequence[int]:
         if not self.name.startswith("foreach_"):
@@ -191,13 +209,28 @@ class Op:
         return positions
 
     def preserved(self) -> list[Any]:
+        return self._with_written_copied(Tensor.clone if has_room_for(self.written) else _on_host)
+
+    def on_copies(self) -> "Op":
+        """The same operation, with copies of the operands that it writes to."""
+        return self.on(iter(self._with_written_copied(Tensor.clone)))
+
+    def _with_written_copied(self, copy: Callable[[Tensor], Tensor]) -> list[Any]:
         written = set(map(id, self.written))
-        return [x.clone() if id(x) in written else x for x in self.operands]
+        return [copy(x) if id(x) in written else x for x in self.operands]
 
     def rerun(self, operands: Sequence[Any]) -> list[Any]:
-        again = self.on(iter(operands))
-        again = again.on(iter(again.preserved()))
+        again = self.on(iter(self._on_one_device(operands))).on_copies()
+        again.args = kernels.with_fresh_workspace(self.schema, again.args)
         return again.outputs(again.run())
+
+    def _on_one_device(self, operands: Sequence[Any]) -> Sequence[Any]:
+        """Those on the host go back to the op's device. If that is full, the others leave it."""
+        pairs = list(zip(operands, self.operands, strict=True))
+        away = [old for new, old in pairs if isinstance(old, Tensor) and new.device != old.device]
+        if has_room_for(away):
+            return [new.to(old.device) if isinstance(old, Tensor) else new for new, old in pairs]
+        return [x.cpu() if isinstance(x, Tensor) else x for x in operands]
 
     def on(self, operands: Iterator[Any]) -> "Op":
         """The same operation on other operands."""
@@ -210,6 +243,10 @@ class Op:
         return Op(self.func, args, kwargs, self.schema, self.sites)
 
 
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", copy=True)
+
+
 def _flat(arguments: list[Any]) -> list[Any]:
     return [x for a in arguments for x in (a if type(a) in (list, tuple) else [a])]
 
@@ -217,7 +254,7 @@ def _flat(arguments: list[Any]) -> list[Any]:
 def written_by(schema: compat.Schema, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     if not schema.written:
         return []
-    named = dict(zip(schema.parameters, args, strict=False)) | kwargs
+    named = kernels.named(schema, args, kwargs)
     if named.get("training") is False and "running_mean" in schema.written:
         return []
     return list(tensors_in([named.get(name) for name in schema.written]))

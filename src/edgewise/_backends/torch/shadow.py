@@ -1,6 +1,7 @@
 """Runs PyTorch code in wider arithmetic than it asks for."""
 
 import math
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -8,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgewise._backends.torch import compat
+from edgewise._backends.torch import compat, kernels
 from edgewise._backends.torch.arrays import dtype_of, is_plain, tensors_in
+from edgewise._backends.torch.attention import dropped
 from edgewise._backends.torch.equivalents import equivalent_of
 from edgewise._backends.torch.ops import Op
 from edgewise._core.dtypes import FLOAT64, PRECISIONS, Precision, narrowest, wider
@@ -19,11 +21,6 @@ from edgewise._core.ops import Observer
 Draw = tuple[Any, torch.Size]
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
-# Their draws depend on the dtype of their first tensor, and have its shape.
-_SAMPLERS = {
-    *("bernoulli", "cauchy", "exponential", "geometric", "log_normal", "normal", "rand_like"),
-    *("randint_like", "randn_like", "random", "uniform"),
-}
 
 
 @cache
@@ -96,7 +93,7 @@ class Widen:
             kwargs = (
                 kwargs | {"dtype": torch.float64} if "dtype" in op.schema.parameters else kwargs
             )
-        result = equivalent_of(op)(*args, **kwargs)
+        result = replace(op, func=equivalent_of(op), args=args, kwargs=kwargs).run()
         return result if kept else self._result(result)
 
     def _draw(self, op: Op) -> Any:
@@ -105,13 +102,15 @@ class Widen:
         if like is None or dtype not in self.wider:
             return None
         if op.name == "native_dropout":
-            scale, mask = op.func(torch.ones_like(like, dtype=dtype), *op.args[1:], **op.kwargs)
-            return like * scale, mask
+            mask = op.func(torch.ones_like(like, dtype=dtype), *op.args[1:])[1]
+            return dropped(like, mask, *op.args[1:]), mask
         # Out of place, bernoulli's operand is its probabilities.
-        if op.name not in _SAMPLERS or (op.name == "bernoulli" and not op.written):
+        is_sampler = kernels.kernel_of(op.schema).is_sampler
+        if not is_sampler or (op.name == "bernoulli" and not op.written):
             return None
         kwargs = op.kwargs | {"dtype": dtype} if "dtype" in op.kwargs else op.kwargs
-        drawn = op.func(*(a.to(dtype) if isinstance(a, Tensor) else a for a in op.args), **kwargs)
+        args = tuple(a.to(dtype) if isinstance(a, Tensor) else a for a in op.args)
+        drawn = replace(op, args=args, kwargs=kwargs).run()
         return like.copy_(drawn) if op.schema.aliases else drawn.to(self.wider[dtype])
 
     def _operand(self, value: Any) -> Any:

@@ -15,13 +15,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from edgewise._backends.torch import arrays, compat, gate, replays
-from edgewise._backends.torch.copies import (
-    Copies,
-    Gradients,
-    Memory,
-    random_state,
-    set_random_state,
-)
+from edgewise._backends.torch.copies import Copies, Gradients, Memory
+from edgewise._backends.torch.generators import random_state, set_random_state
 from edgewise._backends.torch.optimizers import gradients_of, states_of, weights_of
 from edgewise._backends.torch.totals import Reader, totals
 from edgewise._core.call import Call

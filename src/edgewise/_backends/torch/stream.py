@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
-from edgewise._backends.torch import compat
+from edgewise._backends.torch import compat, kernels
 from edgewise._backends.torch.arrays import tensors_in
 from edgewise._backends.torch.ops import Op, Sites, written_by
 from edgewise._core.guards import Unprofiled, patched
@@ -87,10 +87,14 @@ class Stream(compat.DispatchMode):
                 self._save(func, schema, args, kwargs)
             if self._locates:
                 self.sites.note_forward()
+            kernel = journal.fused_dropout.kernel_for(func, schema, args, kwargs)
+            if schema.name in kernels.TABLE:
+                journal.gpu.note(Op(kernel, args, kwargs, schema, self.sites))
             if self._observer:
-                result = self._observer(Op(func, args, kwargs, schema, self.sites))
+                result = self._observer(Op(kernel, args, kwargs, schema, self.sites))
             else:
-                result = func(*args, **kwargs)
+                result = kernels.launch(kernel, schema, args, kwargs)
+            journal.has_seeded_cudnn |= schema.name == "cudnn_init_dropout_state"
             if func is compat.SCALER_TEST:
                 self.scaler_flags.append(args[1].zero_() if journal.ignores_scaler else args[1])
             if schema.allocates:

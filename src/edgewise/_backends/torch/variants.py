@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable, Collection, Iterator
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import replace
 from functools import partial
 from types import FunctionType
@@ -43,6 +43,17 @@ class TorchVariants:
 
     def run_eagerly(self) -> Outputs:
         return self._eager  # type: ignore[no-any-return]
+
+    @contextmanager
+    def deterministic(self) -> Iterator[None]:
+        was_on = torch.are_deterministic_algorithms_enabled()
+        only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+        # With `warn_only`, fused attention would keep its atomics.
+        torch.use_deterministic_algorithms(True)
+        try:
+            yield
+        finally:
+            torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
 
     def experiments(self, printed: Outputs) -> Iterator[tuple[str, Outputs, Outputs]]:
         yield "graph break", printed, _Compiled(self, dict.fromkeys(self._lines, "empty")).run()

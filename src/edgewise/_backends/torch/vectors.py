@@ -10,11 +10,15 @@ from torch import Tensor
 
 from edgewise._backends.torch import compat
 from edgewise._backends.torch.arrays import dtype_name
+from edgewise._backends.torch.devices import accelerator_of, has_float64
 from edgewise._core.vectors import Leaf, Vector, lay_out, total_size
 
 
 class TensorSpace:
-    """An `edgewise._core.vectors.Space` of tensors, each on the device of its input."""
+    """An `edgewise._core.vectors.Space` of tensors, each on the device of its input.
+
+    They are on the host if that device has no float64.
+    """
 
     xp: Any = torch
 
@@ -22,12 +26,17 @@ class TensorSpace:
         # A run gives the tensors themselves other memory for a while. Arrays with no elements may
         # be equal as leaves, which does no harm.
         self._given = {leaf: t.detach() for leaf, t in zip(leaves, tensors, strict=True)}
+        self.has_float64 = all(map(has_float64, filter(None, set(map(accelerator_of, tensors)))))
+
+    def local(self, array: Tensor) -> Tensor:
+        """Moves an array from the device of its input to where this space computes."""
+        return array if self.has_float64 else array.cpu()
 
     def read(self, leaf: Leaf) -> Tensor:
         return self.wide(flattened(self._given[leaf]))
 
     def wide(self, array: Tensor) -> Tensor:
-        return array.to(torch.float64, copy=True)
+        return self.local(array).to(torch.float64, copy=True)
 
     def sizes(self, array: Tensor, least: float) -> Tensor:
         return array.abs_().nan_to_num_(0.0, 0.0).clamp_(min=least)
@@ -46,7 +55,7 @@ class TensorSpace:
         return array.to(self._given[leaf].dtype.to_real()).double()
 
     def load(self, values: NDArray[Any], leaf: Leaf) -> Tensor:
-        return torch.from_numpy(values).to(self._given[leaf].device)
+        return torch.from_numpy(values).to(self._given[leaf].device if self.has_float64 else "cpu")
 
     def host(self, array: Tensor) -> Vector:
         return array.double().numpy(force=True)
@@ -58,19 +67,20 @@ def flattened(tensor: Tensor) -> Tensor:
 
 
 def tensor_like(tensor: Tensor, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """Flat values in the shape, dtype and memory layout of `tensor`. It may share their memory."""
+    """Flat values in the shape, dtype, device and layout of `tensor`. It may share their memory."""
     values = torch.view_as_complex(values.view(-1, 2)) if tensor.is_complex() else values
-    source, dtype = values.view(tensor.shape), dtype or tensor.dtype
+    dtype = dtype or tensor.dtype
+    source = values.view(tensor.shape).to(dtype)
     if tensor.is_contiguous() or compat.overlaps_itself(tensor):
-        return source.to(dtype)
+        return source.to(tensor.device)
     layout = torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device=tensor.device)
     return layout.copy_(source)
 
 
 def cotangent_for(result: Tensor, leaf: Leaf, cotangent: Vector, strided: bool) -> Tensor:
-    source = torch.from_numpy(leaf.view(cotangent))
+    source = torch.from_numpy(leaf.view(cotangent)).to(result.dtype)
     if not strided or not leaf.shape:
-        return source.to(result.device, result.dtype, copy=True)
+        return source.to(result.device, copy=True)
     if len(leaf.shape) == 1:
         return result.detach().new_zeros(len(result), 2)[:, 0].copy_(source)
     backwards = tuple(reversed(range(len(leaf.shape))))
@@ -83,5 +93,5 @@ def to_vector(tensors: Sequence[Tensor], copy: bool = True) -> Vector:
         return np.ascontiguousarray(tensors[0].numpy(force=True)).reshape(-1)
     vector = np.empty(total_size(leaves))
     for tensor, leaf in zip(tensors, leaves, strict=True):
-        torch.from_numpy(leaf.view(vector)).copy_(tensor.detach())
+        torch.from_numpy(leaf.view(vector)).copy_(tensor.detach().cpu())
     return vector

@@ -11,8 +11,10 @@ from edgewise._checks.divergence.sides import Side, Sides
 from edgewise._checks.divergence.verdicts import Comparison
 from edgewise._core.backend import backend_for
 from edgewise._core.call import Misuse, describe_call
-from edgewise._core.memory import require_room_for_float64
+from edgewise._core.gpu import NoFloat64
+from edgewise._core.memory import require_float64, require_room_for_results
 from edgewise._core.report import Unchecked, could_not_follow
+from edgewise._core.running import footprint_of
 
 
 def find_divergence(
@@ -81,7 +83,7 @@ def find_divergence(
     first = Side("reference", backends[0], calls[0], grad)
     first.native = first.run()
     # Both sides' results are kept on the host, from two runs in float64 each.
-    require_room_for_float64(sum(value.values.size for value in first.native.values()), None, 4)
+    require_room_for_results(sum(value.values.size for value in first.native.values()), None, 4)
     second = Side("candidate", backends[1], calls[1], grad)
     second.journal.share_iterators_with(first.journal)
     second.native = second.run()
@@ -89,10 +91,14 @@ def find_divergence(
     results_paired([first.native, second.native])
     try:
         for side in sides:
+            require_float64(side.backend, footprint_of(side.backend, side.journal, grad), False)
+        for side in sides:
             side.record = side.in_float64(side.recorder(Recorder))
         report = Comparison(sides).report()
-    except Misuse:
+    except (Misuse, MemoryError):
         raise
+    except NoFloat64 as error:
+        report = DivergenceReport("undecided", unchecked=error.unchecked)
     except Exception as error:
         # Both have just run, so this is no fault of theirs.
         unchecked = Unchecked("the comparison", could_not_follow(error))

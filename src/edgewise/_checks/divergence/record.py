@@ -215,7 +215,7 @@ class Recorder:
 
     def _note(self, op: WideOp, outputs: list[Any], read: dict[int, list[Node]]) -> None:
         dtypes = op.dtypes
-        template = Node(0, op.name, None, (), (), "", is_draw=self.flow.is_draw(op))
+        template = Node(0, op.name, None, (), (), "", is_draw=op.is_random)
         template.is_move = op.is_move or op.name in _MOVES
         for position, makers in read.items():
             is_spelled_out = all(m.is_move and m.constants and not m.parents for m in makers)

@@ -12,10 +12,12 @@ from edgewise._checks.divergence.record import Enough, Node, Reading, Recorder
 from edgewise._checks.divergence.summary import Summary, is_numeric
 from edgewise._core.backend import Backend
 from edgewise._core.call import Call
+from edgewise._core.dtypes import TF32
 from edgewise._core.loss import Grad
 from edgewise._core.ops import Observer
-from edgewise._core.outputs import Outputs, collect
+from edgewise._core.outputs import Outputs
 from edgewise._core.report import Unchecked
+from edgewise._core.running import run_call
 
 Name = Literal["reference", "candidate"]
 Observing = TypeVar("Observing", bound=Recorder)
@@ -73,11 +75,7 @@ class Side:
         """As it is, or for an observer op by op."""
 
         def run() -> Outputs:
-            journal = self.journal
-            if self.grad:
-                outputs = self.backend.differentiate(journal, self.grad, observer)
-            else:
-                outputs = collect(journal, journal.execute(journal.invoke, observer))
+            outputs = run_call(self.backend, self.journal, self.grad, observer)
             self.unchecked = outputs.unchecked
             return outputs
 
@@ -128,3 +126,13 @@ class Sides(NamedTuple):
     @property
     def eps(self) -> float:
         return max(side.record.recorder.precision.eps for side in self)
+
+    @property
+    def about_tf32(self) -> str:
+        """Nothing unless a side uses TF32, and that is coarser than every dtype."""
+        notes = filter(None, (side.journal.gpu.about_tf32 for side in self))
+        return next(notes, "") if self.eps < TF32.eps else ""
+
+    @property
+    def eps_as_they_run(self) -> float:
+        return TF32.eps if self.about_tf32 else self.eps

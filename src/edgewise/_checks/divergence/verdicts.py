@@ -39,14 +39,6 @@ class Comparison:
     def wide(self) -> list[Values]:
         return [side.record.values for side in self.sides]
 
-    @property
-    def _ordinary(self) -> float:
-        """The gap that needs no explanation, as the two run."""
-        eps = self.sides.eps
-        return eps * (
-            thresholds.ORDINARY_EPS_IN_16_BITS if eps > FLOAT32.eps else thresholds.ORDINARY_EPS
-        )
-
     def report(self) -> DivergenceReport:
         report = self._in_float64()
         report = self._as_they_run() if report is None else report
@@ -111,7 +103,7 @@ class Comparison:
     def _unrepeatable(self) -> DivergenceReport | None:
         unchecked = []
         for position, side in enumerate(self.sides):
-            again, limit = side.run(), self._ordinary
+            again, limit = side.run(), _ordinary(self.sides.eps_as_they_run)
             moved = [p for p in self.pairs if p.shift(position, side.native, again) > limit]
             # Such as a timer.
             for pair in [
@@ -124,10 +116,7 @@ class Comparison:
                 self.pairs.remove(pair)
                 moved.remove(pair)
             if moved:
-                reason = (
-                    f"two runs of the {side.name} differ. It may read something that cannot be "
-                    "put back, such as a captured iterator, an unseeded generator or the clock"
-                )
+                reason = f"two runs of the {side.name} differ. {side.journal.gpu.why_runs_differ}"
                 unchecked.append(Unchecked(listed([pair.name for pair in moved]), reason))
         if self.sides.on_any_rank(bool(unchecked)):
             return DivergenceReport("undecided", unchecked=tuple(unchecked))
@@ -191,15 +180,18 @@ class Comparison:
     # The same in float64
 
     def _as_they_run(self) -> DivergenceReport:
-        sides, eps = self.sides, self.sides.eps
+        sides, eps = self.sides, self.sides.eps_as_they_run
         gap, far = self._largest(self.natives), max(math.sqrt(eps), thresholds.FAR_EPS * eps)
         flips = [pair for pair in self.pairs if pair.is_whole and pair.gap(self.natives)]
-        if not sides.on_any_rank(gap > self._ordinary or bool(flips)):
+        # TF32 is ordinary only in the operations that use it, which takes a closer look.
+        if not sides.on_any_rank(gap > _ordinary(sides.eps) or bool(flips)):
             return self._same()
         causes = self._unrepeatable, partial(self._compiler, far), partial(self._precision, far)
         if (report := _first(*causes)) is not None:
             return report
         worst = max(self.pairs, key=lambda pair: pair.gap(self.natives))
+        if sides.about_tf32:
+            self.notes.append(f"TF32 explains the gap between the two. {sides.about_tf32}")
         if self._largest(self.natives) <= far and not flips:
             return self._same()
         reason = (
@@ -223,10 +215,11 @@ class Comparison:
         side, own = sides[position], eager[position]
         # Compiled code rounds in other places, which is no fault while it is about as exact.
         is_worse = self._error(position, side.native) > share * self._error(position, own)
+        # The compiler may choose TF32 for an operation that does without it eagerly.
+        is_worse &= not sides.about_tf32 or gap > _ordinary(sides.eps_as_they_run)
         if not sides.on_any_rank(worst.gap(eager) * share < gap and (gap > far or is_worse)):
             return None
-        # JAX's draws follow from their keys.
-        if side.backend.name == "torch" and (report := self._draws(side)) is not None:
+        if side.backend.compiler_changes_draws and (report := self._draws(side)) is not None:
             return report
         report = DivergenceReport("compiler", gap=_gap(worst, self.natives))
         if sides.communicate:
@@ -270,6 +263,12 @@ class Comparison:
         rtol = _rounded_up(2 * gap.size)
         atol = _rounded_up(2 * max(pair.gap(self.natives) * pair.scale for pair in self.pairs))
         return DivergenceReport("same", gap=replace(gap, rtol=rtol, atol=atol))
+
+
+def _ordinary(eps: float) -> float:
+    """The gap that needs no explanation, as the two run."""
+    is_half = eps > FLOAT32.eps
+    return eps * (thresholds.ORDINARY_EPS_IN_16_BITS if is_half else thresholds.ORDINARY_EPS)
 
 
 def _first(*tests: Callable[[], DivergenceReport | None]) -> DivergenceReport | None:

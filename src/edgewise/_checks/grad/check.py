@@ -17,6 +17,7 @@ from edgewise._checks.grad.survey import Survey
 from edgewise._core.backend import Mode, Subject, backend_for
 from edgewise._core.call import describe_call
 from edgewise._core.dtypes import FLOAT64
+from edgewise._core.gpu import without_float64
 from edgewise._core.journal import WouldCommunicate
 from edgewise._core.places import place_name
 from edgewise._core.report import Unchecked
@@ -142,6 +143,9 @@ def _check(subject: Subject, mode: Mode, names: Names) -> GradientReport:
         unchecked.append(Unchecked("fn", reason))
     if no_shadow and survey.point.program.precision is not FLOAT64:
         notes.append(f"The function could not be run more exactly: {no_shadow}.")
+    if not subject.has_float64:
+        how = without_float64(subject.journal.framework)
+        notes.append(f"Only large errors could be seen, since {how} to see small ones.")
     if inputs.iterates:
         share = f"{thresholds.SOLVER_ERROR:.1%}"
         notes.append(f"fn loops until a test passes, so a rule was allowed an error of {share}.")
@@ -156,10 +160,8 @@ def _obstacle(subject: Subject) -> str | None:
     if not np.isfinite(first.sum()) and (np.isnan(first).any() or np.isinf(first).all()):
         return "its result is not finite, so it has no slope. Check it where it is finite"
     if not same_results(subject, first, second):
-        return (
-            "two calls gave different results. It reads something that cannot be put back, such "
-            "as a captured iterator, a file or the clock: pass what it gives as an argument"
-        )
+        causes = subject.journal.gpu.why_runs_differ
+        return f"two calls gave different results. {causes}: pass what it gives as an argument"
     return None
 
 

@@ -13,6 +13,7 @@ from edgewise._checks.grad.point import Rule
 from edgewise._checks.grad.probes import Inputs
 from edgewise._checks.grad.stairs import stair_height, through_stairs
 from edgewise._core.dtypes import FLOAT64
+from edgewise._core.memory import tolerating_failure
 from edgewise._core.vectors import Flat, Leaf, Vector
 
 _NOISE_SAMPLES = 5
@@ -350,12 +351,11 @@ class Element:
         for seed in range(_NOISE_SAMPLES):
             shrunk = self.point.moved(self.inputs.inwards(seed), 2 * thresholds.NARROW_KERNEL)
             rule = self.rule.at(shrunk)
-            try:
-                there = rule.along(self.line.direction)
-                gauge = Gauge(Line(rule.point, self.line.direction), rule.weights.values, 0.0)
-            except Exception:
-                return 0.0
-            errors.append(there - gauge.rung(step).slope)
+            gauge = Gauge(Line(rule.point, self.line.direction), rule.weights.values, 0.0)
+            with tolerating_failure():
+                errors.append(rule.along(self.line.direction) - gauge.rung(step).slope)
+                continue
+            return 0.0
         spread = float(np.ptp(errors))
         return spread if abs(np.mean(errors)) < spread else 0.0
 

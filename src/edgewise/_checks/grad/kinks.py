@@ -17,6 +17,7 @@ from edgewise._checks.grad.elements import Finding
 from edgewise._checks.grad.point import Point, Rule, Weights
 from edgewise._checks.grad.survey import Survey
 from edgewise._core.dtypes import FLOAT64
+from edgewise._core.memory import tolerating_failure
 from edgewise._core.vectors import Flat, Leaf, Vector
 
 # How many of an array's values that lie outside the nearby range are measured.
@@ -115,11 +116,10 @@ def _outside(rule: Rule, nearby: list[Rule], direction: Direction) -> Vector:
 
 
 def _is_defined(point: Point) -> bool:
-    try:
+    with tolerating_failure():
         point.y  # noqa: B018
-    except Exception:
-        return False
-    return True
+        return True
+    return False
 
 
 def _unshared_tie(survey: Survey, kink: Finding, points: list[Point]) -> Iterator[Finding]:

@@ -8,7 +8,6 @@ limit is a fault if it is still there at points nearby, where rounding starts af
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from statistics import median_high
@@ -20,10 +19,11 @@ from edgewise._checks.grad.directions import Direction, Field, norm, unit
 from edgewise._checks.grad.distances import Distance, Exact
 from edgewise._checks.grad.elements import Element, Finding
 from edgewise._checks.grad.point import Point, Rule, Weights
-from edgewise._checks.grad.precision import native_eps, native_tolerance, tolerance_for
+from edgewise._checks.grad.precision import native_eps, tolerance_for
 from edgewise._checks.grad.survey import LOCATED, Survey
 from edgewise._core.backend import Subject
-from edgewise._core.dtypes import narrowest
+from edgewise._core.dtypes import TF32, narrowest
+from edgewise._core.memory import tolerating_failure
 from edgewise._core.places import place_name
 from edgewise._core.vectors import Flat, Leaf
 
@@ -50,26 +50,40 @@ def compare_with_native(subject: Subject, survey: Survey) -> list[str]:
     survey.in_own_dtype = {leaf: median_high(found) for leaf, found in resolutions.items()}
     sound = [leaf for leaf in survey.not_wrong if leaf not in survey.doubts]
     worst = max(sound, key=errors.__getitem__, default=None)
-    if worst is None or not errors[worst] > native_tolerance(subject):
+    precision, about_tf32 = subject.native.precision, _about_tf32(subject)
+    if worst is None or not errors[worst] > tolerance_for(precision.eps):
         return []
+    cause = "That can come from rounding, or from a constant that depends on the dtype."
     return [
-        f"In {subject.native.precision.name} the derivative for "
-        f"{place_name(worst.argnum, worst.path)} is {errors[worst]:.1%} away from the exact one. "
-        "That can come from rounding, or from a constant that depends on the dtype."
+        f"In {precision.name} the derivative for {place_name(worst.argnum, worst.path)} is "
+        f"{errors[worst]:.1%} away from the exact one. {about_tf32 or cause}"
     ]
+
+
+def _about_tf32(subject: Subject) -> str:
+    """Nothing if some dtype is as coarse as TF32 anyway."""
+    return subject.journal.gpu.about_tf32 if subject.native.precision.eps < TF32.eps else ""
 
 
 class _Comparison:
     def __init__(self, subject: Subject, survey: Survey, shadow: Rule, direction: Field) -> None:
         self.subject, self.survey, self.shadow, self.direction = subject, survey, shadow, direction
-        self.inputs, self.space, self.eps = survey.inputs, subject.space, native_eps(subject)
+        self.inputs, self.space = survey.inputs, subject.space
         self.native = shadow.run_by(subject.native).kept()
         # The first compares derivatives as they are, and gives the resolution. The second weighs
         # each element by the size of its input, which shows an overflow at a large one.
         self.is_first = shadow is survey.rules[0]
         self.is_reverse = shadow.point.mode == "reverse"
-        self.floor = max(thresholds.DTYPE_ERROR, self.eps)
         self.resolutions: dict[Leaf, tuple[float, float]] = {}
+
+    @property
+    def eps(self) -> float:
+        """It grows if the first native derivative turns out to use TF32."""
+        return native_eps(self.subject)
+
+    @property
+    def floor(self) -> float:
+        return max(thresholds.DTYPE_ERROR, self.eps)
 
     def run(self) -> dict[Leaf, float]:
         """The relative error of each array's derivative."""
@@ -165,7 +179,7 @@ class _Comparison:
             shrunk = self.shadow.point.moved(self.inputs.inwards(seed), self.eps)
             # The point may be on the edge of the function's domain.
             for point in (shrunk, self.shadow.point):
-                with suppress(Exception):
+                with tolerating_failure():
                     found = self._distances(leaves, running(self.shadow.at(point)).kept())
                     if all(math.isfinite(distance.whole) for distance in found.values()):
                         noise = {x: Distance(*map(max, noise[x], found[x])) for x in leaves}
@@ -194,7 +208,7 @@ class _Comparison:
         for seed in range(_SAMPLES if errors else 0):
             shadow = self.shadow.at(self._nearby(seed))
             native = shadow.run_by(self.subject.native)
-            with suppress(Exception):
+            with tolerating_failure():
                 for leaf in [x for x in lasting if math.isfinite(errors[x].whole)]:
                     (exact, error), (place, before) = (
                         self._compared(leaf, native, shadow),
@@ -252,9 +266,12 @@ class _Comparison:
         if is_fault:
             self.survey.add(finding)
         else:
+            advice = (
+                _about_tf32(self.subject) or "Compute it in a wider dtype, or by another formula"
+            )
             self.survey.doubts[leaf] = (
                 f"in {self.subject.native.precision.name} its derivative is {error:.1%} away from "
-                f"the exact one, {reason}. Compute it in a wider dtype, or by another formula"
+                f"the exact one, {reason}. {advice.removesuffix('.')}"
             )
 
     def _finding(self, leaf: Leaf, place: int, names_output: bool) -> Finding:

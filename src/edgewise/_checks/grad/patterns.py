@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
@@ -16,6 +15,7 @@ from edgewise._checks.grad.point import Rule, Weights
 from edgewise._checks.grad.probes import Inputs
 from edgewise._core.backend import Subject
 from edgewise._core.location import Location
+from edgewise._core.memory import tolerating_failure
 from edgewise._core.places import place_name
 from edgewise._core.vectors import Leaf, Vector
 
@@ -110,11 +110,10 @@ class Diagnosis:
         widest = [*self.subject.shadows()][-1:]
         if not widest or widest[0].precision.eps > self.rule.point.program.precision.eps:
             return None
-        try:
+        is_mended = False
+        with tolerating_failure():
             rule = self.rule.run_by(widest[0])
             is_mended = self.finding.sides is None and self._mends_element(rule)
-        except Exception:
-            return None
         return self._dtype_pattern() if is_mended else None
 
     def _nonfinite(self) -> Pattern | None:
@@ -131,7 +130,7 @@ class Diagnosis:
         uncut = {}
         for line, program in self.subject.cuts().items():
             # A cut may be one that the code needs, as before a write to a Ref or a weight.
-            with suppress(Exception):
+            with tolerating_failure():
                 rule = self.rule.run_by(program())
                 self._entry(rule)
                 uncut[line] = rule

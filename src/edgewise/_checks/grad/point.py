@@ -9,6 +9,7 @@ import numpy as np
 
 from edgewise._checks.grad.directions import AnyDirection, Direction, leaf_at, norm, unit
 from edgewise._core.backend import Mode, Program
+from edgewise._core.memory import tolerating_failure
 from edgewise._core.vectors import Flat, Leaf, Places, Space, Values, Vector, total_size
 
 # A rule that is not `kept` holds this many elements of its gradient, or a sixteenth of a large one.
@@ -52,12 +53,11 @@ class Point:
     def change(self, direction: AnyDirection, step: float) -> Vector:
         """How the results change over one step. NaN where that leaves the function's domain."""
         y = self.y
-        try:
-            change = self.program.value(self.moved(direction, step).x) - y
-        except Exception:
-            return np.full(len(y), np.nan)
-        change[self.ignored] = 0
-        return change
+        with tolerating_failure():
+            change: Vector = self.program.value(self.moved(direction, step).x) - y
+            change[self.ignored] = 0
+            return change
+        return np.full(len(y), np.nan)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from edgewise._checks.grad.point import Point, Weights
 from edgewise._checks.grad.probes import Inputs
 from edgewise._checks.grad.survey import Survey
 from edgewise._core.backend import Mode, Subject
-from edgewise._core.dtypes import FLOAT16, narrowest
+from edgewise._core.dtypes import TF32, narrowest
+from edgewise._core.report import is_out_of_memory
 from edgewise._core.vectors import Places, Vector
 
 # Rounding inside a function can move its result by this much, and a nudge need not show it.
@@ -20,8 +21,7 @@ _DRIFT = 0.005
 
 def native_eps(subject: Subject) -> float:
     eps = subject.native.precision.eps
-    # A GPU may multiply float32 matrices in TF32, which has the digits of float16.
-    return eps if subject.is_on_cpu or eps < 1e-10 else max(eps, FLOAT16.eps)
+    return max(eps, TF32.eps) if subject.may_use_tf32 else eps
 
 
 def tolerance_for(eps: float) -> float:
@@ -68,6 +68,8 @@ def start_survey(
                 return survey, obstacle
             problem = "gives other values"
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             first_line = str(error).strip().partition("\n")[0][:200]
             problem = f"raises {type(error).__name__}: {first_line}"
         obstacle = obstacle or f"in {program.precision.name} it {problem}"

@@ -9,8 +9,9 @@ import numpy as np
 
 from edgewise._checks.nonfinite.singular import POLES, singular_elements, singular_matrix
 from edgewise._checks.nonfinite.tracker import Birth, first_index, fits
-from edgewise._core.backend import Arrays
+from edgewise._core.backend import Arrays, Devices
 from edgewise._core.dtypes import narrowest
+from edgewise._core.memory import Allowance
 from edgewise._core.ops import Op
 
 # How many operations a zero is traced back through. Their arrays are kept alive.
@@ -32,6 +33,8 @@ _SHRINKING = (
 class _Ran(NamedTuple):
     op: Op
     outputs: Sequence[Any]
+    # How much of the allowance on its accelerator its arrays take.
+    share: float
 
 
 def plain_name(name: str) -> str:
@@ -39,8 +42,9 @@ def plain_name(name: str) -> str:
 
 
 class Clues:
-    def __init__(self, arrays: Arrays) -> None:
-        self._arrays = arrays
+    def __init__(self, arrays: Arrays, devices: Devices) -> None:
+        self._arrays, self._devices = arrays, devices
+        self._room = Allowance(devices.free_bytes)
         self._recent: deque[_Ran] = deque(maxlen=_RECENT)
         # A derivative has the place of its operation in the source, so these two go by that.
         self._singular: dict[object, deque[Birth]] = defaultdict(lambda: deque(maxlen=_KEPT))
@@ -48,7 +52,7 @@ class Clues:
 
     def note(self, op: Op, operands: Sequence[Any], outputs: Sequence[Any]) -> None:
         """Call this after each operation, with the operands as they were before it."""
-        self._recent.append(_Ran(op, outputs))
+        self._remember(op, outputs)
         if not outputs or op.is_view or op.is_move:
             return
         if op.is_forward_mode and op.name not in _PREPARATIONS:
@@ -66,6 +70,17 @@ class Clues:
                     self._keep(op, operands, outputs, Birth(0, index, dtype, clue=clue))
         elif clue := singular_matrix(name, outputs, host, dtype):
             self._keep(op, operands, outputs, Birth(0, (), dtype, clue=clue))
+
+    def _remember(self, op: Op, outputs: Sequence[Any]) -> None:
+        """A step that fills its accelerator needs its arrays freed, and gets a shorter trail."""
+        share = 0.0
+        for array in (*op.operands, *outputs):
+            if device := self._devices.accelerator_of(array):
+                count = self._devices.memory_of(array)[1]
+                share += count * array.dtype.itemsize / (self._room.left_on(device) + 1)
+        self._recent.append(_Ran(op, outputs, share))
+        while share and sum(ran.share for ran in self._recent) > 1:
+            self._recent.popleft()
 
     def _keep(self, op: Op, operands: Sequence[Any], outputs: Sequence[Any], point: Birth) -> None:
         if op.is_derivative:
@@ -130,7 +145,7 @@ class Clues:
         """Follows a zero back through the last operations, to one that rounded it to that."""
         # By id, the arrays on its trail, each with the value that is looked for in it.
         arrays, trail = self._arrays, {id(array): 0}
-        for op, outputs in reversed(self._recent):
+        for op, outputs, _ in reversed(self._recent):
             output = next((i for i, x in enumerate(outputs) if id(x) in trail), None)
             if output is None:
                 continue
@@ -159,7 +174,7 @@ class Clues:
 
     def _as_written(self, number: Any) -> Any:
         """Outside of jit, JAX rounds a Python number in an operation of its own."""
-        for op, outputs in reversed(self._recent):
+        for op, outputs, _ in reversed(self._recent):
             if op.name in _PREPARATIONS and outputs and outputs[0] is number:
                 number = op.operands[0]
         return number

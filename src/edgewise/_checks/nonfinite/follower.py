@@ -31,7 +31,7 @@ class Follower:
     def __init__(self, backend: Backend, journal: Journal) -> None:
         self.tracker = Tracker()
         self._arrays, self._tags, self._journal = backend.arrays, backend.Tags(), journal
-        self._clues = Clues(backend.arrays)
+        self._clues = Clues(backend.arrays, backend.devices)
         # The labels of the last bad values that were compared, read out or refused.
         self.tested: Array = np.zeros(0, np.int32)
         # Values leave for Python and NumPy with no label, and are known again by these.
@@ -68,11 +68,12 @@ class Follower:
             self._note_test([before[i] for i in shown], labels)
             if not outputs and not arrays.is_finite(everything[0]) and labels[0] is not None:
                 self._read_out = int(np.min(labels[0]))
-        is_finite = [op.is_uninitialized or arrays.is_finite(x) for x in outputs]
+        unpadded = op.without_padding(outputs)
+        is_finite = [op.is_uninitialized or arrays.is_finite(x) for x in unpadded]
         found: Sequence[Labels | None] = [None] * len(outputs)
         if not all(is_finite):
             with np.errstate(all="ignore"):
-                found = self._follow(op, before, shown, labels, outputs, is_finite)
+                found = self._follow(op, before, shown, labels, unpadded, is_finite)
         for output, own in zip(outputs, found, strict=True):
             self._tags.set(output, own)
         self._clues.note(op, before, outputs)

@@ -17,8 +17,8 @@ from edgewise._checks.nonfinite.tracker import BORN_HERE, Result
 from edgewise._core.backend import Backend
 from edgewise._core.call import Call
 from edgewise._core.loss import Grad
-from edgewise._core.outputs import collect
 from edgewise._core.report import Unchecked, could_not_follow, listed
+from edgewise._core.running import run_call
 
 
 class Search:
@@ -29,10 +29,7 @@ class Search:
         """The outputs that are not finite, and what could not be opened."""
         journal, arrays = self.journal, self.backend.arrays
         with journal.undoing():
-            if self.grad:
-                outputs = self.backend.differentiate(journal, self.grad, follower)
-            else:
-                outputs = collect(journal, journal.execute(journal.invoke, follower))
+            outputs = run_call(self.backend, journal, self.grad, follower)
             bad = [
                 Result(
                     *(name, np.array(arrays.host(item)), arrays.dtype_of(item)),
@@ -45,6 +42,8 @@ class Search:
             if follower:
                 for loss in journal.losses:
                     follower.tracker.note_loss(follower.labels_of_output(loss))
+            # The undoing may need the memory that the outputs hold.
+            outputs.named.clear()
         return bad, outputs.unchecked
 
     def finished(self, report: NonfiniteReport, unchecked: list[Unchecked]) -> NonfiniteReport:
@@ -126,10 +125,8 @@ class Search:
                 again = [other.values.tobytes() for other in self.run()[0]]
         if result.values.tobytes() in again:
             return NonfiniteReport(compiled_origin(journal.call, result), True)
-        reason = (
-            "it was not finite in the first run, but was in the next. fn may read something that "
-            "cannot be put back, such as a captured iterator, a file or the clock"
-        )
+        causes = journal.gpu.why_runs_differ
+        reason = f"it was not finite in the first run, but was in the next. {causes}"
         return NonfiniteReport(unchecked=(Unchecked(result.name, reason),))
 
     def explain_error(self, error: Exception) -> NonfiniteReport:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from edgewise._checks.perturbation.report import Difference
-from edgewise._core.backend import Arrays
+from edgewise._core.backend import Backend
 from edgewise._core.dtypes import PRECISIONS, narrowest
 from edgewise._core.journal import Journal
 from edgewise._core.ops import Op
@@ -17,7 +17,7 @@ from edgewise._core.outputs import Outputs
 
 
 def far_from_eager(
-    differences: Sequence[Difference], eager: Outputs, journal: Journal, arrays: Arrays
+    differences: Sequence[Difference], eager: Outputs, journal: Journal, backend: Backend
 ) -> tuple[Difference, ...]:
     """Those that lose half of the digits of the narrowest dtype that the program computes in."""
     suspects = [d for d in differences if _is_far(d, eager, [])]
@@ -28,14 +28,18 @@ def far_from_eager(
 
     def observe(op: Op) -> Any:
         result = op.run()
-        dtypes.update(map(arrays.dtype_of, op.outputs(result)))
-        if getattr(op, "is_random", False):
+        dtypes.update(map(backend.arrays.dtype_of, op.outputs(result)))
+        if op.is_random and backend.compiler_changes_draws:
             draws.append(op.name)
         return result
 
     with journal.undoing(), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         journal.execute(journal.invoke, observe)
+    # The compiler and eager code choose TF32 for different operations. It has float16's digits.
+    dtypes.update(["float16"] if journal.gpu.tf32 else [])
     far = tuple(d for d in suspects if _is_far(d, eager, list(dtypes)))
+    if journal.gpu.tf32 and not far:
+        journal.note(f"TF32 can explain the gap to the eager result. {journal.gpu.about_tf32}")
     if far and draws:
         journal.note(
             "fn draws random numbers, and compiled draws need not be the eager ones. To see what "

@@ -7,10 +7,11 @@ from typing import Any
 from edgewise._checks.perturbation.compare import are_same, differences
 from edgewise._checks.perturbation.distance import far_from_eager
 from edgewise._checks.perturbation.report import PerturbationReport, Statement
-from edgewise._core.backend import Arrays, Variants, backend_for
+from edgewise._core.backend import Backend, Variants, backend_for
 from edgewise._core.call import describe_call
 from edgewise._core.journal import Journal, WouldCommunicate
 from edgewise._core.location import Site
+from edgewise._core.memory import tolerating_failure
 from edgewise._core.outputs import Outputs
 from edgewise._core.progress import Progress
 from edgewise._core.report import Unchecked
@@ -50,13 +51,26 @@ def find_perturbation(
     journal = backend.Journal(call)
     try:
         with journal.alone():
-            report = _compare(backend.variants(journal), journal, backend.arrays)
+            report = _compare_past_atomics(backend.variants(journal), journal, backend)
     except WouldCommunicate as error:
         report = PerturbationReport(changed=None, unchecked=error.unchecked)
     return replace(report, notes=journal.notes)
 
 
-def _compare(variants: Variants, journal: Journal, arrays: Arrays) -> PerturbationReport:
+def _compare_past_atomics(
+    variants: Variants, journal: Journal, backend: Backend
+) -> PerturbationReport:
+    """Atomics change the last bits from run to run, which is all that a print does."""
+    if journal.gpu.atomic:
+        # PyTorch raises for an operation that has no deterministic kernel.
+        with tolerating_failure(), variants.deterministic():
+            report = _compare(variants, journal, backend)
+            journal.note(f"{journal.gpu.about_atomics} So fn ran with deterministic algorithms.")
+            return report
+    return _compare(variants, journal, backend)
+
+
+def _compare(variants: Variants, journal: Journal, backend: Backend) -> PerturbationReport:
     statements = [_statement(site) for site in variants.statements]
     report = PerturbationReport(
         changed=None, statements=tuple(statements), unchecked=tuple(variants.unchecked)
@@ -78,7 +92,10 @@ def _compare(variants: Variants, journal: Journal, arrays: Arrays) -> Perturbati
             outputs.named = {name: x for name, x in outputs.named.items() if name not in timers}
     for pair in pairs:
         if varying := tuple(differences(*pair)):
-            reason = "it differs from run to run, with the same arguments and random draws"
+            reason = (
+                "it differs from run to run, with the same arguments and random draws. "
+                f"{journal.gpu.why_runs_differ}"
+            )
             return replace(report, differences=varying, unchecked=(Unchecked("fn", reason),))
 
     report = replace(
@@ -92,7 +109,7 @@ def _compare(variants: Variants, journal: Journal, arrays: Arrays) -> Perturbati
         unchecked=tuple(silent.unchecked),
     )
     if not report.changed:
-        far = far_from_eager(report.eager_to_silent, eager, journal, arrays)
+        far = far_from_eager(report.eager_to_silent, eager, journal, backend)
         return replace(report, far_from_eager=far)
     culprits = tuple(statements[i] for i in _to_blame(variants, silent, journal.progress))
     causes = (name for name, one, other in variants.experiments(printed) if are_same(one, other))

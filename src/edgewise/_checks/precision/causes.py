@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from edgewise._checks.precision import thresholds
 from edgewise._checks.precision.lineage import line_of
 from edgewise._checks.precision.report import CASTS, Cause
-from edgewise._checks.precision.trail import Link, Rounding
+from edgewise._checks.precision.trail import Link, Rounding, shows_tf32
+from edgewise._checks.precision.vectors import ratio
 from edgewise._core.backend import Arrays, Backend
 from edgewise._core.dtypes import FLOAT32, PRECISIONS
 from edgewise._core.location import Location, Site
@@ -82,6 +83,7 @@ class Scene:
     operands: list[Values] = field(default_factory=list)
     takes_integers: bool = False
     is_under_autocast: bool = False
+    uses_tf32: bool = False
 
     @classmethod
     def of(cls, op: WideOp, output: int, arrays: Arrays) -> tuple["Scene", Any]:
@@ -105,6 +107,8 @@ class Scene:
             )
             scene.dtype = PRECISIONS[arrays.dtype_of(pair[0])].name
             scene.takes_integers = any(x.dtype.kind in "iu" and x.ndim for x in given)
+            error = ratio(float(np.linalg.norm(scene.errors)), float(np.linalg.norm(scene.due)))
+            scene.uses_tf32 = narrow.uses_tf32 and shows_tf32(error)
         return scene, result
 
     @property

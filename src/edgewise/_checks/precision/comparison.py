@@ -1,6 +1,7 @@
 """Runs a call as it is and in float64, and searches only if a result is further off than usual."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,11 +12,13 @@ from edgewise._checks.precision.search import MOST_CULPRITS, Search
 from edgewise._checks.precision.vectors import Flat, copied
 from edgewise._core.backend import Backend
 from edgewise._core.call import Call
+from edgewise._core.dtypes import TF32
+from edgewise._core.gpu import NoFloat64
 from edgewise._core.journal import WouldCommunicate
 from edgewise._core.loss import Grad
-from edgewise._core.memory import require_room_for_float64
-from edgewise._core.outputs import collect
+from edgewise._core.memory import require_float64, require_room_for_results
 from edgewise._core.report import Unchecked, could_not_follow
+from edgewise._core.running import footprint_of, run_call
 
 
 class Comparison:
@@ -28,22 +31,19 @@ class Comparison:
         self._unchanged: dict[str, Flat] = {}
 
     def plain_run(self) -> dict[str, Flat]:
-        journal, arrays = self.journal, self.backend.arrays
+        journal, devices = self.journal, self.backend.devices
         with journal.undoing():
-            if self.grad:
-                outputs = self.backend.differentiate(journal, self.grad, None)
-            else:
-                outputs = collect(journal, journal.execute(journal.invoke))
+            outputs = run_call(self.backend, journal, self.grad)
             self.unchecked += outputs.unchecked
-            items = {name: output.item for name, output in outputs.named.items()}
-            if journal.runs == 1:
-                free = next(filter(None, map(arrays.free_bytes, items.values())), None)
-                sizes = [math.prod(x.shape) for x in items.values() if arrays.is_array(x)]
-                require_room_for_float64(sum(sizes), free)
             for name, (item, role, _) in outputs.named.items():
                 if role == "state":
                     self._state[name] = isinstance(item, float)
-            return {name: copied(arrays.flat(item)) for name, item in items.items()}
+            flats = {name: self.backend.arrays.flat(x.item) for name, x in outputs.named.items()}
+            if journal.runs == 1:
+                device = next(filter(None, map(devices.accelerator_of, flats.values())), None)
+                free = devices.free_bytes(device) if device else None
+                require_room_for_results(sum(map(len, flats.values())), free)
+            return {name: copied(flat) for name, flat in flats.items()}
 
     def report(self, plain: dict[str, Flat], by_line: bool) -> PrecisionReport:
         """`plain` is emptied, so that the search does not hold it."""
@@ -53,16 +53,20 @@ class Comparison:
             if journal.on_any_rank(journal.has_skipped_step):
                 self._leave(["fn"], "GradScaler skipped this step. Check one that it takes")
             else:
+                footprint = footprint_of(self.backend, journal, self.grad)
+                require_float64(self.backend, footprint, with_rounding=False)
                 census, results = self._compare(plain)
                 # Ranks would need different numbers of runs, so each goes on by itself.
                 with journal.alone():
-                    if journal.communicates and (by_line or _spoiled(results)):
-                        census, results = self._compare(self.plain_run())
+                    if by_line or _spoiled(results) or _spoiled_without_tf32(results):
+                        require_float64(self.backend, footprint, with_rounding=True)
+                        if journal.communicates:
+                            census, results = self._compare(self.plain_run())
                     results = self._repeatable(results)
                     search = Search(self.backend, journal, self.grad, census)
-                    culprits = self._culprits(search, _spoiled(results))
+                    culprits = self._culprits(search, results)
                     lines += search.by_line(results) if by_line else ()
-        except WouldCommunicate as error:
+        except (WouldCommunicate, NoFloat64) as error:
             self.unchecked += error.unchecked
         except Exception as error:
             # fn has run by itself, so this is no fault of its own.
@@ -144,17 +148,18 @@ class Comparison:
                     varying.append(result)
         timers = [result.name for result in varying if self._state.get(result.name)]
         self._note(timers, "Left out, since it changes as a timer does: {}.")
-        reason = (
-            "it differs from run to run. fn may read something that cannot be put back, such as a "
-            "captured iterator, a file or the clock"
-        )
+        reason = f"it differs from run to run. {self.journal.gpu.why_runs_differ}"
         self._leave([result.name for result in varying if result.name not in timers], reason)
         return [result for result in results if result not in varying]
 
-    def _culprits(self, search: Search, spoiled: list[Result]) -> list[Culprit]:
-        if not spoiled:
-            return []
-        search.run(spoiled)
+    def _culprits(self, search: Search, results: list[Result]) -> list[Culprit]:
+        if spoiled := _spoiled(results):
+            search.run(spoiled)
+        if strict := _spoiled_without_tf32([r for r in results if r not in search.explained]):
+            search.run_without_tf32(strict)
+        if names := [result.name for result in search.due_to_tf32]:
+            about_tf32 = self.journal.gpu.about_tf32
+            self.notes.append(f"The error of {listed(names)} comes from TF32. {about_tf32}")
         left = [result for result in spoiled if result not in search.explained]
         broken = [result for result in left if math.isinf(result.error)]
         self._leave(
@@ -164,9 +169,9 @@ class Comparison:
         )
         self._leave(
             [result.name for result in search.not_repeated if result not in broken],
-            "compiled code may draw other random numbers than the run in float64. Switch dropout "
-            "off, or check fn uncompiled"
-            if search.census.has_draws and self.journal.is_compiled
+            "the run in float64 may draw other random numbers than compiled code or a fused "
+            "kernel does. Switch dropout off, or check fn uncompiled"
+            if search.census.has_draws and self.backend.compiler_changes_draws
             else "it is far less off when fn runs op by op. The digits are lost in compiled code, "
             "or in code that edgewise cannot follow",
         )
@@ -190,3 +195,8 @@ class Comparison:
 
 def _spoiled(results: list[Result]) -> list[Result]:
     return [result for result in results if result.error > result.limit]
+
+
+def _spoiled_without_tf32(results: list[Result]) -> list[Result]:
+    """Copies of those that TF32 went into, with the limits that they would have on a CPU."""
+    return _spoiled([replace(r, ignores_tf32=True) for r in results if r.precision is TF32])

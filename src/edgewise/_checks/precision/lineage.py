@@ -5,13 +5,12 @@ digits. It also says which results are an input, updated.
 """
 
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from edgewise._core.backend import Backend
-from edgewise._core.dtypes import FLOAT64, PRECISIONS, Precision, narrowest
+from edgewise._core.dtypes import FLOAT64, PRECISIONS, Precision, coarsest, narrowest
 from edgewise._core.location import Location, Site
 from edgewise._core.ops import Op, WideOp
 
@@ -57,6 +56,8 @@ class Lineage(NamedTuple):
     maker: tuple[Location, str] | None = None
     # The inputs from which it was computed element by element.
     origins: tuple[Any, ...] = ()
+    # Whether an operation that went into it may use TF32.
+    has_tf32: bool = False
 
 
 class Census:
@@ -68,14 +69,14 @@ class Census:
         # How many operations each line rounds, in the order of the run.
         self.counts: Counter[Location] = Counter()
         self._least_exact = FLOAT64
-        self.has_float64 = self.has_draws = False
+        self.has_float64 = self.has_draws = self._has_tf32 = False
         # Of what has left for Python or for other ranks, and may come back in any later operation.
-        self._escaped = FLOAT64
+        self._escaped, self._has_escaped_tf32 = FLOAT64, False
 
     def lineage_of(self, array: Any) -> Lineage:
         if number := self._makers.get(array):
             return self._lineages[number]
-        return Lineage(self._least_exact)
+        return Lineage(self._least_exact, has_tf32=self._has_tf32)
 
     def forget_arrays(self) -> None:
         del self._lineages[1:]
@@ -85,18 +86,20 @@ class Census:
         result, site = op.run(), op.site()
         line, own = line_of(site), narrowest(op.dtypes)
         self.has_float64 |= "float64" in op.dtypes
-        # JAX's draws follow from their keys.
-        self.has_draws |= getattr(op.narrow, "is_random", False)
+        self.has_draws |= op.is_random
         if rounds(op):
             self.counts[line] += 1
-            self._least_exact = _coarsest([own, self._least_exact])
+            self._least_exact = coarsest(own, self._least_exact)
         has_gradient = op.is_backward or any(lineage.has_gradient for lineage in known)
-        shared = _coarsest([own, self._escaped, *(lineage.precision for lineage in known)])
+        has_tf32 = op.narrow.uses_tf32 or any(lineage.has_tf32 for lineage in known)
+        has_tf32 |= self._has_escaped_tf32
+        self._has_tf32 |= has_tf32
+        shared = coarsest(own, self._escaped, *(lineage.precision for lineage in known))
         for index, output in enumerate(op.outputs(result)):
             if op.is_collective or isinstance(output, float):
-                self._escaped = shared
+                self._escaped, self._has_escaped_tf32 = shared, has_tf32
             origins = _origins(op, index, output, known)
-            self._lineages.append(Lineage(shared, has_gradient, (line, site.op), origins))
+            self._lineages.append(Lineage(shared, has_gradient, (line, site.op), origins, has_tf32))
             self._makers.set(output, len(self._lineages) - 1)
         return result
 
@@ -109,10 +112,6 @@ class Census:
             if self._arrays.dtype_of(original) in PRECISIONS:
                 return Lineage(origins=(original,))
         return self._lineages[0]
-
-
-def _coarsest(precisions: Sequence[Precision]) -> Precision:
-    return max(precisions, key=lambda precision: precision.eps)
 
 
 def _origins(op: Op, index: int, output: Any, known: list[Lineage]) -> tuple[Any, ...]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from edgewise._core.dtypes import TF32
 from edgewise._core.location import Location
 from edgewise._core.report import Paragraph, Report, Unchecked, closing, where
 
@@ -42,7 +43,7 @@ class Deviation:
 
     Attributes:
         name: The result. Gradients or updates that one line makes count as one.
-        dtype: The least exact dtype that went into it.
+        dtype: The least exact dtype that went into it, or ``"TF32"``.
         error: The norm of the difference, over the norm in float64.
         limit: How much of that one line may cause, as ordinary rounding.
     """
@@ -82,7 +83,7 @@ class Culprit:
         lineno: The line. For a built-in derivative it is the line of the forward operation.
         op: The operation that rounds.
         phase: ``"forward"`` or ``"backward"``.
-        dtype: What it rounds to.
+        dtype: What it rounds to. That is ``"TF32"`` for a product that uses it on a GPU.
         cause: ``"cancellation"``, ``"absorption"``, ``"underflow"``, ``"overflow"``,
             ``"integers"``, ``"inside"``, ``"drift"`` or ``"magnification"``.
         result: The result that it spoils most.
@@ -188,6 +189,8 @@ class PrecisionReport(Report):
         if math.isinf(culprit.error):
             effect = f"makes {culprit.result} NaN or infinite"
         happened = _WHAT_HAPPENED[culprit.cause].format(dtype=culprit.dtype)
+        if culprit.dtype == TF32.name:
+            happened = "The GPU rounds its operands to TF32, which keeps about three digits"
         return Paragraph(f"{happened}. This line alone {effect}.", tuple(lines))
 
 

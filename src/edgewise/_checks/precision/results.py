@@ -18,7 +18,7 @@ from edgewise._checks.precision.lineage import Census, Lineage
 from edgewise._checks.precision.report import Deviation, listed
 from edgewise._checks.precision.vectors import Flat, Reading, Sketch, copied, has_nan, ratio
 from edgewise._core.backend import Arrays
-from edgewise._core.dtypes import FLOAT32, FLOAT64, PRECISIONS, Precision
+from edgewise._core.dtypes import FLOAT32, FLOAT64, PRECISIONS, TF32, Precision, coarsest
 from edgewise._core.journal import Journal
 from edgewise._core.outputs import Output, Outputs
 
@@ -76,7 +76,8 @@ class Measured:
         if again is None or again.shape != self.plain.shape:
             return False
         # A GPU adds up in any order, so a few epsilons are no difference.
-        slack = max(self.distance / 4, ordinary(self.lineage.precision) * self.norm)
+        precision = coarsest(self.lineage.precision, *[TF32] * self.lineage.has_tf32)
+        slack = max(self.distance / 4, ordinary(precision) * self.norm)
         return bool(np.linalg.norm(again - self.plain) <= slack)
 
 
@@ -87,6 +88,8 @@ class Result:
     parts: list[Measured]
     # The error is then relative to the update, and not to the values.
     is_update: bool = False
+    # The limit is then that for the operations that do not use TF32.
+    ignores_tf32: bool = False
 
     @property
     def name(self) -> str:
@@ -108,7 +111,8 @@ class Result:
 
     @property
     def precision(self) -> Precision:
-        return max((part.lineage.precision for part in self.parts), key=lambda p: p.eps)
+        has_tf32 = not self.ignores_tf32 and any(part.lineage.has_tf32 for part in self.parts)
+        return coarsest(*(part.lineage.precision for part in self.parts), *[TF32] * has_tf32)
 
     @property
     def limit(self) -> float:

@@ -23,6 +23,7 @@ from edgewise._checks.precision.results import Result, ordinary
 from edgewise._checks.precision.trail import Rounding, Stop, Trail, path_to
 from edgewise._checks.precision.vectors import Sketch, ratio
 from edgewise._core.backend import Backend
+from edgewise._core.dtypes import TF32
 from edgewise._core.journal import Journal
 from edgewise._core.location import Location
 from edgewise._core.loss import Grad
@@ -60,11 +61,14 @@ class Search:
         self.not_repeated: list[Result] = []
         # Those that depend on the signs that a decomposition happens to choose.
         self.flipped: list[Result] = []
+        # Those that are further off than their dtype explains, and only for TF32.
+        self.due_to_tf32: list[Result] = []
         self._ends: dict[str, int] = {}
 
     def changes(self, results: Sequence[Result], observer: Rounding) -> Changes:
         """What the observer's roundings do to each result, at their full size."""
         arrays = self.backend.arrays
+        observer.ignores_tf32 = any(result.ignores_tf32 for result in results)
         with self.journal.undoing():
             outputs = self.backend.run_in_float64(self.journal, self.grad, observer)
             if isinstance(observer, Trail):
@@ -89,6 +93,12 @@ class Search:
                 self.changes([], counting := LargeIntegers(self.backend, self.lines))
                 for line in list(counting.found)[:_MOST_SUSPECTS]:
                     self._examine(line, gross, 1.0, may_be_chance=False)
+
+    def run_without_tf32(self, results: list[Result]) -> None:
+        """An op that does not use TF32 is held to its own dtype, also after one that does."""
+        linear = self.changes(results, Rounding(self.lines, _SMALL))
+        self.due_to_tf32 = [r for r, x in linear.items() if size(x) < r.error / 2 < math.inf]
+        self._search({r: x for r, x in linear.items() if size(x) < _OVERSHOOT * r.error}, _SMALL)
 
     def by_line(self, results: Sequence[Result]) -> Iterator[LineError]:
         for line in self.lines:
@@ -219,7 +229,7 @@ class Search:
             lineno=line.lineno,
             op=scene.name,
             phase="backward" if scene.is_backward else "forward",
-            dtype=scene.dtype,
+            dtype=TF32.name if scene.uses_tf32 else scene.dtype,
             cause=cause,
             result=result.name,
             error=error,
@@ -232,7 +242,9 @@ class Search:
             magnification=growth_at(why.magnifier) if why.magnifier else 1.0,
             module=scene.site.module,
             callers=scene.site.lines[1:],
-            advice=advice_for(
+            advice=self.journal.gpu.how_to_turn_off_tf32
+            if scene.uses_tf32
+            else advice_for(
                 *(cause, scene, path, magnified.name if magnified else ""),
                 *(result.is_update, self.backend.name),
             ),

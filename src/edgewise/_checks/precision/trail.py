@@ -10,14 +10,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from edgewise._checks.precision import thresholds
 from edgewise._checks.precision.lineage import Makers, line_of, rounds
 from edgewise._checks.precision.vectors import Reading, Sketch, ratio
 from edgewise._core.backend import Backend
-from edgewise._core.dtypes import FLOAT64, Precision, narrowest
+from edgewise._core.dtypes import FLOAT32, FLOAT64, TF32, Precision, narrowest
 from edgewise._core.location import Location
 from edgewise._core.ops import WideOp
 
 _WIDTH = 32
+
+
+def shows_tf32(error: float) -> bool:
+    """Of an op that may use TF32. A library may have chosen a kernel that does not."""
+    return error > thresholds.ORDINARY_IN_FLOAT32 * FLOAT32.eps
 
 
 class Rounding:
@@ -28,8 +34,11 @@ class Rounding:
     def __init__(self, lines: Collection[Location], scale: float, alternates: bool = False) -> None:
         self.lines, self.scale, self._alternates = frozenset(lines), scale, alternates
         self._counts: Counter[object] = Counter()
+        self.ignores_tf32 = False
 
     def is_chosen(self, op: WideOp) -> bool:
+        if self.ignores_tf32 and op.narrow.uses_tf32:
+            return False
         return bool(self.lines) and rounds(op) and line_of(op.site()) in self.lines
 
     def __call__(self, op: WideOp) -> Any:
@@ -75,6 +84,8 @@ class Trail(Rounding):
                 got, due = map(arrays.flat, pair)
                 own = min(ratio(reading.distance(got, due), reading.norm(due)), 1.0)
             used, precision = shared, narrowest([arrays.dtype_of(pair[0])] if pair else ())
+            if op.narrow.uses_tf32 and shows_tf32(own):
+                precision = TF32
             if op.name.startswith("foreach_"):
                 used = tuple(sources[i] for i in op.positions_for(index) if i < len(sources))
             sketch = reading.sketch(flat, _WIDTH)

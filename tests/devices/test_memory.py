@@ -1,0 +1,144 @@
+"""On a device that is nearly full, a check either works or is refused before it runs out."""
+
+import gc
+import queue
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+from torch import nn
+
+import edgewise as ew
+from tests.devices.models import Task, loss_function, training_step
+
+pytestmark = pytest.mark.usefixtures("stand_in")
+
+
+def mlp(width, rows, offset=0.0):
+    """With an `offset` it loses digits, and find_precision_loss has to search."""
+    layers = [layer for _ in range(4) for layer in (nn.Linear(width, width), nn.GELU())]
+
+    def loss_of(model, x):
+        return ((model(x).float() + offset) - offset).square().mean().sqrt()
+
+    return Task(nn.Sequential(*layers), torch.randn(rows, width), loss_of)
+
+
+def attention():
+    layer = nn.TransformerEncoderLayer(32, 4, 32, activation="gelu", batch_first=True)
+    return Task(layer, torch.randn(2, 192, 32), lambda model, x: model(x).sin().mean())
+
+
+def peak_of(work):
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    work()
+    return torch.cuda.max_memory_allocated()
+
+
+def tensors_of(model):
+    return [x.to("cpu", copy=True) for weight in model.parameters() for x in (weight, weight.grad)]
+
+
+@pytest.mark.parametrize("is_bad", [False, True], ids=["healthy", "nan"])
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.SGD])
+@pytest.mark.parametrize("sizes", [(256, 4), (16, 8000)], ids=["weights", "activations"])
+def test_find_nonfinite_works_on_a_step_that_fills_four_fifths(sizes, optimizer, is_bad, stand_in):
+    task = mlp(*sizes)
+    train = training_step(task, optimizer=optimizer)
+
+    def step(x):
+        return train(x.sqrt())
+
+    x = task.batch.abs_()
+    step(x)
+    with stand_in.limited_to(peak_of(lambda: step(x)) / 0.8):
+        before = tensors_of(task.model)
+        x[1, 2] = -1 if is_bad else 1
+        report = ew.find_nonfinite(step, x)
+        assert all(map(torch.equal, before, tensors_of(task.model)))
+    assert not report.unchecked, str(report)
+    assert (report.origin and report.origin.op) == ("sqrt" if is_bad else None)
+
+
+def test_a_gradient_that_the_caller_holds_keeps_its_identity_and_values(stand_in):
+    task = mlp(256, 4)
+    loss = loss_function(task)
+    loss(task.model, task.batch).backward()
+    held, before = [weight.grad for weight in task.model.parameters()], tensors_of(task.model)
+    with stand_in.limited_to(2 * torch.cuda.memory_allocated()):
+        assert ew.find_nonfinite(lambda x: loss(task.model, x).backward(), task.batch).ok
+    assert all(w.grad is old for w, old in zip(task.model.parameters(), held, strict=True))
+    assert all(map(torch.equal, before, tensors_of(task.model)))
+
+
+def test_donated_jax_arrays_come_back_from_the_host(stand_in):
+    step = jax.jit(lambda state: jax.tree.map(jnp.log, state), donate_argnums=0)
+    state = {"free": jnp.full(2**20, -1.0, "float32"), "count": jnp.asarray(2.0)}
+    state["placed"] = jax.device_put(jnp.ones(2**20, "bfloat16"), jax.devices()[0])
+
+    def described():
+        return {name: (x.aval, x.committed, x.sum().item()) for name, x in state.items()}
+
+    def in_use():
+        return jax.devices()[0].memory_stats()["bytes_in_use"]
+
+    def measured(state):
+        seen.put(in_use())
+        return step(state)
+
+    before, at_start, seen = described(), in_use(), queue.SimpleQueue()
+    with stand_in.limited_to(at_start + torch.cuda.memory_allocated() + 2**17):
+        assert ew.find_nonfinite(measured, state).origin.op == "log"
+    assert seen.get() < at_start + 2**10
+    assert described() == before
+
+
+def _step(task):
+    step = training_step(task)
+    step(task.batch)
+    return step
+
+
+CHECKS = {
+    "check_grad": lambda task, step: ew.check_grad(
+        loss_function(task, torch.bfloat16), task.model, task.batch, raise_exception=False
+    ),
+    "find_precision_loss": lambda task, step: ew.find_precision_loss(step, task.batch),
+    "find_divergence": lambda task, step: ew.find_divergence(step, step, task.batch),
+}
+TASKS = {
+    "weights": lambda: mlp(256, 4),
+    "activations": lambda: mlp(16, 12000),
+    "attention": attention,
+}
+CASES = {f"{a}-{b}": (CHECKS[a], TASKS[b]) for a in CHECKS for b in TASKS} | {
+    "search-weights": (CHECKS["find_precision_loss"], lambda: mlp(256, 4, 1e5)),
+    "search-activations": (CHECKS["find_precision_loss"], lambda: mlp(16, 12000, 1e5)),
+    "second order": (
+        lambda task, _: ew.check_grad(loss_function(task), task.model, task.batch, order=2),
+        TASKS["activations"],
+    ),
+}
+
+
+@pytest.mark.parametrize(("check", "build"), CASES.values(), ids=CASES)
+def test_an_estimate_is_not_below_what_the_check_takes_nor_far_above(check, build, stand_in):
+    task = build()
+    step, before = _step(task), torch.cuda.memory_allocated()
+    used = peak_of(lambda: check(task, step)) - before
+    with stand_in.limited_to(before + 0.99 * used), pytest.raises(MemoryError) as caught:
+        check(task, step)
+    estimate = re.search(r"needs up to ([\d.]+) MiB on the device.*Check a part", str(caught.value))
+    assert float(estimate[1]) * 2**20 < 4 * used
+
+
+def test_running_out_of_memory_is_not_taken_for_the_edge_of_the_domain(stand_in):
+    def greedy_when_moved(x):
+        return x.sin() + (0 if x[0] == 1 else torch.zeros(2**24)[0])
+
+    capacity = torch.cuda.memory_allocated() + 2**25
+    with stand_in.limited_to(capacity), pytest.raises(torch.OutOfMemoryError):
+        ew.check_grad(greedy_when_moved, torch.ones(3, requires_grad=True))

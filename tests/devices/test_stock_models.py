@@ -1,0 +1,147 @@
+"""Stock models get a real answer from each diagnostic, in float32 and under autocast."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import edgewise as ew
+from tests.devices import models
+from tests.devices.models import loss_function, training_step
+
+DTYPES = [None, torch.bfloat16, torch.float16]
+# Each model in float32 and in one 16-bit dtype.
+CASES = [
+    pytest.param(build, dtype, id=f"{build.__name__}-{dtype or 'float32'}")
+    for number, build in enumerate(models.MODELS)
+    for dtype in (None, DTYPES[1 + number % 2])
+]
+stock = pytest.mark.parametrize(("build", "dtype"), CASES)
+
+
+class TooSteep(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 1.05 * grad
+
+
+def assert_ok(report):
+    assert report.ok, str(report)
+
+
+@stock
+def test_check_grad_passes_it(build, dtype):
+    task = build()
+    assert_ok(ew.check_grad(loss_function(task, dtype), task.model, task.batch))
+
+
+@stock
+def test_its_training_step_is_healthy(build, dtype):
+    task = build()
+    step = training_step(task, dtype)
+    step(task.batch)
+    assert_ok(ew.find_nonfinite(step, task.batch))
+    assert_ok(ew.find_precision_loss(step, task.batch))
+    assert_ok(ew.find_promotions(loss_function(task, dtype), task.model, task.batch))
+
+
+@stock
+def test_it_is_the_same_as_its_copy(build, dtype):
+    task = build()
+    loss, copied = loss_function(task, dtype), (copy.deepcopy(task.model), task.batch)
+    assert_ok(
+        ew.find_divergence(loss, loss, task.model, task.batch, candidate_args=copied, grad=True)
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_wrong_rule_after_attention_with_dropout_is_found(dtype):
+    task = models.encoder()
+    loss = loss_function(task, dtype)
+    x = task.batch.requires_grad_()
+    report = ew.check_grad(
+        lambda x: loss(task.model, TooSteep.apply(x)), x, argnums=0, raise_exception=False
+    )
+    assert report.verdict == "wrong", str(report)
+
+
+KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION]
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
+def test_the_dropout_of_each_fused_attention_is_repeated_in_float64(kernel, is_causal):
+    def attend(query, key, value):
+        with sdpa_kernel(kernel):
+            result = F.scaled_dot_product_attention(query, key, value, None, 0.3, is_causal)
+        # It draws what it does after the fused kernel only if the generator has moved alike.
+        return F.dropout(result.contiguous(), 0.3)
+
+    # The mask is read in three blocks of columns, and the last is a partial one.
+    inputs = [torch.randn(1, 2, 40, 16, dtype=torch.bfloat16).requires_grad_() for _ in range(3)]
+    report = ew.find_precision_loss(attend, *inputs, grad=True)
+    assert (report.ok, report.error < 0.02) == (True, True), str(report)
+    report = ew.check_grad(attend, *inputs)
+    assert "could not be run more exactly" not in str(report)
+
+
+def test_a_checkpoint_repeats_the_dropout_of_attention():
+    task = models.encoder()
+
+    def recomputed(x):
+        return torch.utils.checkpoint.checkpoint(task.model, x, use_reentrant=False)
+
+    assert_ok(ew.check_grad(recomputed, task.batch.requires_grad_(), argnums=0))
+    assert_ok(ew.find_precision_loss(recomputed, task.batch, grad=True))
+
+
+def test_a_nan_after_attention_is_not_put_on_its_padding():
+    layer, x, _ = models.encoder()
+    report = ew.find_nonfinite(lambda x: (layer(x) * 0).square().sum().sqrt(), x, grad=True)
+    assert report.origin.op == "sqrt", str(report)
+
+
+def test_a_nan_that_goes_through_attention_keeps_its_origin():
+    layer, x, _ = models.encoder()
+    x[0, 3, 5] = -10
+    report = ew.find_nonfinite(lambda x: layer((x + 9).log()).sum(), x, grad=True)
+    assert (report.origin.op, report.origin.index) == ("log", (0, 3, 5))
+
+
+def test_an_overflow_inside_attention_is_named():
+    x = torch.full((1, 1, 4, 8), 1e30)
+    report = ew.find_nonfinite(F.scaled_dot_product_attention, x, x, x)
+    assert "attention" in report.origin.op
+
+
+def test_an_lstm_without_dropout_draws_nothing_and_runs_in_float64():
+    lstm, x = nn.LSTM(8, 8), torch.randn(5, 2, 8)
+    cell = nn.LSTMCell(8, 8)
+    cell.load_state_dict({name[:-3]: value for name, value in lstm.state_dict().items()})
+
+    def by_cells(x):
+        state = None
+        for row in x:
+            state = cell(row, state)
+        return state[0]
+
+    assert_ok(ew.find_divergence(by_cells, lambda x: lstm(x)[0][-1], x))
+    report = ew.find_precision_loss(lambda x: lstm.half()(x)[0], x.half(), grad=True, by_line=True)
+    assert 0 < max(line.error for line in report.lines) < 0.01
+
+
+def test_dropout_inside_cudnn_is_unchecked_and_the_advice_works():
+    lstm, x = nn.LSTM(8, 8, 2, dropout=0.5), torch.randn(5, 2, 8)
+    assert_ok(ew.check_grad(lstm, x))
+    report = ew.find_precision_loss(lstm, x, grad=lambda y: y[0])
+    assert not report.culprits
+    assert "cudnn.flags(enabled=False)" in report.unchecked[0].reason
+    with torch.backends.cudnn.flags(enabled=False):
+        assert_ok(ew.find_precision_loss(lstm, x, grad=lambda y: y[0]))
