@@ -10,8 +10,9 @@ from tests.cases.casebook import Pair, case
 
 
 def sampler(seed):
-    generator = torch.Generator().manual_seed(seed)
-    return lambda *shape: torch.randn(*shape, generator=generator)
+    # It draws on the CPU, so that every device gets the same numbers.
+    generator, device = torch.Generator().manual_seed(seed), torch.get_default_device()
+    return lambda *shape: torch.randn(*shape, generator=generator, device="cpu").to(device)
 
 
 def weights(draw, grad=False, **shapes):
@@ -23,7 +24,9 @@ def weights(draw, grad=False, **shapes):
 
 
 def token_ids(seed, vocabulary, *shape):
-    return torch.randint(vocabulary, shape, generator=torch.Generator().manual_seed(seed))
+    generator = torch.Generator().manual_seed(seed)
+    draws = torch.randint(vocabulary, shape, generator=generator, device="cpu")
+    return draws.to(torch.get_default_device())
 
 
 @case("torch", "same", grad=True)

@@ -9,12 +9,15 @@ from tests.cases.casebook import case
 
 
 def normal(seed, *shape, scale=1.0, offset=0.0, dtype=torch.float32):
-    draws = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-    return (offset + scale * draws).to(dtype)
+    draws = torch.randn(shape, generator=torch.Generator().manual_seed(seed), device="cpu")
+    # Drawn on the CPU, so that every device gets the same numbers.
+    return (offset + scale * draws).to(torch.get_default_device(), dtype)
 
 
 def integers(seed, low, high, *shape):
-    return torch.randint(low, high, shape, generator=torch.Generator().manual_seed(seed))
+    generator = torch.Generator().manual_seed(seed)
+    draws = torch.randint(low, high, shape, generator=generator, device="cpu")
+    return draws.to(torch.get_default_device())
 
 
 @case("torch", "lossy", source="huggingface/transformers#29285", grad=False)

@@ -82,7 +82,10 @@ class Program:
 
     def error_of(self, slopes):
         """How far such a rule puts the Jacobian for the first array off, as a share of its norm."""
-        fw, generator = FRAMEWORKS["torch"], torch.Generator().manual_seed(0)
+        fw, generator = (
+            FRAMEWORKS["torch"],
+            torch.Generator(torch.get_default_device()).manual_seed(0),
+        )
         a, b = (fw.array(values, "float64") for values in self.values)
         rows = []
         for factors in (np.ones(self.shape), slopes):

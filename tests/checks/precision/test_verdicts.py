@@ -156,7 +156,9 @@ def test_the_signs_of_eigenvectors_are_no_lost_digits():
         vectors = axes(matrices)
         return vectors * vectors.gather(-2, vectors.abs().argmax(-2, keepdim=True)).sign()
 
-    noise = torch.randn(64, 12, 12, generator=torch.Generator().manual_seed(0))
+    noise = torch.randn(
+        64, 12, 12, generator=torch.Generator(torch.get_default_device()).manual_seed(0)
+    )
     turns = torch.linalg.qr(noise).Q
     matrices = turns * torch.arange(1, 13) @ turns.mT
     is_flipped = ((axes(matrices) * axes(matrices.double())).sum(-2) < 0).any()

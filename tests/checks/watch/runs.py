@@ -19,7 +19,7 @@ def distance(prediction, y):
 
 
 def batches(count=6, bad=()):
-    generator = torch.Generator().manual_seed(1)
+    generator = torch.Generator(torch.get_default_device()).manual_seed(1)
     found = [[torch.randn(8, n, generator=generator) for n in (3, 2)] for _ in range(count)]
     for position in bad:
         found[position][1][5, 0] = 0

@@ -1,4 +1,4 @@
-"""Fills in what a CPU-only build leaves out of ``torch.cuda``, of storages and of the compiler."""
+"""Fills in what a CPU-only build leaves out of ``torch.cuda`` and of storages."""
 
 import ctypes
 from types import SimpleNamespace
@@ -78,17 +78,6 @@ def _resize_storage(storage, size):
     return storage
 
 
-_inductor = torch._TorchCompileInductorWrapper.__call__
-
-
-def _compile(wrapper, graph, inputs, **options):
-    """Inductor would write Triton kernels for the device, so its graphs run op by op."""
-    values = [*inputs, *(node.meta.get("example_value") for node in graph.graph.nodes)]
-    if any(isinstance(value, torch.Tensor) and value.is_cuda for value in values):
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-    return _inductor(wrapper, graph, inputs, **options)
-
-
 def install():
     for name, value in _cuda_functions().items():
         setattr(torch.cuda, name, value)
@@ -100,4 +89,3 @@ def install():
     torch.backends.cudnn.is_acceptable = lambda tensor: False
     torch.UntypedStorage.__new__ = staticmethod(_new_storage)
     torch.UntypedStorage.resize_ = _resize_storage
-    torch._TorchCompileInductorWrapper.__call__ = _compile
