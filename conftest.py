@@ -1,13 +1,15 @@
 """Gives tests and doctests the same device and the same strictness as the pages."""
 
+import atexit
 import doctest
+import gc
 import os
 from functools import partial
 
 import pytest
 
 from edgewise._core.journal import Journal
-from edgewise_site import device, placement, strict_warnings
+from edgewise_site import device, placement, speed, strict_warnings
 
 
 def pytest_addoption(parser):
@@ -17,8 +19,11 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # Or what a diagnostic prints would depend on the speed of the machine.
     os.environ["EDGEWISE_PROGRESS"] = "0"
-    if "PYTEST_XDIST_WORKER" in os.environ:
-        # The workers fill the cores already.
+    speed.collect_garbage_rarely()
+    # Or Python would spend seconds on the frameworks' objects as it exits.
+    atexit.register(gc.freeze)
+    if config.getoption("numprocesses", None):
+        # The workers fill the cores already. They inherit this before they import NumPy.
         os.environ.setdefault("OMP_NUM_THREADS", "1")
     try:
         device.select(config.getoption("--device"))

@@ -16,6 +16,18 @@ def fw(request):
     return FRAMEWORKS[request.param]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def compile_each_program_once(tmp_path_factory, pytestconfig):
+    """JAX compiles again for each new function, even if the program is one that it has seen."""
+    import jax
+
+    if pytestconfig.getoption("--device") == "cpu":
+        folder = tmp_path_factory.getbasetemp()
+        run_folder = folder.parent if hasattr(pytestconfig, "workerinput") else folder
+        jax.config.update("jax_compilation_cache_dir", str(run_folder / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
 @pytest.fixture(autouse=True)
 def fresh_frameworks():
     import jax

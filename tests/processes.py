@@ -7,6 +7,7 @@ for faults that would end the process.
 import functools
 import inspect
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
@@ -20,23 +21,26 @@ from pathlib import Path
 import pytest
 
 import edgewise
+from edgewise_site.speed import collect_garbage_rarely
 
 _ROOT = Path(__file__).resolve().parents[1]
 # Only a hang should reach this, even on a busy machine.
 _SECONDS = 600
 _LINES_SHOWN = 60
+_PARAMETERS = "parameters.pickle"
 
 
 def isolated(ranks=1, devices=None):
     """Run the test in a new process for each rank, each with `devices` JAX CPU devices.
 
-    The test must be a module's own function, without fixtures or parameters.
+    The test must be a module's own function, without fixtures. Its parameters are pickled.
     """
 
     def decorate(test):
         @functools.wraps(test)
-        def launch():
+        def launch(**parameters):
             with tempfile.TemporaryDirectory() as folder:
+                Path(folder, _PARAMETERS).write_bytes(pickle.dumps(parameters))
                 failures = _failures(test, ranks, devices, Path(folder))
             if failures:
                 pytest.fail("\n\n".join(failures), pytrace=False)
@@ -60,7 +64,8 @@ def join_ranks():
 
 
 def _environment(ranks, devices, folder):
-    paths = [Path(edgewise.__file__).parents[1], _ROOT, os.environ.get("PYTHONPATH")]
+    source = Path(edgewise.__file__).parents[1]
+    paths = [source, _ROOT / "docs" / "_ext", _ROOT, os.environ.get("PYTHONPATH")]
     environment = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
@@ -69,6 +74,11 @@ def _environment(ranks, devices, folder):
         # Otherwise gloo listens on the address of the host's name.
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
+    if jax := sys.modules.get("jax"):
+        # What tests/conftest.py set.
+        for option in ("jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"):
+            if (value := jax.config.values[option]) is not None:
+                environment[option.upper()] = str(value)
     if devices is not None:
         environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
     return environment
@@ -77,7 +87,8 @@ def _environment(ranks, devices, folder):
 def _failures(test, ranks, devices, folder):
     path = Path(inspect.getfile(test)).resolve().relative_to(_ROOT)
     module = ".".join(path.with_suffix("").parts)
-    command = [sys.executable, "-X", "faulthandler", "-m", __name__, module, test.__name__]
+    arguments = [module, test.__name__, folder / _PARAMETERS]
+    command = [sys.executable, "-X", "faulthandler", "-m", __name__, *arguments]
     environment = _environment(ranks, devices, folder)
     logs = [folder / f"rank-{rank}.log" for rank in range(ranks)]
     with ExitStack() as stack:
@@ -121,13 +132,14 @@ def _describe(rank, code, log):
     return "\n".join([f"rank {rank} {outcome}", *lines])
 
 
-def _run_here(module, name):
+def _run_here(module, name, parameters):
+    collect_garbage_rarely()
     code = 0
     try:
         test = getattr(import_module(module), name).in_this_process
         if "torch" in sys.modules:
             sys.modules["torch"].manual_seed(0)
-        test()
+        test(**pickle.loads(Path(parameters).read_bytes()))
     # pytest's own failures are not of the class Exception.
     except BaseException:
         traceback.print_exc()
