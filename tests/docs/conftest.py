@@ -41,7 +41,8 @@ class Build:
 class MiniatureSite:
     def __init__(self, root):
         self.root = root
-        ignore = shutil.ignore_patterns("__pycache__")
+        # Bytecode comes along, but for what another worker is still writing.
+        ignore = shutil.ignore_patterns("*.pyc.*")
         for folder in ["src", "tools", "docs/_ext", "docs/_static"]:
             shutil.copytree(ROOT / folder, root / folder, ignore=ignore)
         shutil.copy(ROOT / "conf.py", root)
@@ -81,9 +82,10 @@ class MiniatureSite:
         return self._run(["tools/build_site.py", "--only", name, *arguments], "only", environment)
 
     def whole(self, *arguments):
-        """With the doctests."""
+        """With the doctests of the README. The real site's build runs the library's."""
         for name in ("conftest.py", "pyproject.toml"):
             shutil.copy(ROOT / name, self.root)
+        self.write("src/conftest.py", "collect_ignore = ['edgewise']")
         return self._run(["tools/build_site.py", *arguments], "html", {})
 
     def _run(self, command, folder, environment):

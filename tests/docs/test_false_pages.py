@@ -17,21 +17,14 @@ GUIDES = {
         tagged("remove-input", "y = 3\nclaim(  # HERE\n    f'It is {y}.',\n    y == x,\n)"),
         "false claim: It is 3.\n  check: y == x\n  seen: y = 3\n  seen: x = 2",
     ),
-    "changed_output": (
-        cell("print(x + 1)\nclaim('It prints four.', x + 1 == 4)  # HERE"),
-        "false claim: It prints four.",
-    ),
     "false_within_limits": (
         cell("claim('Three.', x == 3, versions='numpy>=2')  # HERE"),
         "false claim: Three.",
     ),
     "exception": (cell("def f():\n    1 / 0  # HERE") + cell("f()"), "ZeroDivisionError"),
-    "timeout": (cell("import time  # HERE\ntime.sleep(600)"), "timed out"),
+    # Guides start in the order of their names, so the others run while this one waits.
+    "awaits_a_timeout": (cell("import time  # HERE\ntime.sleep(600)"), "timed out"),
     "exit": (cell("raise SystemExit(0)  # HERE"), "SystemExit"),
-    "stopped_raising": (
-        cell("with raises(KeyError, 'a'):  # HERE\n    pass"),
-        "nothing was raised",
-    ),
     "raises_another": (cell("with raises(KeyError, 'a'):  # HERE\n    1 / 0"), "ZeroDivision"),
     "raises_tag": (tagged("raises-exception", "1 / 0  # HERE"), "['raises-exception'] is refused"),
     "skip_tag": (tagged("skip-execution", "1 / 0  # HERE"), "['skip-execution'] is refused"),
@@ -79,6 +72,23 @@ GUIDES = {
     ),
     "bad_tex": (r"HERE is $\nosuchcommand{x}$.", "bad TeX"),
 }
+MANY_FAULTS = """
+```{code-cell}
+from edgewise import claim, raises
+
+n = 1
+claim("First.", n == 2)
+claim("True.", n == 1)
+with raises(ValueError, "never"):
+    int("1")
+```
+
+```{code-cell}
+for m in (2,):
+    claim("In a loop.", m == n)
+n / 0
+```
+"""
 FRONT_MATTER = {
     "allow_errors": "execution: {allow_errors: true}",
     "execution_off": "mystnb: {execution_mode: 'off'}",
@@ -108,6 +118,8 @@ def build(shared_site):
         shared_site.guide(name, START + cell("1 / 0"), front_matter)
     for name, (code, _) in EXAMPLES.items():
         shared_site.example(name, code)
+    shared_site.guide("many_faults", MANY_FAULTS)
+    shared_site.write("records/cut.json", '{"format": 1, "device": "c')
     shared_site.guide("no_claim", cell("print(1 + 1)"))
     shared_site.example("plot_no_claim", "plt.plot([1, 2])")
     shared_site.example("plot_no_figure", "x = 2\nclaim('Two.', x == 2)")
@@ -140,10 +152,25 @@ def test_a_false_example_fails_at_its_line(shared_site, build, name):
         ("examples/plot_no_figure.py", "draws no figure"),
         ("examples/plot_no_alt_text.py", "needs alt text"),
         ("examples/folder/plot_unlisted.py", "did not run"),
+        ("records/cut.json", "the record cut.json is damaged"),
     ],
 )
 def test_a_fault_of_the_whole_page_is_named(build, name, message):
     assert message in build.error_at(name, 1)
+
+
+def test_each_false_claim_is_at_its_line_and_so_is_what_then_stops_the_page(shared_site, build):
+    lines = (shared_site.root / "docs/guides/many_faults.md").read_text().splitlines()
+    expected = {
+        '"First."': "false claim: First.\n  check: n == 2\n  seen: n = 1",
+        "with raises": "nothing was raised",
+        '"In a loop."': "false claim: In a loop.",
+        "n / 0": "ZeroDivisionError",
+    }
+    for code, message in expected.items():
+        line = next(number for number, text in enumerate(lines, 1) if code in text)
+        assert message in build.error_at("many_faults.md", line)
+    assert build.log.count("many_faults.md:") == len(expected)
 
 
 def test_an_example_names_its_framework(build):

@@ -93,11 +93,6 @@ def test_the_summary_page_counts_what_still_holds(later):
     assert [item.contents[0] for item in summary.select("li")] == ["Nowhere. "]
 
 
-def test_a_damaged_record_fails_the_build_with_its_name(site):
-    site.write("records/cut.json", FORMAT_1.read_text()[:200])
-    assert "the record cut.json is damaged" in site.sphinx().error_at("records/cut.json", 1)
-
-
 def test_only_a_build_in_which_everything_held_is_recorded(site):
     site.guide("guide", GUIDE.replace('os.environ["PLACE"]', '"here"'))
     site.write("README.md", ">>> 1 + 1\n3\n")
