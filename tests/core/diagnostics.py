@@ -15,7 +15,7 @@ from edgewise import (
     find_promotions,
 )
 from tests.cases.casebook import marked_lines
-from tests.frameworks import check
+from tests.frameworks import FRAMEWORKS, check
 
 
 def against_itself(fn, *args, **options):
@@ -30,6 +30,14 @@ ALL = EAGER | {"find_perturbation": find_perturbation}
 
 each_eager_diagnostic = pytest.mark.parametrize("diagnose", EAGER.values(), ids=list(EAGER))
 each_diagnostic = pytest.mark.parametrize("diagnose", ALL.values(), ids=list(ALL))
+in_each_framework_each_diagnostic = pytest.mark.parametrize(
+    ("fw", "diagnose"),
+    [
+        pytest.param(FRAMEWORKS[framework], diagnose, id=f"{framework}-{name}")
+        for framework, diagnostics in {"torch": EAGER, "jax": ALL}.items()
+        for name, diagnose in diagnostics.items()
+    ],
+)
 
 HAS_NNX = jax.__version_info__ < (0, 12, 2) or Version(metadata.version("flax")) > Version(
     "0.12.12"

@@ -1,6 +1,6 @@
 """A run that is diagnosed between its steps goes, bit for bit, where its undiagnosed twin does.
 
-Set EDGEWISE_TWINS to a whole number to try that many times as many seeds.
+Set EDGEWISE_TWINS to a whole number to try that many times as many seeds, with --whole-sweeps.
 """
 
 import os
@@ -23,6 +23,13 @@ class Family:
     def __init__(self, name, seeds, programs, diagnostics, marks=(), **options):
         self.name, self.seeds, self.programs = name, seeds, programs
         self.diagnostics, self.marks, self.options = diagnostics, marks, options
+
+    def sweep(self):
+        if self.programs is programs_jax:
+            return pytest.mark.sweep("family", "seed", kind="jax")
+        if self.options.get("compiled"):
+            return pytest.mark.sweep("family", "seed", kind=self.options.get("backend", "compiled"))
+        return pytest.mark.sweep("seed", keep=4)
 
     def draw(self, seed):
         """A program, and what comes before each step: a diagnostic and a fault, or nothing."""
@@ -49,16 +56,16 @@ FAMILIES = [
     Family("compiled model", 2, programs_torch, ALL, compiled="model"),
     Family("compiled step", 1, programs_torch, ALL, compiled="step"),
     Family(
-        "inductor", 1, programs_torch, EAGER, needs_inductor, compiled="model", backend="inductor"
+        "inductor", 1, programs_torch, EAGER, [needs_inductor], compiled="model", backend="inductor"
     ),
     Family("jax", 1, programs_jax, ALL, style="eager"),
     Family("jit", 1, programs_jax, ALL, style="jit"),
     Family("donating", 2, programs_jax, ALL, style="donating"),
-    Family("nnx", 1, programs_jax, ALL, needs_nnx, style="nnx"),
-    Family("nnx.jit", 1, programs_jax, ALL, needs_nnx, style="nnx.jit"),
+    Family("nnx", 1, programs_jax, ALL, [needs_nnx], style="nnx"),
+    Family("nnx.jit", 1, programs_jax, ALL, [needs_nnx], style="nnx.jit"),
 ]
 DRAWS = [
-    pytest.param(family, seed, id=f"{family.name}-{seed}", marks=family.marks)
+    pytest.param(family, seed, id=f"{family.name}-{seed}", marks=[*family.marks, family.sweep()])
     for family in FAMILIES
     for seed in range(family.seeds * int(os.environ.get("EDGEWISE_TWINS", "1")))
 ]

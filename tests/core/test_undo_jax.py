@@ -79,6 +79,7 @@ def a_ref_that_a_jitted_function_captures():
     return jax.jit(lambda x: accumulate(total, x)), [jnp.ones(2)], total
 
 
+@pytest.mark.sweep("diagnose")
 @each_diagnostic
 @each(CASES)
 def test_a_sound_step_is_ok_and_undone(case, diagnose):
@@ -98,6 +99,7 @@ def test_an_array_that_is_donated_and_not_replaced_is_still_there(is_captured, d
     assert params.is_deleted()
 
 
+@pytest.mark.sweep("diagnose")
 @needs_nnx
 @each_diagnostic
 def test_an_nnx_model_bound_by_cached_partial_is_ok_and_put_back(diagnose):

@@ -13,22 +13,12 @@ import types
 import numpy as np
 import pytest
 
-from tests.core.diagnostics import ALL, EAGER, Cases, assert_ok, each
+from tests.core.diagnostics import EAGER, Cases, assert_ok, each, in_each_framework_each_diagnostic
 from tests.core.snapshots import assert_harmless, differences, snapshot
-from tests.frameworks import Jax
 
 # Each returns some state, and a function that changes that state and returns a number.
 STATES = Cases()
 STEPS = None
-
-
-def run_every_diagnostic(fw, build):
-    for name, diagnose in (ALL if isinstance(fw, Jax) else EAGER).items():
-        try:
-            assert_ok(assert_harmless(build, diagnose))
-        except AssertionError as error:
-            error.add_note(f"under {name}")
-            raise
 
 
 class Metrics(dict):
@@ -89,9 +79,12 @@ CONTAINERS = {
 }
 
 
+# The diagnostics share one journal.
+@pytest.mark.sweep("diagnose")
+@in_each_framework_each_diagnostic
 @pytest.mark.parametrize("is_captured", [False, True], ids=["argument", "captured"])
 @pytest.mark.parametrize("name", CONTAINERS)
-def test_a_container_is_put_back(name, is_captured, fw):
+def test_a_container_is_put_back(name, is_captured, fw, diagnose):
     make, change = CONTAINERS[name]
 
     def step(x, state):
@@ -101,7 +94,7 @@ def test_a_container_is_put_back(name, is_captured, fw):
         x, state = fw.array([0.5, 1.0]), make()
         return (lambda x: step(x, state), [x], state) if is_captured else (step, [x, state], state)
 
-    run_every_diagnostic(fw, build)
+    assert_ok(assert_harmless(build, diagnose))
 
 
 @STATES.add
@@ -315,13 +308,15 @@ def a_mutable_default():
     return rates, lambda *, rates=rates: rates.pop()
 
 
+@pytest.mark.sweep("diagnose")
+@in_each_framework_each_diagnostic
 @each(STATES)
-def test_state_is_put_back(case, fw):
+def test_state_is_put_back(case, fw, diagnose):
     def build():
         state, change = case()
         return lambda x: fw.xp.sin(x) * change(), [fw.array([0.5, 1.0])], state
 
-    run_every_diagnostic(fw, build)
+    assert_ok(assert_harmless(build, diagnose))
 
 
 def test_each_case_really_changes_its_state():

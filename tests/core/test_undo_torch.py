@@ -240,12 +240,14 @@ def a_scheduler_bound_by_partial():
     return bound, [torch.ones(2)], [model, optimizer, scheduler]
 
 
+@pytest.mark.sweep("diagnose")
 @each_eager_diagnostic
 @each(SOUND)
 def test_a_sound_step_is_ok_and_undone(case, diagnose):
     assert_ok(assert_harmless(case, diagnose))
 
 
+@pytest.mark.sweep("diagnose")
 @each_eager_diagnostic
 @each(ODD)
 def test_an_odd_step_is_undone(case, diagnose):

@@ -30,6 +30,7 @@ def rng():
     return np.random.default_rng(0)
 
 
+@pytest.mark.sweep("batch")
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("batch", [(), (3,), (2, 1, 3)])
 def test_linear_derivatives(x64, rng, batch, bias):
@@ -61,6 +62,7 @@ def test_linear_names_a_wrong_shape(shapes, message):
         linear(*map(jnp.ones, shapes))
 
 
+@pytest.mark.sweep("dtype", "jacobian")
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("at_bounds", [0.0, 0.25, 1.0])
 @pytest.mark.parametrize("jacobian", [jax.jacrev, jax.jacfwd])
@@ -95,6 +97,7 @@ def test_clip_refuses_bad_arguments():
         clip(1.0, 0.0, None)
 
 
+@pytest.mark.sweep("axis", "statistics_dtype", keep=2)
 @pytest.mark.parametrize("x_dtype", FLOATS)
 @pytest.mark.parametrize("statistics_dtype", FLOATS)
 @pytest.mark.parametrize("axis", [0, -1])
@@ -168,6 +171,7 @@ def test_distance_over_gradients_matches_optax(rng, options):
         params = optax.apply_updates(params, updates)
 
 
+@pytest.mark.sweep("dtype", keep=2)
 @pytest.mark.parametrize("dtype", [*FLOATS, jnp.complex64])
 def test_distance_over_gradients_keeps_shapes_and_dtypes(x64, rng, dtype):
     optimizer = scale_by_distance_over_gradients(0.1)

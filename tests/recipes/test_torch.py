@@ -29,6 +29,7 @@ def gradients(output, inputs):
     return torch.autograd.grad(output.float().square().sum(), inputs)
 
 
+@pytest.mark.sweep("batch")
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("batch", [(), (3,), (2, 3), (2, 1, 3)])

@@ -43,6 +43,7 @@ def float32_scan(x):
     return jax.lax.scan(lambda h, x: (jnp.tanh(h + x),) * 2, jnp.zeros((), jnp.float32), x)
 
 
+@pytest.mark.sweep("mode")
 @both_modes
 @pytest.mark.parametrize(
     "fn",

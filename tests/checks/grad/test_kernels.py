@@ -10,6 +10,7 @@ from jax.experimental import pallas
 from tests.frameworks import FRAMEWORKS, check, normal
 
 
+@pytest.mark.sweep("fw", "tile")
 @pytest.mark.parametrize("tile", [np.s_[:, 192:], np.s_[-4:], np.s_[8:16, 32:64]], ids=str)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_a_tile_dropped_in_one_dtype_under_a_scalar_loss(fw, dtype, tile):
@@ -27,6 +28,7 @@ def test_a_tile_dropped_in_one_dtype_under_a_scalar_loss(fw, dtype, tile):
     assert (mismatch.pattern, kept[mismatch.index]) == ("dtype", 0)
 
 
+@pytest.mark.sweep("size")
 @pytest.mark.parametrize("size", [1000, 100_000])
 def test_a_forward_that_sums_in_float32_where_no_shadow_reaches(fw, size):
     def forward(x):

@@ -18,6 +18,7 @@ def padded(size):
     return normal(size) * (np.arange(size) % 2)
 
 
+@pytest.mark.sweep("fw", "size", "mode")
 @both_modes
 @pytest.mark.parametrize("size", [4, 2000])
 @pytest.mark.parametrize(
@@ -32,6 +33,7 @@ def test_the_choice_must_lie_between_the_one_sided_slopes(fw, at_zero, verdict, 
     assert (entry.claimed, *sides) == pytest.approx((at_zero, 0.25, 1), rel=1e-4)
 
 
+@pytest.mark.sweep("fw", "mode")
 @both_modes
 def test_kinks_hide_neither_a_fault_elsewhere_nor_one_bad_choice(fw, mode):
     x = fw.array(padded(2000))
@@ -41,6 +43,7 @@ def test_kinks_hide_neither_a_fault_elsewhere_nor_one_bad_choice(fw, mode):
     assert check(leaky(fw, fw.constant(choices)), x, mode=mode).mismatches[0].index == (1400,)
 
 
+@pytest.mark.sweep("fw")
 def test_a_kink_hides_no_special_point(fw):
     xp = fw.xp
 
@@ -51,6 +54,7 @@ def test_a_kink_hides_no_special_point(fw):
     assert check(loss, fw.array([0.0, 0.0, 1.0, 2.0])).mismatches[0].index == (2,)
 
 
+@pytest.mark.sweep("fw", "size")
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("size", [3, 300])
 def test_a_bound_that_the_dtype_rounds(fw, dtype, size):
@@ -58,6 +62,7 @@ def test_a_bound_that_the_dtype_rounds(fw, dtype, size):
     assert check(lambda x: fw.xp.clip(x, -0.1, 0.3), x).verdict == "kink"
 
 
+@pytest.mark.sweep("fw")
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_on_a_bound(fw, dtype):
     x = fw.array(np.clip(normal(300), -0.1, 0.3), dtype)
@@ -78,6 +83,7 @@ def test_close_to_a_corner_is_not_on_it(fw):
     assert check(lambda x: fw.relu(x - 1) + abs(x), x).verdict == "ok"
 
 
+@pytest.mark.sweep("fw", "mode")
 @both_modes
 @pytest.mark.parametrize(
     ("function", "at", "kind", "sides"),
@@ -110,6 +116,7 @@ def test_a_nan_from_the_branch_not_taken(fw):
     assert (report.mismatches[0].index, report.mismatches[0].measured) == ((1,), 0)
 
 
+@pytest.mark.sweep("ties", "mode")
 @both_modes
 @pytest.mark.parametrize("ties", [2, 3, 7, 99])
 @pytest.mark.parametrize("name", ["sort", "middle", "max"])
@@ -139,6 +146,7 @@ def test_every_maximum_given_the_whole_slope(fw):
     assert check(greedy, fw.array([0.0] * 50 + [-1.0] * 50)).mismatches[0].pattern == "tie"
 
 
+@pytest.mark.sweep("fw", "seed")
 @pytest.mark.parametrize("seed", range(3))
 def test_a_network_on_padding_with_zero_biases(fw, seed):
     def network(layers, x):
@@ -153,6 +161,7 @@ def test_a_network_on_padding_with_zero_biases(fw, seed):
     assert report.verdict == "kink", str(report)
 
 
+@pytest.mark.sweep("fw")
 def test_a_kink_in_the_first_derivative_shows_at_the_second_order(fw):
     x = fw.array([0.0, 1.0])
     assert check(lambda x: fw.relu(x) ** 2, x).verdict == "ok"

@@ -9,6 +9,7 @@ def add_bias(fw, reduce):
     return fw.with_backward(lambda x, bias: x + bias, lambda g, x, bias: (g, reduce(g)))
 
 
+@pytest.mark.sweep("fw")
 @pytest.mark.parametrize(
     ("reduce", "pattern", "words"),
     [
@@ -35,6 +36,7 @@ def test_a_fault_with_no_pattern_is_given_none(fw):
     assert "def " in report.rules[0].source or "lambda" in report.rules[0].source
 
 
+@pytest.mark.sweep("mode", "size")
 @both_modes
 @pytest.mark.parametrize("levels", [1, 256])
 @pytest.mark.parametrize("size", [3, 3000])
@@ -66,6 +68,7 @@ def test_a_cut_through_data():
     assert "x.data" in check(lambda x: x * x.data, x).mismatches[0].cuts[0].source
 
 
+@pytest.mark.sweep("mode", "is_summed")
 @both_modes
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize("is_summed", [False, True])

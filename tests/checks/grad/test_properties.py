@@ -9,7 +9,8 @@ import pytest
 from tests.checks.grad.programs import Program, with_fault_above_resolution, with_other_arithmetic
 from tests.frameworks import FRAMEWORKS, check, normal
 
-# JAX compiles each program, so it gets fewer. Raise this to search for counterexamples.
+# JAX compiles each program, so it gets fewer. To seek counterexamples, raise this and
+# pass --whole-sweeps.
 SEEDS = int(os.environ.get("EDGEWISE_SEEDS", "16"))
 programs = pytest.mark.parametrize(
     ("framework", "seed"),
@@ -17,6 +18,7 @@ programs = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.sweep("framework", "seed", keep=3)
 @programs
 def test_a_fault_just_above_the_stated_resolution_does_not_pass(framework, seed):
     sound, faulty, fault = with_fault_above_resolution(framework, seed)
@@ -31,6 +33,7 @@ def test_a_faulty_row_in_16_bits_does_not_pass_in_forward_mode(seed):
     assert (sound.verdict, faulty.verdict) == ("ok", "wrong")
 
 
+@pytest.mark.sweep("framework", "seed", keep=3)
 @programs
 def test_a_gross_fault_is_wrong_and_is_put_on_its_array(framework, seed):
     program = Program(framework, seed)
@@ -42,6 +45,7 @@ def test_a_gross_fault_is_wrong_and_is_put_on_its_array(framework, seed):
     assert 0 in {mismatch.argnum for mismatch in report.mismatches}, str(report)
 
 
+@pytest.mark.sweep("framework", "seed", keep=3)
 @programs
 def test_a_kernel_with_wider_or_narrower_arithmetic_is_not_wrong(framework, seed):
     report, arithmetic = with_other_arithmetic(framework, seed)
@@ -54,6 +58,7 @@ def test_rounding_in_a_backward_that_cancellation_magnifies_is_not_wrong():
     assert report.verdict != "wrong", str(report)
 
 
+@pytest.mark.sweep("framework", "seed", keep=2)
 @pytest.mark.parametrize(
     ("framework", "seed"),
     [*(("torch", seed) for seed in (100044, 100048, 200060, 400009, 500002)), ("jax", 200013)],

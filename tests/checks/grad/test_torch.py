@@ -60,6 +60,7 @@ def test_a_model_in_training_mode_passes_and_is_left_as_it_was(name, dtype):
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
+@pytest.mark.sweep("mode")
 @both_modes
 @pytest.mark.parametrize("given", ["as fn", "as a method", "captured", "as an argument", "by name"])
 def test_a_faulty_parameter_is_named_however_the_model_is_given(given, mode):

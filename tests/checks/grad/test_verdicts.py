@@ -12,6 +12,7 @@ def sine(fw, factor=1.0):
     return fw.with_slope(fw.xp.sin, lambda x: factor * fw.xp.cos(x))
 
 
+@pytest.mark.sweep("mode")
 @both_modes
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_a_right_rule_passes_and_one_percent_fails(fw, dtype, mode):
@@ -22,6 +23,7 @@ def test_a_right_rule_passes_and_one_percent_fails(fw, dtype, mode):
     assert mismatch.claimed == pytest.approx(1.01 * mismatch.measured, rel=1e-4)
 
 
+@pytest.mark.sweep("dtype", "mode")
 @both_modes
 @pytest.mark.parametrize("dtype", ["complex64", "complex128"])
 def test_complex_functions_that_are_not_holomorphic(fw, dtype, mode):
@@ -32,6 +34,7 @@ def test_complex_functions_that_are_not_holomorphic(fw, dtype, mode):
     assert mismatch.measured == pytest.approx(1)
 
 
+@pytest.mark.sweep("fw")
 def test_a_million_elements(fw):
     x = fw.array(normal(1000, 1000))
     assert check(sine(fw), x).verdict == "ok"
@@ -41,6 +44,7 @@ def test_a_million_elements(fw):
     assert check(sine(fw, fw.constant(flaw)), x).mismatches[0].index == (617, 283)
 
 
+@pytest.mark.sweep("mode", "is_summed")
 @both_modes
 @pytest.mark.parametrize("is_summed", [False, True])
 @pytest.mark.parametrize("is_opaque", [False, True])
@@ -60,6 +64,7 @@ def test_a_fault_as_large_as_the_stated_resolution_is_seen(fw, mode, is_summed, 
     assert report(offset=fw.constant(offset)).mismatches[0].index == (1234,)
 
 
+@pytest.mark.sweep("fw", "x_scale", "y_scale", keep=2)
 @pytest.mark.parametrize("x_scale", [1e-12, 1.0, 1e12])
 @pytest.mark.parametrize("y_scale", [1e-22, 1e10])
 def test_units_do_not_matter(fw, x_scale, y_scale):
@@ -69,6 +74,7 @@ def test_units_do_not_matter(fw, x_scale, y_scale):
         assert report.verdict == verdict
 
 
+@pytest.mark.sweep("fw")
 @pytest.mark.parametrize("values", [[0.0] * 80, [1e-20] * 80, [1e-20, 1.0], [1e8 + 0.5] * 3])
 def test_inputs_whose_size_says_nothing_of_the_function(fw, values):
     x = fw.array(values, "float64")
@@ -89,6 +95,7 @@ def test_a_small_element_beside_a_large_one(fw):
     assert report.mismatches[0].index == (1,)
 
 
+@pytest.mark.sweep("fw", "dtype")
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(
     "function",
@@ -122,11 +129,13 @@ def softmax(fw, factor_in_float32=1.0):
     return fw.with_backward(forward, backward)
 
 
+@pytest.mark.sweep("fw")
 def test_a_derivative_that_saturation_cancels_is_no_fault(fw):
     reports = [check(softmax(fw), fw.array(saturated_logits(seed))) for seed in range(6)]
     assert {report.verdict for report in reports} == {"ok"}
 
 
+@pytest.mark.sweep("fw")
 def test_the_resolution_admits_that_saturation_took_the_digits(fw):
     x = fw.array(saturated_logits(0))
     resolution = check(softmax(fw), x).resolution
@@ -157,6 +166,7 @@ def test_constants_of_a_few_digits_are_no_fault(fw):
     assert check(rule, fw.array(normal(200))).verdict == "ok"
 
 
+@pytest.mark.sweep("fw", "size")
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "ok"), (0, "wrong"), (1.01, "wrong")])
 @pytest.mark.parametrize("size", [1, 300])
 def test_float32_code_inside_a_float64_function(fw, factor, verdict, size):
@@ -165,6 +175,7 @@ def test_float32_code_inside_a_float64_function(fw, factor, verdict, size):
     assert check(lambda x: rule(x) + x, fw.array(normal(size), "float64")).verdict == verdict
 
 
+@pytest.mark.sweep("fw", "quantum")
 @pytest.mark.parametrize("quantum", [1e-12, 1e-8, 1e-6])
 def test_a_solver_with_a_tolerance(fw, quantum):
     def root(factor):
@@ -193,6 +204,7 @@ def test_steps_do_not_cross_zero_into_an_endless_iteration():
     assert check(lambda a: root(a) + 0.1 * a.detach(), a).verdict == "wrong"
 
 
+@pytest.mark.sweep("mode")
 @both_modes
 def test_second_order(fw, mode):
     x = fw.array(normal(4))
@@ -265,6 +277,7 @@ class TestUndecided:
 
 
 class TestNoFalseAlarm:
+    @pytest.mark.sweep("fw", "margin")
     @pytest.mark.parametrize("dtype", FLOATS)
     @pytest.mark.parametrize("margin", [7, 15, 30])
     def test_a_loss_that_is_mostly_rounding(self, fw, dtype, margin):
@@ -274,6 +287,7 @@ class TestNoFalseAlarm:
         report = check(cross_entropy, fw.array([margin, 0, 1], dtype))
         assert report.verdict == "ok", str(report)
 
+    @pytest.mark.sweep("fw", "at")
     @pytest.mark.parametrize("at", [[0.0] * 3, [0.0, 0.3, 0.7]], ids=["all zero", "one zero"])
     @pytest.mark.parametrize(
         "function",
@@ -289,6 +303,7 @@ class TestNoFalseAlarm:
         report = check(lambda x: function(fw.xp, x), fw.array(at))
         assert report.verdict == "ok", str(report)
 
+    @pytest.mark.sweep("fw")
     def test_an_ill_conditioned_determinant(self, fw):
         a = normal(6, 6)
         a[5] = a[4] + 0.01 * a[5]

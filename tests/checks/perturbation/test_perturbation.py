@@ -68,8 +68,16 @@ def true_cause(case, fn, args):
     return CAUSES[case.mechanism]
 
 
-@pytest.mark.parametrize("case", cases_about("perturb"), ids=lambda case: case.name)
-def test_a_known_case_agrees_with_its_twin_that_has_no_prints(case, capfd):
+# Other cases have the same mechanisms, and the site's examples run programs like these.
+SAMPLED = ("argmax_flips_", "bin_index_", "training_run_")
+CASES = [
+    pytest.param(case, marks=[pytest.mark.sweep("case")] * case.build.__name__.startswith(SAMPLED))
+    for case in cases_about("perturb")
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_a_known_case_agrees_with_its_silent_twin(case, capfd):
     if case.framework == "torch" and not shutil.which("g++"):
         pytest.skip("torch.compile needs a C++ compiler")
     fn, args = case.build()

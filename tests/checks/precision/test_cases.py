@@ -17,9 +17,13 @@ SLOW = (
     "dropout_",
     "edges_",
     "state_",
+    "variance_",
+    "ids_",
 )
 CASES = [
-    pytest.param(case, marks=[pytest.mark.sweep("case")] * case.build.__name__.startswith(SLOW))
+    pytest.param(
+        case, marks=[pytest.mark.sweep("case", keep=2)] * case.build.__name__.startswith(SLOW)
+    )
     for case in cases_about("precision")
 ]
 CAUSES = {
