@@ -222,4 +222,9 @@ JAX_PROMISES = [
     a_print_that_changes_the_result_is_named,
 ]
 each_promise = pytest.mark.parametrize("assert_promise", PROMISES)
-each_jax_promise = pytest.mark.parametrize("assert_promise", JAX_PROMISES)
+
+
+def each_jax_promise(test):
+    """JAX compiles for seconds in each, so an ordinary run asks a few of each library."""
+    sample = pytest.mark.sweep("assert_promise", keep=3)
+    return sample(pytest.mark.parametrize("assert_promise", JAX_PROMISES)(test))

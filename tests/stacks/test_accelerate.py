@@ -57,6 +57,7 @@ class Accelerated(Run):
         return torch_state(self.model, self.optimizer, self.scheduler), progress
 
 
+@pytest.mark.sweep("precision")
 @each_promise
 @pytest.mark.parametrize("precision", ["no", "bf16"])
 def test_a_prepared_model_is_diagnosed(precision, assert_promise):

@@ -4,6 +4,7 @@ from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
+import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -104,17 +105,17 @@ def assert_a_nan_on_the_second_device_is_traced(fn, put=jnp.asarray):
     assert report.origin.operands == (-2.0,), str(report)
 
 
+@pytest.mark.sweep("build")
+@pytest.mark.parametrize("build", [ShardMapped, Pmapped])
 @isolated(devices=2)
-def test_shard_map_is_diagnosed():
+def test_a_parallel_step_is_diagnosed(build):
     for assert_promise in JAX_PROMISES:
-        assert_promise(ShardMapped)
+        assert_promise(build)
+
+
+@isolated(devices=2)
+def test_a_nan_on_the_second_device_is_traced():
     fn = jax.shard_map(total_of_logs, mesh=mesh(), in_specs=P("batch"), out_specs=P())
     put = partial(jax.device_put, device=NamedSharding(mesh(), P("batch")))
     assert_a_nan_on_the_second_device_is_traced(fn, put)
-
-
-@isolated(devices=2)
-def test_pmap_is_diagnosed():
-    for assert_promise in JAX_PROMISES:
-        assert_promise(Pmapped)
     assert_a_nan_on_the_second_device_is_traced(jax.pmap(total_of_logs, axis_name="batch"))

@@ -32,6 +32,7 @@ def a_matrix_of(layer, weights):
     return [path for path in inside if weights[path].ndim == 2][-1]
 
 
+@pytest.mark.sweep("name")
 @pytest.mark.parametrize(("kind", "name"), PAIRS)
 def test_a_pair_is_the_same_and_a_fault_in_each_layer_is_named(kind, name):
     for layer, dtype in enumerate([torch.float32, torch.bfloat16]):

@@ -168,6 +168,7 @@ class Woven(Run):
         return torch_state(self.model, self.optimizer)
 
 
+@pytest.mark.sweep("precision")
 @each_promise
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_a_model_set_up_by_fabric_is_diagnosed(precision, assert_promise):

@@ -83,6 +83,7 @@ def test_nnx_objects_among_the_arguments_are_diagnosed(assert_promise):
     assert_promise(NnxArguments)
 
 
+@pytest.mark.sweep("build")
 @pytest.mark.parametrize("assert_promise", JAX_STEP_PROMISES)
 @pytest.mark.parametrize("build", [NnxClosure, NnxCachedPartial])
 def test_nnx_objects_that_the_step_holds_are_diagnosed(build, assert_promise):

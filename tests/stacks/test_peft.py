@@ -73,6 +73,7 @@ class Lora(Run):
         return torch_state(self.model, self.optimizer)
 
 
+@pytest.mark.sweep("kind")
 @each_promise
 @pytest.mark.parametrize("kind", CHECKPOINTS)
 def test_lora_is_diagnosed(kind, assert_promise):

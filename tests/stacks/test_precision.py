@@ -32,6 +32,7 @@ def built(name, mode):
     return model, forward
 
 
+@pytest.mark.sweep("name", keep=3)
 @pytest.mark.parametrize("mode", ["float32", "bfloat16", "autocast"])
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_a_sound_model_and_its_gradient_lose_no_digits(name, mode):
@@ -42,6 +43,7 @@ def test_a_sound_model_and_its_gradient_lose_no_digits(name, mode):
     assert 0 < report.error < (1e-4 if mode == "float32" else 0.3)
 
 
+@pytest.mark.sweep("name")
 @pytest.mark.parametrize("mode", ["float32", "bfloat16", "autocast"])
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 def test_a_step_loses_its_update_only_with_bfloat16_weights(name, mode):

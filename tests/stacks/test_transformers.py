@@ -25,8 +25,11 @@ from tests.stacks.states import assert_same_bits, bits, has_nan, left_as_it_was,
 
 # The Trainer imports peft.
 pytestmark = pytest.mark.filterwarnings("ignore:Support for Transformers < 5:FutureWarning")
-each_architecture = pytest.mark.parametrize("name", ARCHITECTURES)
 each_phase = pytest.mark.parametrize("phase", faults.NANS)
+
+
+def each_architecture(test):
+    return pytest.mark.sweep("name", keep=4)(pytest.mark.parametrize("name", ARCHITECTURES)(test))
 
 
 def planted(name, fault):
@@ -93,6 +96,7 @@ def test_a_widening_is_named_with_its_module(name):
             assert assert_widened(find_promotions(model, kwargs=batch)).module == site
 
 
+@pytest.mark.sweep("name")
 @pytest.mark.parametrize("name", ["gpt2", "mixtral", "mamba", "bert", "t5", "resnet", "whisper"])
 def test_a_wrong_rule_is_named_with_the_weights_before_it(name):
     model, batch, site = planted(name, faults.wrong_gradient)
@@ -108,6 +112,7 @@ def printing(x):
     return x
 
 
+@pytest.mark.sweep("name")
 # torch.compile warns of its own code as it traces the mask of transformers 4.
 @pytest.mark.filterwarnings("ignore:.*should not be instantiated:DeprecationWarning")
 @pytest.mark.parametrize("name", ["gpt2", "vit"])
@@ -127,6 +132,7 @@ def prompt(batch, **options):
     return inputs | {"min_new_tokens": 3, "max_new_tokens": 3} | options
 
 
+@pytest.mark.sweep("do_sample")
 @pytest.mark.parametrize("name", ["gpt2", "llama", "mamba", "t5"])
 @pytest.mark.parametrize("do_sample", [False, True], ids=["greedy", "sampling"])
 def test_sound_generation_is_ok_and_goes_on_as_its_twin(name, do_sample):
