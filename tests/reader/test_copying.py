@@ -31,6 +31,7 @@ def words(text):
     return " ".join(re.findall(r"[a-zA-Z]+", re.sub(r"(Cell In\[\d+\]|\w+\.py):\d+", "", text)))
 
 
+@pytest.mark.sweep("name", keep=2)
 @pytest.mark.parametrize("name", [name for name in PAGES_THAT_RAN if "gallery/" not in name])
 def test_the_blocks_print_what_the_page_shows_and_each_mark_runs_after_them(visit, name, tmp_path):
     cells = visit(name).eval_on_selector_all("div.cell", BLOCKS)

@@ -78,6 +78,7 @@ def test_the_wheel_is_typed_and_holds_only_the_library(sources, folder):
     assert all(name.startswith("edgewise") for name in names)
 
 
+@pytest.mark.sweep("source")
 @pytest.mark.parametrize("source", ["git", "wheel"])
 @pytest.mark.parametrize(("extra", "other"), [("jax", "torch"), ("torch", "jax")])
 def test_one_framework_is_enough(python_with, extra, other, source, folder, tmp_path):
@@ -86,7 +87,8 @@ def test_one_framework_is_enough(python_with, extra, other, source, folder, tmp_
     code = f"{USES[extra]}; import edgewise as ew; print([f(fn, x).ok for f in ({checks})])"
     assert run(python, "-c", code, cwd=tmp_path) == "[True, True, True]\n"
     assert f"recipes/{extra}.py ." in run(python, *DOCTESTS, cwd=tmp_path)
-    assert f"recipes/{extra}.py ." in run(python, *DOCTESTS, cwd=folder / "clone")
+    # There the project's conftest.py applies, and must not need the other framework.
+    assert f"recipes/{extra}.py ." in run(python, *DOCTESTS, "-krecipes", cwd=folder / "clone")
     for misuse in (f"import edgewise.recipes.{other}", f"ew.check_grad(abs, framework={other!r})"):
         message = run(
             python, "-c", f"import edgewise as ew; {misuse}", cwd=tmp_path, succeeds=False
@@ -104,7 +106,13 @@ def test_with_no_framework_the_message_names_the_extras(python_with, source, tmp
         assert message.endswith("install edgewise[jax] or edgewise[torch]\n")
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+def sweep_of(name):
+    """A sample for each framework, and for the scripts that say what else to install."""
+    code = (ROOT / name.replace("gallery/", "docs/examples/")).with_suffix(".py").read_text()
+    return pytest.mark.sweep("name", kind=("import jax" in code, "pip install" in code))
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=sweep_of(name)) for name in EXAMPLES])
 def test_a_downloaded_script_runs_with_only_its_framework(download, python_with, name):
     path = download(name, ".py")
     (framework,) = re.findall(r"^import (jax|torch)$", path.read_text(), re.MULTILINE)
