@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests import standin
 from tests.sweeps import (  # noqa: F401
     pytest_addoption,
     pytest_collection_modifyitems,
@@ -21,7 +22,7 @@ def compile_each_program_once(tmp_path_factory, pytestconfig):
     """JAX compiles again for each new function, even if the program is one that it has seen."""
     import jax
 
-    if pytestconfig.getoption("--device") == "cpu":
+    if pytestconfig.getoption("--device") == "cpu" or standin.is_active():
         folder = tmp_path_factory.getbasetemp()
         run_folder = folder.parent if hasattr(pytestconfig, "workerinput") else folder
         jax.config.update("jax_compilation_cache_dir", str(run_folder / "compiled"))

@@ -2,6 +2,7 @@
 
 import copy
 
+import jax
 import pytest
 import torch
 import torch.nn.functional as F
@@ -145,3 +146,14 @@ def test_dropout_inside_cudnn_is_unchecked_and_the_advice_works():
     assert "cudnn.flags(enabled=False)" in report.unchecked[0].reason
     with torch.backends.cudnn.flags(enabled=False):
         assert_ok(ew.find_precision_loss(lstm, x, grad=lambda y: y[0]))
+
+
+def test_a_jax_layer_that_is_large_enough_to_stay_on_the_device():
+    def layer(weight, x):
+        return jax.nn.gelu(x @ weight / 12)
+
+    weight, x = jax.random.normal(jax.random.key(0), (2, 160, 160))
+    assert_ok(ew.check_grad(layer, weight, x))
+    assert_ok(ew.find_precision_loss(layer, weight, x, grad=True))
+    assert_ok(ew.find_divergence(layer, jax.jit(layer), weight, x))
+    assert ew.find_nonfinite(lambda x: layer(weight, jax.numpy.log(x)), x).origin.op == "log"

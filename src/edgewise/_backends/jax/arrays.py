@@ -10,6 +10,10 @@ from numpy.typing import NDArray
 
 from edgewise._backends.jax import compat
 
+# JAX compiles a kernel for each shape. For an array of up to this many elements that takes far
+# longer than NumPy does, even with a copy from a GPU.
+SMALL = 2**14
+
 
 def is_array(item: Any) -> bool:
     # By its class alone, since a Variable of Flax NNX passes for the array in it.
@@ -54,7 +58,8 @@ def is_finite(item: Any) -> bool:
     if isinstance(item, jax.Array):
         if item.is_deleted():
             return True
-        if next(iter(item.devices())).platform != "cpu":
+        is_large = item.size > SMALL or not item.is_fully_addressable
+        if is_large and next(iter(item.devices())).platform != "cpu":
             return bool(jnp.isfinite(item).all())
     return bool(np.isfinite(host(item)).all())
 

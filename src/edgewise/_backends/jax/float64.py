@@ -17,7 +17,7 @@ from jax.extend.core import primitives
 
 from edgewise._backends.jax import compat
 from edgewise._backends.jax.arguments import widened_dtype
-from edgewise._backends.jax.arrays import dtype_of, is_array, is_ref
+from edgewise._backends.jax.arrays import SMALL, dtype_of, is_array, is_ref
 from edgewise._backends.jax.backward import differentiate
 from edgewise._backends.jax.jaxprs import AnyJaxpr, inner_jaxprs, map_jaxprs
 from edgewise._backends.jax.journal import JaxJournal
@@ -106,9 +106,8 @@ _add_error_compiled = jax.jit(_add_error, static_argnums=0)
 
 
 def _is_for_numpy(array: Any) -> bool:
-    """JAX compiles a kernel for each shape, which takes far longer than a small array does."""
-    is_small = isinstance(array, jax.Array) and array.size <= 2**14 and not array.committed
-    return is_small and jax.default_backend() == "cpu" and jax.sharding.get_abstract_mesh().empty
+    is_small = isinstance(array, jax.Array) and array.size <= SMALL and not array.committed
+    return is_small and jax.sharding.get_abstract_mesh().empty
 
 
 class _Run:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from edgewise._backends.jax.arrays import SMALL
 from edgewise._backends.jax.devices import has_float64
 from edgewise._core.dtypes import PRECISIONS
 from edgewise._core.vectors import Flat, Leaf, Vector, lay_out, total_size
@@ -22,12 +23,13 @@ def common_accelerator(arrays: Sequence[Any]) -> Any:
 class ArraySpace:
     """An `edgewise._core.vectors.Space`. On an accelerator it needs x64 to be on.
 
-    On a CPU it works with NumPy, which reads the same memory and compiles nothing.
+    On a CPU it works with NumPy, which reads the same memory and compiles nothing. So it does for
+    a few small arrays on an accelerator.
     """
 
     def __init__(self, leaves: Sequence[Leaf], arrays: Sequence[Any]) -> None:
         self._given = dict(zip(leaves, arrays, strict=True))
-        self._device = common_accelerator(arrays)
+        self._device = common_accelerator(arrays) if total_size(leaves) > SMALL else None
         self.xp: Any = np if self._device is None else jnp
 
     def flattened(self, array: Any) -> Flat:
