@@ -4,6 +4,7 @@ import os
 import shutil
 import threading
 from functools import partial
+from http import HTTPStatus
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -17,6 +18,17 @@ BROWSERS = ["chromium", "chromium-browser", "google-chrome"]
 class QuietHandler(SimpleHTTPRequestHandler):
     def log_message(self, *args):
         pass
+
+    def do_GET(self):
+        if self.path != "/favicon.ico":
+            return super().do_GET()
+        # The browser asks the host for this by itself, and would log its absence as an error.
+        self.send_response(HTTPStatus.NO_CONTENT)
+        self.end_headers()
+
+    def end_headers(self):
+        self.send_header("Cache-Control", "max-age=3600")
+        super().end_headers()
 
 
 @pytest.fixture(scope="session")
@@ -36,32 +48,55 @@ def browser():
         pytest.fail(f"none of {BROWSERS} is on the path: install one, or set CHROMIUM")
     with sync_playwright() as playwright:
         flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+        # Not with Playwright's routes, which switch the browser's cache off.
+        flags.append("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
         yield playwright.chromium.launch(executable_path=path, args=flags)
+
+
+class Visitor:
+    """Opens pages, and notes whatever logs an error, is missing, or leaves the site."""
+
+    def __init__(self, browser, base_url):
+        self.browser, self.base_url, self.problems, self.contexts = browser, base_url, [], []
+
+    def visit(self, name, viewport=DESKTOP, **options):
+        context = self.browser.new_context(viewport=viewport, **options)
+        self.contexts.append(context)
+        note = self.problems.append
+        context.on("request", lambda r: r.url.startswith(self.base_url) or note(f"left: {r.url}"))
+        context.on("console", lambda m: m.type == "error" and note(m.text))
+        context.on("weberror", lambda event: note(str(event.error)))
+        context.on("response", lambda r: r.status >= 400 and note(f"missing: {r.url}"))
+        page = context.new_page()
+        page.goto(f"{self.base_url}{name}.html")
+        return page
+
+    def leave(self):
+        for context in self.contexts:
+            context.close()
+        assert not self.problems
 
 
 @pytest.fixture
 def visit(browser, base_url):
-    """Opens a page. The test fails if anything logs an error, is missing, or leaves the site."""
-    problems, contexts = [], []
+    visitor = Visitor(browser, base_url)
+    yield visitor.visit
+    visitor.leave()
 
-    def block(route):
-        problems.append(f"a request left the site: {route.request.url}")
-        route.abort()
 
-    def visit(name, viewport=DESKTOP, **options):
-        context = browser.new_context(viewport=viewport, **options)
-        contexts.append(context)
-        context.route(lambda url: not url.startswith(base_url), block)
-        context.on("console", lambda m: m.type == "error" and problems.append(m.text))
-        context.on("weberror", lambda event: problems.append(str(event.error)))
-        context.on("response", lambda r: r.status >= 400 and problems.append(f"missing: {r.url}"))
-        page = context.new_page()
-        page.goto(f"{base_url}{name}.html")
-        return page
+@pytest.fixture(scope="module")
+def searcher(browser, base_url):
+    visitor = Visitor(browser, base_url)
+    yield visitor, visitor.visit("search")
+    visitor.leave()
 
-    yield visit
-    for context in contexts:
-        context.close()
+
+@pytest.fixture
+def search_page(searcher):
+    """One tab for many tests, so that the theme's scripts are fetched and compiled once."""
+    visitor, page = searcher
+    yield page
+    problems, visitor.problems[:] = list(visitor.problems), []
     assert not problems
 
 

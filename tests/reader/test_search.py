@@ -63,16 +63,16 @@ def assert_first(page, name, heading):
     assert (found, title[: len(heading)]) == (name, heading), page.url
 
 
+@pytest.mark.sweep("form")
+@pytest.mark.parametrize("form", range(3), ids=["traceback", "exception", "message"])
 @pytest.mark.parametrize(("provoke", "name", "heading"), FAULTS)
-def test_a_pasted_error_finds_its_explanation_first(visit, provoke, name, heading):
-    page = visit("search")
-    for text in pastes(provoke):
-        assert_first(search(page, text), name, heading)
+def test_a_pasted_error_finds_its_explanation_first(search_page, provoke, name, heading, form):
+    assert_first(search(search_page, pastes(provoke)[form]), name, heading)
 
 
 @pytest.mark.parametrize(("text", "heading"), QUOTED.items(), ids=range(len(QUOTED)))
-def test_the_words_of_a_gpu_or_an_older_release_find_it_too(visit, text, heading):
-    assert_first(search(visit("search"), text), ERRORS, heading)
+def test_the_words_of_a_gpu_or_an_older_release_find_it_too(search_page, text, heading):
+    assert_first(search(search_page, text), ERRORS, heading)
 
 
 def test_every_listed_error_is_tried_here():
@@ -89,6 +89,7 @@ def test_the_table_of_errors_leads_to_sections_that_provoke_them():
     assert in_guides <= provoking
 
 
+@pytest.mark.sweep("viewport")
 @pytest.mark.parametrize("viewport", [DESKTOP, PHONE], ids=["desktop", "phone"])
 def test_every_hit_lands_on_prose_that_is_in_view(visit, base_url, viewport):
     page = visit("index", viewport)
@@ -122,25 +123,27 @@ def test_a_link_to_a_search_for_part_of_a_message_finds_it(visit, base_url, text
     expect(page.locator(RESULTS).first).to_contain_text(text, ignore_case=True)
 
 
+@pytest.mark.sweep("provoke", keep=12)
 @pytest.mark.parametrize("provoke", UNRELATED, ids=range(len(UNRELATED)))
-def test_an_unrelated_error_matches_nothing(visit, provoke):
-    page = visit("search")
+def test_an_unrelated_error_matches_nothing(search_page, provoke):
     whole, with_class, message = pastes(provoke)
     # A KeyError's message is one word, and rightly searched for as such.
     for text in [whole, with_class, *[message] * (" " in message)]:
-        assert search(page, text).locator(ANSWERS).all_inner_texts() == [], text
+        assert search(search_page, text).locator(ANSWERS).all_inner_texts() == [], text
 
 
 @pytest.mark.parametrize("text", UNRELATED_TEXTS, ids=range(len(UNRELATED_TEXTS)))
-def test_an_unrelated_error_from_elsewhere_matches_nothing(visit, text):
-    assert search(visit("search"), text).locator(ANSWERS).all_inner_texts() == []
+def test_an_unrelated_error_from_elsewhere_matches_nothing(search_page, text):
+    assert search(search_page, text).locator(ANSWERS).all_inner_texts() == []
 
 
+@pytest.mark.sweep("form", keep=2)
+@pytest.mark.parametrize("form", ["{title}", "{text}", "{title} {text}", "why {symptom}?"])
 @pytest.mark.parametrize(("address", "title", "text"), CARDS, ids=[card[0] for card in CARDS])
-def test_the_words_of_a_card_put_its_guide_first(visit, address, title, text):
-    page = visit("search")
-    for words in (title, text, f"{title} {text}", f"why {title.lower().removeprefix('my ')}?"):
-        assert search(page, words).locator(RESULTS).first.get_attribute("href") == address, words
+def test_the_words_of_a_card_put_its_guide_first(search_page, address, title, text, form):
+    words = form.format(title=title, text=text, symptom=title.lower().removeprefix("my "))
+    first = search(search_page, words).locator(RESULTS).first
+    assert first.get_attribute("href") == address, words
 
 
 @pytest.mark.parametrize(
@@ -171,12 +174,12 @@ def test_the_words_of_a_card_put_its_guide_first(visit, address, title, text):
         ("dropout in eval mode", "evaluation"),
     ],
 )
-def test_a_symptom_in_other_words_puts_its_guide_first(visit, words, guide):
-    first = search(visit("search"), words).locator(RESULTS).first
+def test_a_symptom_in_other_words_puts_its_guide_first(search_page, words, guide):
+    first = search(search_page, words).locator(RESULTS).first
     assert first.get_attribute("href") == f"guides/{guide}.html"
 
 
-def test_other_words_are_left_to_the_search_of_the_whole_text(visit):
-    page = search(visit("search"), "layernorm epsilon")
+def test_other_words_are_left_to_the_search_of_the_whole_text(search_page):
+    page = search(search_page, "layernorm epsilon")
     expect(page.locator(ANSWERS)).to_have_count(0)
     expect(page.locator("#search-results a[href*='guides/porting.html']").first).to_be_visible()
