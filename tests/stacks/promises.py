@@ -222,9 +222,13 @@ JAX_PROMISES = [
     a_print_that_changes_the_result_is_named,
 ]
 each_promise = pytest.mark.parametrize("assert_promise", PROMISES)
-
-
-def each_jax_promise(test):
-    """JAX compiles for seconds in each, so an ordinary run asks a few of each library."""
-    sample = pytest.mark.sweep("assert_promise", keep=3)
-    return sample(pytest.mark.parametrize("assert_promise", JAX_PROMISES)(test))
+# JAX compiles for seconds in each, so an ordinary run asks only a few of each library.
+_OF_GRADIENTS = pytest.mark.sweep("assert_promise", kind="gradients")
+_OF_THE_REST = pytest.mark.sweep("assert_promise", keep=2)
+each_jax_promise = pytest.mark.parametrize(
+    "assert_promise",
+    [
+        pytest.param(promise, marks=_OF_GRADIENTS if promise in GRADIENT_PROMISES else _OF_THE_REST)
+        for promise in JAX_PROMISES
+    ],
+)
