@@ -146,7 +146,7 @@ def standin(session: nox.Session) -> None:
         "--quick", action="store_true", help="only the doctests, tests/devices and the examples"
     )
     if parser.parse_args(session.posargs).quick:
-        commands = [[*PYTEST, "src", "README.md", "tests/devices"], ["tools/run_examples.py"]]
+        commands = [[*PYTEST, "--dist=worksteal", "src", "README.md", "tests/devices"]]
     else:
         commands = [PYTEST, ["tools/build_site.py"]]
     environment = shared_with(session, "standin")

@@ -17,9 +17,12 @@ class Torch:
     xp = torch
     stop = staticmethod(torch.detach)
     relu = staticmethod(torch.relu)
+    # The default device does not apply inside `backward`, or in another thread.
+    device = torch.get_default_device()
 
     def array(self, values, dtype="float32"):
-        return torch.tensor(np.asarray(values), dtype=getattr(torch, dtype)).requires_grad_()
+        options = {"dtype": getattr(torch, dtype), "device": self.device}
+        return torch.tensor(np.asarray(values), **options).requires_grad_()
 
     def constant(self, values, dtype="float32"):
         return self.array(values, dtype).detach()

@@ -25,7 +25,7 @@ def rotary_angles_under_autocast():
     """Both factors are float32, but autocast takes their matrix product in bfloat16."""
 
     def fn(hidden, weight, positions):
-        with torch.autocast("cpu", dtype=torch.bfloat16):
+        with torch.autocast(torch.get_default_device().type, dtype=torch.bfloat16):
             normed = F.layer_norm(hidden, (16,))
             first, second = (normed @ weight).chunk(2, -1)
             rates = 10000.0 ** (-torch.arange(8).float() / 8)

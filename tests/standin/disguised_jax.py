@@ -1,10 +1,13 @@
 """Makes JAX's CPU pass for a GPU, where JAX is allowed one: by its name, its memory and TF32."""
 
 import sys
+from types import SimpleNamespace
 
 import jax
+import numpy as np
 from jax import lax
 from jax._src.interpreters import mlir
+from jax._src.lib import _jax
 
 from tests.standin import native
 
@@ -30,6 +33,11 @@ def _memory_stats(device):
     return {"bytes_limit": native().standin_capacity(), "bytes_in_use": in_use}
 
 
+def _from_cuda_array(cai, **_):
+    """As in ``jnp.asarray(tensor)``. The address of a tensor on the stand-in is one of the host."""
+    return np.array(SimpleNamespace(__array_interface__=cai | {"version": 3}))
+
+
 def _lower_with_tf32(primitive):
     rule = (mlir._lowerings | mlir._platform_specific_lowerings["cpu"])[primitive].rule
 
@@ -46,6 +54,7 @@ def _lower_with_tf32(primitive):
 
 
 jax.Device.platform = property(lambda own: "gpu" if _deceives_caller() else _platform.__get__(own))
+_jax.cuda_array_interface_to_buffer = _from_cuda_array
 jax.Device.memory_stats = _memory_stats
 jax.default_backend = lambda: "gpu" if _deceives_caller() else _default_backend()
 _lower_with_tf32(lax.dot_general_p)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from edgewise._core import progress
+from edgewise._limits import devices_of
 from tests.frameworks import check, normal
 
 
@@ -62,7 +63,7 @@ def test_a_check_that_cannot_fit_is_refused_after_one_run_at_most(fw, monkeypatc
     args = fw.array(normal(10)), fw.array(normal(100_000))
     free = 2**20
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=free))
-    if "cpu" not in str(args[0].device).lower():
+    if devices_of(args[0]) != {"cpu"}:
         pytest.skip("only the memory of the host is made to look short")
     with pytest.raises(MemoryError, match=r"to vary 100,010 elements.*`argnums`"):
         check(fn, *args)

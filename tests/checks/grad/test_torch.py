@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from edgewise.recipes.torch import linear
+from tests import standin
 from tests.cases.casebook import marked_lines
 from tests.core.diagnostics import needs_inductor
 from tests.frameworks import Torch, both_modes, check
@@ -317,6 +318,7 @@ def test_results_without_a_graph():
     assert left.mismatches[0].pattern == "zeros"
 
 
+@pytest.mark.skipif(standin.is_active(), reason="the stand-in has no sparse tensors")
 def test_sparse_gradients_are_checked_and_sparse_inputs_are_listed():
     assert check(nn.Embedding(5, 2, sparse=True), torch.tensor([1, 1, 3])).verdict == "ok"
     report = check(torch.sparse.mm, torch.eye(2).to_sparse().requires_grad_(), randn(2, 2))

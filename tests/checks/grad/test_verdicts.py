@@ -1,5 +1,6 @@
 """Smooth functions: right rules pass and wrong ones fail, at any dtype, size and scale."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -307,7 +308,9 @@ class TestNoFalseAlarm:
     def test_an_ill_conditioned_determinant(self, fw):
         a = normal(6, 6)
         a[5] = a[4] + 0.01 * a[5]
-        report = check(lambda a: fw.xp.linalg.slogdet(a @ a.T)[1], fw.array(a))
+        # In TF32 this derivative is really a third off.
+        with jax.default_matmul_precision("highest"):
+            report = check(lambda a: fw.xp.linalg.slogdet(a @ a.T)[1], fw.array(a))
         assert report.verdict == "ok", str(report)
 
     def test_rounding_in_an_ill_conditioned_function_is_a_note(self, fw):

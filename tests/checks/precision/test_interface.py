@@ -185,7 +185,9 @@ def test_work_that_cannot_fit_is_refused_after_one_run(monkeypatch):
     assert next(runs) == 1
 
 
-def test_a_clean_answer_takes_two_runs_and_a_search_few_more():
+def test_a_clean_answer_takes_two_runs_and_a_search_few_more(pytestconfig):
+    # On a GPU one more run measures how much memory the others will need.
+    measuring = pytestconfig.getoption("--device") == "gpu"
     runs = itertools.count()
     body = ["next(runs)", *["x = x.sin()"] * 200, "return x"]
 
@@ -193,7 +195,7 @@ def test_a_clean_answer_takes_two_runs_and_a_search_few_more():
         scope, start = {"runs": runs}, next(runs)
         exec("def fn(x):\n " + "\n ".join(body), scope)
         report = find_precision_loss(scope["fn"], torch.rand(8))
-        return [culprit.lineno for culprit in report.culprits], next(runs) - start - 1
+        return [culprit.lineno for culprit in report.culprits], next(runs) - start - 1 - measuring
 
     assert count_runs(body) == ([], 2)
     body[137] = "x = x + 1e4 - 1e4"

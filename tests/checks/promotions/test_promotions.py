@@ -215,7 +215,7 @@ def test_both_halves_of_a_torch_function_and_the_module_path():
 
         @staticmethod
         def backward(ctx, grad):
-            return grad * torch.ones(2)  # <- here
+            return grad * torch.ones(2, device=grad.device)  # <- here
 
     class Layer(nn.Module):
         def forward(self, x):

@@ -67,11 +67,12 @@ def test_another_thread_is_not_stopped_and_what_it_does_is_not_undone():
 
     def elsewhere():
         ready.wait(60)
-        other.step(*batches(1, bad=[0])[0])
+        other.step(*bad_batch)
         trainer.prefetched.append("batch")
         done.set()
 
     ready, done, trainer, other = threading.Event(), threading.Event(), Trainer(), Run()
+    (bad_batch,) = batches(1, bad=[0])
     thread = threading.Thread(target=elsewhere)
     thread.start()
     caught(watch(trainer.step), *batches(1, bad=[0])[0])

@@ -557,7 +557,9 @@ def test_a_step_costs_two_reads_and_no_copy_of_the_weights(case, monkeypatch):
 
     def counted_tolist(tensor):
         counts[-1].reads += 1
-        return tolist(tensor)
+        # The mode of a default device would call this function once more.
+        with torch._C.DisableTorchFunction():
+            return tolist(tensor)
 
     monkeypatch.setattr(torch.Tensor, "tolist", counted_tolist)
     for wrap in (lambda step: step, watch):

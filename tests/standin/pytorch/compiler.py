@@ -40,14 +40,18 @@ def _fused_on_the_host(graph, options):
 def _compile(wrapper, graph, inputs, **options):
     from functorch.compile import make_boxed_func
     from torch._dynamo.backends.common import aot_autograd
+    from torch._inductor.graph import GraphLowering
 
     values = [*inputs, *(node.meta.get("example_value") for node in graph.graph.nodes)]
     if not any(torch.is_tensor(value) and value.is_cuda for value in values):
         return _inductor(wrapper, graph, inputs, **options)
 
     def compile_pass(graph, inputs):
-        is_fused = _can_be_fused(graph, inputs, wrapper.config)
-        return make_boxed_func(_fused_on_the_host(graph, wrapper.config) if is_fused else graph)
+        if _can_be_fused(graph, inputs, wrapper.config):
+            return make_boxed_func(_fused_on_the_host(graph, wrapper.config))
+        if GraphLowering.save_output_code:
+            GraphLowering.save_output_code(graph.code)
+        return make_boxed_func(graph)
 
     return aot_autograd(fw_compiler=compile_pass)(graph, inputs)
 
