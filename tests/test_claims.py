@@ -9,6 +9,7 @@ import torch
 
 from edgewise import ClaimError, claim, raises, warns
 from edgewise._core.notebook import redirected
+from tests import standin
 
 
 @pytest.mark.parametrize("array", [np.ones, jnp.ones, torch.ones], ids=["numpy", "jax", "torch"])
@@ -50,6 +51,7 @@ def test_swapped_arguments_are_refused():
         claim(True, "Sentence.")
 
 
+@pytest.mark.skipif(standin.is_active(), reason="no claim for a device is run on the stand-in")
 def test_a_limited_claim_must_hold_inside_its_limits(pytestconfig):
     with pytest.raises(ClaimError):
         claim("No.", lambda: False, device=pytestconfig.getoption("--device"), versions="jax>=0.10")

@@ -14,6 +14,7 @@ from edgewise import (
     find_precision_loss,
     find_promotions,
 )
+from tests import standin
 from tests.cases.casebook import marked_lines
 from tests.frameworks import FRAMEWORKS, check
 
@@ -43,6 +44,9 @@ HAS_NNX = jax.__version_info__ < (0, 12, 2) or Version(metadata.version("flax"))
     "0.12.12"
 )
 needs_nnx = pytest.mark.skipif(not HAS_NNX, reason="this flax.nnx cannot be imported on this JAX")
+needs_all_layouts = pytest.mark.skipif(
+    standin.is_active(), reason="the stand-in has no sparse or nested tensors"
+)
 needs_inductor = pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs g++")
 
 

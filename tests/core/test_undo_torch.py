@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from edgewise import find_nonfinite, find_precision_loss
+from tests import standin
 from tests.core.diagnostics import (
     EAGER,
     Cases,
@@ -93,6 +94,8 @@ def a_shape_changed_in_place():
 
 @ODD.add
 def sparse_gradients_and_momentum():
+    if standin.is_active():
+        pytest.skip("the stand-in has no sparse tensors")
     table = nn.Embedding(3, 2, sparse=True)
     state = [table, torch.optim.SGD(table.parameters(), 0.1, momentum=0.9), torch.tensor([1])]
     train(*state)

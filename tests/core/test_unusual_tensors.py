@@ -5,7 +5,13 @@ import torch
 from torch import nn
 
 from edgewise import find_nonfinite
-from tests.core.diagnostics import EAGER, assert_born_in, assert_ok, each_eager_diagnostic
+from tests.core.diagnostics import (
+    EAGER,
+    assert_born_in,
+    assert_ok,
+    each_eager_diagnostic,
+    needs_all_layouts,
+)
 from tests.processes import isolated, join_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors:UserWarning")
@@ -20,7 +26,10 @@ def assert_no_false_alarm(report):
 @each_eager_diagnostic
 @pytest.mark.parametrize(
     ("layout", "flatten"),
-    [(torch.jagged, lambda y: y.values()), (torch.strided, lambda y: y.to_padded_tensor(0.0))],
+    [
+        (torch.jagged, lambda y: y.values()),
+        pytest.param(torch.strided, lambda y: y.to_padded_tensor(0.0), marks=needs_all_layouts),
+    ],
     ids=["jagged", "strided"],
 )
 def test_a_nested_tensor_gets_a_report(layout, flatten, diagnose):
@@ -28,6 +37,7 @@ def test_a_nested_tensor_gets_a_report(layout, flatten, diagnose):
     assert_no_false_alarm(diagnose(lambda model, x: flatten(model(x)), nn.Linear(3, 2), x))
 
 
+@needs_all_layouts
 @each_eager_diagnostic
 def test_a_sparse_operand_gets_a_report(diagnose):
     edges, features = torch.eye(3).to_sparse(), torch.randn(3, 2, requires_grad=True)

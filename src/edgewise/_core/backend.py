@@ -64,6 +64,8 @@ class Devices(Protocol):
     def memory_of(self, array: Any) -> tuple[Any, int]:
         """An object that lives as long as the array's memory, and how many elements that holds."""
 
+    def elements_in(self, array: Any) -> int: ...
+
     def has_float64(self, device: Any) -> bool: ...
 
     def free_bytes(self, device: Any) -> int | None:

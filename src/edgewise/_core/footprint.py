@@ -4,7 +4,6 @@ It counts elements and not bytes, since in float64 every element takes eight, wh
 before.
 """
 
-import math
 import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
@@ -57,7 +56,8 @@ class Footprint:
             scores = 0
         touched = {id(x): (device, x) for device, x in self._on_accelerators(op.operands) + outputs}
         for device in {device for device, _ in touched.values()}:
-            count = sum(math.prod(x.shape) for place, x in touched.values() if place == device)
+            here = (x for place, x in touched.values() if place == device)
+            count = sum(map(self._devices.elements_in, here))
             count += _SCORES_IN_ONE_OP * op.attention_scores
             self.usage[device].largest_op = max(self.usage[device].largest_op, count)
         return result

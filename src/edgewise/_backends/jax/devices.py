@@ -23,6 +23,10 @@ def memory_of(array: Any) -> tuple[Any, int]:
     return array, array.size
 
 
+def elements_in(array: Any) -> int:
+    return int(array.size)
+
+
 def has_float64(devices: Devices) -> bool:
     """Apple's GPUs have none. A TPU emulates it."""
     return next(iter(devices)).platform.lower() not in ("metal", "mps")

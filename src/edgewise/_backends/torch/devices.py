@@ -34,6 +34,11 @@ def memory_of(tensor: Tensor) -> tuple[Any, int]:
     return storage, storage.nbytes() // tensor.element_size()
 
 
+def elements_in(tensor: Tensor) -> int:
+    # A nested tensor has no shape.
+    return tensor.numel()
+
+
 def has_float64(device: torch.device) -> bool:
     """Apple's GPUs have none, nor have some of Intel's."""
     if device.type == "xpu":
