@@ -135,6 +135,22 @@ def test_an_estimate_is_not_below_what_the_check_takes_nor_far_above(check, buil
     assert float(estimate[1]) * 2**20 < 4 * used
 
 
+@pytest.mark.parametrize(
+    "check",
+    [ew.check_grad, ew.find_precision_loss, lambda fn, x: ew.find_divergence(fn, fn, x)],
+    ids=["check_grad", "find_precision_loss", "find_divergence"],
+)
+def test_the_activations_of_a_jax_call_count(check, stand_in):
+    def pairwise(x):
+        return jnp.tanh(jnp.sin(x[:, None] * x) @ jnp.cos(x[:, None] + x)).sum()
+
+    x = jnp.linspace(0, 1, 1024)
+    # Each of its matrices takes 4 MiB, and its input and result next to nothing.
+    in_use = jax.devices()[0].memory_stats()["bytes_in_use"] + torch.cuda.memory_allocated()
+    with stand_in.limited_to(in_use + 2**24), pytest.raises(MemoryError, match="on the device"):
+        check(pairwise, x)
+
+
 def test_running_out_of_memory_is_not_taken_for_the_edge_of_the_domain(stand_in):
     def greedy_when_moved(x):
         return x.sin() + (0 if x[0] == 1 else torch.zeros(2**24)[0])

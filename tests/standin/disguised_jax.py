@@ -29,7 +29,9 @@ def _memory_stats(device):
     """Only arrays count, and not what a compiled program holds while it runs."""
     if not _deceives_caller():
         return None
-    in_use = sum(array.nbytes for array in jax.live_arrays())
+    # Several arrays may be views of one buffer.
+    whole = (array for array in jax.live_arrays() if len(array.devices()) == 1)
+    in_use = sum({array.unsafe_buffer_pointer(): array.nbytes for array in whole}.values())
     return {"bytes_limit": native().standin_capacity(), "bytes_in_use": in_use}
 
 

@@ -37,7 +37,7 @@ class Kernels:
             "MPLBACKEND": "module://matplotlib_inline.backend_inline",
             "PYTHONPATH": python_path,
         }
-        self.pool = ThreadPool(min(os.cpu_count() or 1, 4))
+        self.pool = ThreadPool(min(os.cpu_count() or 1, 8))
 
     def start(self, notebook: NotebookNode) -> "AsyncResult[Outcome]":
         return self.pool.apply_async(self._run, [nbformat.writes(notebook)])

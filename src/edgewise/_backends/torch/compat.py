@@ -22,6 +22,7 @@ MODULE_CALL = torch.nn.Module._call_impl.__code__
 ENGINE = torch.autograd.graph._engine_run_backward.__code__
 # GradScaler's test of the gradients. Its second argument receives the answer.
 SCALER_TEST = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+CUDNN_RNN = torch.ops.aten._cudnn_rnn.default
 
 SET_GRAD_MODE = torch._C._set_grad_enabled
 

@@ -185,6 +185,6 @@ def with_fresh_workspace(schema: compat.Schema, args: Sequence[Any]) -> tuple[An
     """cuDNN's backward pass reads what its forward pass left, which fits only those operands."""
     if schema.name != "cudnn_rnn_backward":
         return tuple(args)
-    forward, arguments = torch.ops.aten._cudnn_rnn.default, named(schema, args, {})  # noqa: SLF001
+    forward, arguments = compat.CUDNN_RNN, named(schema, args, {})
     results: Sequence[Tensor] = forward(*map(arguments.get, compat.schema(forward).parameters))
     return tuple((arguments | {"reserve": results[3], "weight_buf": results[4]}).values())

@@ -100,7 +100,9 @@ class SavedTensor:
 
 def _may_stay(gradient: Tensor, room: Allowance) -> bool:
     device = devices.accelerator_of(gradient)
-    can_be_rebuilt = device and is_plain(gradient) and not gradient.requires_grad
+    if device is None or not is_plain(gradient):
+        return True
+    can_be_rebuilt = not gradient.requires_grad and not compat.overlaps_itself(gradient)
     return not can_be_rebuilt or room.take(device, gradient.nbytes)
 
 
