@@ -59,6 +59,11 @@ OPS = {
     "nll_loss_forward": (lambda i: F.cross_entropy(ones(2, 3), at(i, 0)), [2, -100], [-1, 3]),
     "nll_loss2d_forward": (lambda i: F.nll_loss(ones(1, 3, 1, 1), at([[i]])), [2, -100], [3]),
     "multi_margin_loss": (lambda i: F.multi_margin_loss(ones(1, 3), at(i)), [2], [3]),
+    "multilabel_margin_loss_forward": (
+        lambda i: F.multilabel_margin_loss(ones(3), at(i, -1, 0)),
+        [-1, 2],
+        [3],
+    ),
     "assert_async": (lambda x: torch._assert_async(at(x)), [1], [0]),
     "functional_assert_async": (
         lambda x: aten._functional_assert_async.msg(at(x), "no", ones(0)),

@@ -63,6 +63,60 @@ def test_find_nonfinite_works_on_a_step_that_fills_four_fifths(sizes, optimizer,
     assert (report.origin and report.origin.op) == ("sqrt" if is_bad else None)
 
 
+LOOKUPS = {
+    "index": lambda logits, labels: logits[torch.arange(len(labels)), labels],
+    "max": lambda logits, labels: logits.max(1).values,
+    "gather": lambda logits, labels: logits.gather(1, labels[:, None]),
+    "index_select": lambda logits, labels: logits.index_select(1, labels[:2]),
+}
+
+
+@pytest.mark.parametrize("pick", LOOKUPS.values(), ids=LOOKUPS)
+def test_the_derivative_of_a_lookup_takes_no_more_than_in_a_plain_step(pick, stand_in):
+    head, x, labels = nn.Linear(4, 4000), torch.randn(256, 4), torch.randint(4000, (256,))
+
+    def step(x):
+        head.zero_grad()
+        pick(head(x), labels).sum().backward()
+
+    step(x)
+    with stand_in.limited_to(peak_of(lambda: step(x)) / 0.8):
+        assert ew.find_nonfinite(step, x).ok
+
+
+def test_a_rule_keeps_the_zeros_that_it_scatters_into():
+    class Kept(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            order = torch.arange(3, device=grad.device)
+            zeros = torch.zeros_like(grad)
+            return zeros.scatter(0, order, grad) + zeros
+
+    assert ew.check_grad(Kept.apply, torch.randn(3, requires_grad=True)).ok
+
+
+def test_watch_saves_a_large_buffer_on_the_host(stand_in):
+    model, cache = nn.Linear(4, 4), torch.zeros(2**20, 4)
+    optimizer = torch.optim.SGD(model.parameters())
+
+    @ew.watch
+    def step(x):
+        cache[0] = x
+        optimizer.zero_grad()
+        model(x).sum().backward()
+        optimizer.step()
+
+    with stand_in.limited_to(torch.cuda.memory_allocated() + cache.nbytes / 4):
+        step(torch.ones(4))
+        with pytest.raises(ew.NonfiniteError):
+            step(torch.full((4,), torch.nan))
+    assert cache[0].tolist() == [1] * 4
+
+
 def test_a_gradient_that_the_caller_holds_keeps_its_identity_and_values(stand_in):
     task = mlp(256, 4)
     loss = loss_function(task)

@@ -90,6 +90,13 @@ def test_check_grad_allows_for_tf32_that_only_the_backward_pass_uses(fw, matrice
     assert ew.check_grad(product, *matrices).ok
 
 
+def test_check_grad_finds_a_float32_fault_beside_a_product(fw, matrices):
+    square = fw.with_backward(lambda x: x * x, lambda grad, x: grad * 2 * ((x + 3e5) - 3e5))
+    a, b = matrices
+    report = ew.check_grad(lambda a: square(a) @ b, a, argnums=0, raise_exception=False)
+    assert (report.verdict, "TF32" in str(report)) == ("wrong", False), str(report)
+
+
 def test_check_grad_makes_no_allowance_where_nothing_uses_tf32(fw):
     def slope(x):
         return fw.xp.cos(x) * (1.0008 if "float32" in str(x.dtype) else 1)

@@ -221,6 +221,9 @@ class Subject(Protocol):
     def may_use_tf32(self) -> bool:
         """By what is known so far of the function and its derivative, as they run."""
 
+    def without_tf32(self) -> "Subject | None":
+        """The same call with every product in full float32. None if some cannot be reached."""
+
     @property
     def iterates(self) -> bool:
         """Whether it has a loop that stops when a test of its values passes."""

@@ -23,7 +23,7 @@ bool is_device_assert(const std::string& op, const std::string& message) {
                            "invalid Poisson rate", "invalid max index", "elements of source <",
                            "repeats can not be negative", "not in the valid range",
                            "Expected idx >= 0", "allocated size does not match"}) &&
-         !has_any(op, {"as_strided", "set_"});
+         !has_any(op, {"searchsorted", "set_"});
 }
 
 // CUDA takes a CPU tensor only as a single number, as indices or as lengths.
@@ -85,9 +85,13 @@ void run_cpu_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& name = op.schema().name();
-  // A view launches no kernel.
-  TORCH_CHECK(!is_dead || name == "aten::view" || name == "aten::as_strided",
-              "CUDA error: device-side assert triggered");
+  const auto& results = op.schema().returns();
+  if (results.size() == 1 && results[0].alias_info() && !results[0].alias_info()->isWrite()) {
+    // A view launches no kernel, and the CPU's code for it fits any device.
+    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+    return;
+  }
+  TORCH_CHECK(!is_dead, "CUDA error: device-side assert triggered");
   const auto& arguments = op.schema().arguments();
   const size_t first = stack->size() - arguments.size();
   const c10::IValue destination = name == "aten::copy_" ? (*stack)[first] : c10::IValue();

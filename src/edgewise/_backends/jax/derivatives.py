@@ -148,9 +148,23 @@ class _Subject:
             for op in ops:
                 self.journal.gpu.note(op)
             # A kernel of another package shows no ops.
-            return self.journal.gpu.tf32 is not None or any(op.name in FOREIGN for op in ops)
+            return any(op.uses_tf32 or op.name in FOREIGN for op in ops)
         # It cannot be traced, so nothing rules TF32 out.
         return True
+
+    def without_tf32(self) -> Subject | None:
+        @contextmanager
+        def as_called() -> Iterator[None]:
+            with self.as_called(), jax.default_matmul_precision("highest"):
+                yield
+
+        call = self.journal, self.function, self.mode, self.arrays, self.inputs, self.outputs
+        exact = _Subject(*call, as_called)
+        # An operation may name its own precision.
+        if exact.may_use_tf32:
+            return None
+        exact.results = (exact.native.value(self.space.read),) * 2
+        return exact
 
     @property
     def iterates(self) -> bool:

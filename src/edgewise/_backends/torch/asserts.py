@@ -111,5 +111,11 @@ def classes(arguments: dict[str, Any]) -> str | None:
     return _outside("every target", target, 0, scores.shape[min(1, scores.ndim - 1)] - 1)
 
 
+def label_sets(arguments: dict[str, Any]) -> str | None:
+    """A target of -1 ends the labels of an example."""
+    scores = torch.atleast_1d(arguments["self"])
+    return _outside("every target", arguments["target"], -1, scores.shape[-1] - 1)
+
+
 def condition(arguments: dict[str, Any]) -> str | None:
     return None if arguments["self"].all() else arguments.get("assert_msg", "the assertion failed")

@@ -198,6 +198,11 @@ def schema(func: Any) -> Schema:
     )
 
 
+def in_place_variant(func: Any) -> Any:
+    packet = getattr(torch.ops.aten, f"{func.overloadpacket.__name__}_")
+    return getattr(packet, func._overloadname)
+
+
 def is_written_in_python(func: Any) -> bool:
     """Whether it is an op of ``torch.library.custom_op``."""
     return getattr(func, "_name", "") in torch._library.custom_ops.OPDEFS
@@ -336,8 +341,8 @@ def shared_with_backward(key: str, value: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        # A thread that ends while it holds an object, even None, can deadlock.
-        if outer is None:
+        # A thread that ends while it holds an object can deadlock. Before 2.13 none can be removed.
+        if outer is None and hasattr(torch._C, "_remove_obj_from_tls"):
             torch._C._remove_obj_from_tls(key)
         else:
             torch._C._stash_obj_in_tls(key, outer)

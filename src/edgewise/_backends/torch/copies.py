@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from edgewise._backends.torch import compat
+from edgewise._backends.torch import compat, devices
 from edgewise._backends.torch.memory import SavedTensor
+from edgewise._core.memory import Allowance
 from edgewise._core.objects import Snapshot
 
 _FIRST_STEPS = 3
@@ -22,6 +23,8 @@ _FIRST_STEPS = 3
 _SMALL_BUFFER = 2**16
 # In all, for tensors that are not known to change: in the first steps, and later for new ones.
 _FIRST_BYTES, _LATER_BYTES = 2**26, 2**22
+# For a smaller copy, asking the GPU for its free memory at each step is not worth the time.
+_ALWAYS_FITS = 2**20
 
 
 @dataclass(slots=True)
@@ -48,6 +51,7 @@ class Copies:
         self.known = memory.known
         self._is_learning = number <= _FIRST_STEPS
         self._room = _FIRST_BYTES if self._is_learning or memory.edits_batches else _LATER_BYTES
+        self._room_on_device = Allowance(devices.untouched_bytes)
         self.weights: list[Tensor] = []
         self.versions: list[tuple[Tensor, int | None]] = []
         # By id: a tensor, an alias that keeps its memory, and perhaps a copy.
@@ -80,12 +84,17 @@ class Copies:
                 self._compared += [key] if self._is_learning else []
                 is_copied = True
             alias = tensor.data
-            self._saved[key] = tensor, alias, alias.clone() if is_copied else None
+            self._saved[key] = tensor, alias, self._copy_of(alias) if is_copied else None
+
+    def _copy_of(self, tensor: Tensor) -> Tensor:
+        device = devices.accelerator_of(tensor) if tensor.nbytes > _ALWAYS_FITS else None
+        has_room = self._room_on_device.take(device, tensor.nbytes)
+        return tensor.clone() if has_room else tensor.cpu()
 
     def comparisons(self) -> list[Tensor]:
         """Once, before the optimizer runs. A write through `.data` leaves no new version."""
         saved = [self._saved[key] for key in self._compared]
-        return [alias.ne(copy).any() for _, alias, copy in saved if copy is not None]
+        return [_differs(alias, copy) for _, alias, copy in saved if copy is not None]
 
     def learn(self, answers: list[float]) -> None:
         changed = [key for key, differs in zip(self._compared, answers, strict=True) if differs]
@@ -113,12 +122,16 @@ class Copies:
         for tensor, alias, copy in self._saved.values():
             if not tensor.is_set_to(alias):
                 tensor.data = alias
-            if copy is not None and not compat.overlaps_itself(alias) and not alias.equal(copy):
+            if copy is not None and not compat.overlaps_itself(alias) and _differs(alias, copy):
                 with torch.inference_mode(alias.is_inference()):
                     alias.copy_(copy)
         for tensor, version in self.versions:
             if version is not None and self.has_copy(tensor):
                 compat.set_version(tensor, version)
+
+
+def _differs(tensor: Tensor, copy: Tensor) -> Tensor:
+    return tensor.to(copy.device).ne(copy).any()
 
 
 class Gradients:

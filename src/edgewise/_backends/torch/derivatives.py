@@ -7,6 +7,7 @@ dtype would drop its gradient accumulator, and with that DDP's hooks and the cal
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -20,7 +21,7 @@ from edgewise._backends.torch.arguments import FlatCall
 from edgewise._backends.torch.arrays import dtype_of
 from edgewise._backends.torch.journal import TorchJournal
 from edgewise._backends.torch.ops import Op
-from edgewise._backends.torch.shadow import Dtypes, Widen, rounding_to, wider_dtypes
+from edgewise._backends.torch.shadow import Dtypes, Widen, rounding_to, wider_dtypes, without_tf32
 from edgewise._backends.torch.vectors import (
     TensorSpace,
     cotangent_for,
@@ -184,11 +185,22 @@ class _Subject:
 
     @property
     def may_use_tf32(self) -> bool:
-        journal = self.flat.journal
-        # A kernel of another package shows no ops, and Triton's products use TF32 by default.
-        has_hidden_ops = self.flat.census.has_kernels or journal.is_exposed
-        is_on_gpu = any(tensor.is_cuda for tensor in self.tensors)
-        return journal.gpu.tf32 is not None or (is_on_gpu and has_hidden_ops)
+        has_seen_it = self.journal.gpu.tf32 is not None and not self.native.avoids_tf32
+        return has_seen_it or self._has_hidden_products
+
+    @property
+    def _has_hidden_products(self) -> bool:
+        """Compiled code and custom kernels show no ops, and Triton uses TF32 by default."""
+        has_hidden_ops = self.flat.census.has_kernels or self.flat.journal.is_exposed
+        return has_hidden_ops and any(tensor.is_cuda for tensor in self.tensors)
+
+    def without_tf32(self) -> Subject | None:
+        if self._has_hidden_products:
+            return None
+        exact = copy(self)
+        exact.native = replace(self.native, avoids_tf32=True)
+        exact.results = (exact.native.value(self.space.read),) * 2
+        return exact
 
     @property
     def iterates(self) -> bool:
@@ -219,6 +231,7 @@ class _Program:
     widens: bool = False
     observer: Any = None
     rounds: bool = False
+    avoids_tf32: bool = False
 
     def narrowest_in_rule(self) -> Precision:
         # A rounding run has filled these in.
@@ -315,6 +328,7 @@ class _Program:
 
     def _observing(self, observer: Any) -> Any:
         flat = self.subject.flat
+        observer = without_tf32 if self.avoids_tf32 else observer
         # With an observer, the function as it is no longer runs compiled.
         if flat.census.draws and flat.journal.is_compiled:
             observer = observer or Op.run

@@ -83,6 +83,7 @@ _ROWS = {
     # Losses
     "binary_cross_entropy": Kernel(problem_with=asserts.probabilities),
     "nll_loss_forward multi_margin_loss": Kernel(problem_with=asserts.classes),
+    "multilabel_margin_loss_forward": Kernel(problem_with=asserts.label_sets),
     "nll_loss2d_forward": Kernel(is_atomic=True, problem_with=asserts.classes),
     "assert_async functional_assert_async": Kernel(problem_with=asserts.condition),
     # Other sums in any order

@@ -60,6 +60,24 @@ def rounding_to(dtypes: Dtypes, otherwise: Precision, observer: Observer) -> Obs
     return rounding
 
 
+def without_tf32(op: Op) -> Any:
+    """An observer. It goes by way of float64, since PyTorch's switches hold for all threads."""
+    if not op.uses_tf32:
+        return op.run()
+    wider = wider_dtypes(FLOAT64)
+    narrower = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+    result = op.on(_converted(operand, wider) for operand in op.operands).run()
+    if op.written and isinstance(result, Tensor):
+        return op.written[0].copy_(result)
+    return _converted(result, narrower)
+
+
+def _converted(value: Any, dtypes: dict[torch.dtype, torch.dtype]) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_converted(item, dtypes) for item in value)
+    return value.to(dtypes.get(value.dtype, value.dtype)) if isinstance(value, Tensor) else value
+
+
 class Widen:
     """An observer that widens every operand, result and requested dtype, and keeps the draws."""
 
@@ -94,7 +112,7 @@ class Widen:
                 kwargs | {"dtype": torch.float64} if "dtype" in op.schema.parameters else kwargs
             )
         result = replace(op, func=equivalent_of(op), args=args, kwargs=kwargs).run()
-        return result if kept else self._result(result)
+        return result if kept else _converted(result, self.wider)
 
     def _draw(self, op: Op) -> Any:
         like = next(tensors_in(op.args), None)
@@ -120,12 +138,4 @@ class Widen:
             return float(np.float32(value)) if in_range else value
         if isinstance(value, torch.dtype):
             return self.wider.get(value, value)
-        return self._result(value)
-
-    def _result(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            wide = self.wider.get(value.dtype)
-            return value if wide is None else value.to(wide)
-        if type(value) in (list, tuple):
-            return type(value)(map(self._result, value))
-        return value
+        return _converted(value, self.wider)

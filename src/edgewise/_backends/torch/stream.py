@@ -3,6 +3,7 @@
 It tells the journal what is about to be written, and hands each op to the observer if there is one.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,9 @@ from edgewise._core.ops import Observer
 
 if TYPE_CHECKING:
     from edgewise._backends.torch.journal import TorchJournal
+
+_ZEROS = ("zeros", "zeros_like", "new_zeros")
+_SCATTERS = ("scatter", "scatter_add", "index_put", "index_add")
 
 
 class CallObserver(TorchFunctionMode):
@@ -53,6 +57,8 @@ class Stream(compat.DispatchMode):
         # The weights, by id, and the custom Functions of each such call.
         self.passes: list[set[object]] = []
         self.scaler_flags: list[Tensor] = []
+        # The storage of the last new tensor, if that was made as zeros.
+        self._new_zeros = 0
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -80,6 +86,9 @@ class Stream(compat.DispatchMode):
             is_fake = any(map(compat.is_fake, types))
             return func(*args, **(kwargs or {})) if is_fake else NotImplemented
         kwargs, schema, journal = kwargs or {}, compat.schema(func), self.journal
+        if schema.name in _SCATTERS and self._scatters_into_new_zeros(schema, args[0]):
+            in_place = compat.in_place_variant(func)
+            return self.__torch_dispatch__(in_place, types, args, kwargs).detach()
         # An op of another namespace may be written in Python.
         unprofiled = Unprofiled() if schema.namespace == "aten" else nullcontext()
         with unprofiled, compat.without_function_modes():
@@ -99,7 +108,19 @@ class Stream(compat.DispatchMode):
                 self.scaler_flags.append(args[1].zero_() if journal.ignores_scaler else args[1])
             if schema.allocates:
                 journal.storages.made.update(map(compat.storage_id, tensors_in(result)))
+                self._new_zeros = compat.storage_id(result) if schema.name in _ZEROS else 0
         return result
+
+    def _scatters_into_new_zeros(self, schema: compat.Schema, target: Tensor) -> bool:
+        """The derivative of a lookup does so in place, but under any mode it makes a copy.
+
+        That copy is as large as the array that was indexed, and a full GPU has no room for it.
+        """
+        if schema.written or target.is_cpu or not self._new_zeros or torch.is_grad_enabled():
+            return False
+        # With no frame in between, it is no hook or rule of the user's, who might keep the zeros.
+        is_built_in = sys._getframe(2).f_code is compat.ENGINE
+        return is_built_in and compat.storage_id(target) == self._new_zeros
 
     def _save(self, func: Any, schema: compat.Schema, args: Any, kwargs: dict[str, Any]) -> None:
         journal, arguments = self.journal, (*args, *kwargs.values())

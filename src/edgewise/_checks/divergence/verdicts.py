@@ -148,7 +148,8 @@ class Comparison:
             for first in suspects[-1][:1]:
                 reason = (
                     f"the {side.name} draws random numbers that the other side cannot repeat. "
-                    "Switch dropout off, or pass the same draws to both"
+                    "Switch dropout off, or pass the same draws to both. The same seed is not "
+                    "enough: another device, compiled code and fused attention each draw their own"
                 )
                 unchecked.append(Unchecked(f"`{first.op}` on line {first.lineno}", reason))
         if not self.sides.on_any_rank(bool(unchecked)):

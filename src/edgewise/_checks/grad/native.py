@@ -19,7 +19,7 @@ from edgewise._checks.grad.directions import Direction, Field, norm, unit
 from edgewise._checks.grad.distances import Distance, Exact
 from edgewise._checks.grad.elements import Element, Finding
 from edgewise._checks.grad.point import Point, Rule, Weights
-from edgewise._checks.grad.precision import native_eps, tolerance_for
+from edgewise._checks.grad.precision import native_eps, same_results, tolerance_for
 from edgewise._checks.grad.survey import LOCATED, Survey
 from edgewise._core.backend import Subject
 from edgewise._core.dtypes import TF32, narrowest
@@ -34,6 +34,16 @@ _HARMLESS = 1 / 64
 
 def compare_with_native(subject: Subject, survey: Survey) -> list[str]:
     """Adds faults and resolutions to `survey`, and returns a note if rounding is notable."""
+    notes = _compare(subject, survey)
+    # The allowance for TF32 would hide a fault in any other operation, so it is tried without.
+    exact = subject.without_tf32() if _is_tf32_coarsest(subject) and survey.not_wrong else None
+    if exact is None or not same_results(subject, subject.results[0], exact.results[0]):
+        return notes
+    own_notes = _compare(exact, survey)
+    return own_notes or (notes if survey.not_wrong else [])
+
+
+def _compare(subject: Subject, survey: Survey) -> list[str]:
     errors: dict[Leaf, float] = {}
     survey.progress.stage = f"comparing with {subject.native.precision.name}"
     first, second = survey.probes
@@ -60,9 +70,12 @@ def compare_with_native(subject: Subject, survey: Survey) -> list[str]:
     ]
 
 
+def _is_tf32_coarsest(subject: Subject) -> bool:
+    return subject.may_use_tf32 and subject.native.precision.eps < TF32.eps
+
+
 def _about_tf32(subject: Subject) -> str:
-    """Nothing if some dtype is as coarse as TF32 anyway."""
-    return subject.journal.gpu.about_tf32 if subject.native.precision.eps < TF32.eps else ""
+    return subject.journal.gpu.about_tf32 if _is_tf32_coarsest(subject) else ""
 
 
 class _Comparison:

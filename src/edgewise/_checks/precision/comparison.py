@@ -169,11 +169,12 @@ class Comparison:
         )
         self._leave(
             [result.name for result in search.not_repeated if result not in broken],
-            "the run in float64 may draw other random numbers than compiled code or a fused "
-            "kernel does. Switch dropout off, or check fn uncompiled"
+            "it is far less off when fn runs op by op. Compiled code, or dropout directly after "
+            "fused attention, may draw other random numbers than that run. Switch dropout off, "
+            "and check again"
             if search.census.has_draws and self.backend.compiler_changes_draws
             else "it is far less off when fn runs op by op. The digits are lost in compiled code, "
-            "or in code that edgewise cannot follow",
+            "inside a fused kernel, or in code that edgewise cannot follow",
         )
         self._leave(
             [result.name for result in search.flipped],

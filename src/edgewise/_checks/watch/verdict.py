@@ -115,11 +115,14 @@ def _annotated(
 ) -> NonfiniteReport:
     notes = [*report.notes, *step.notes]
     if is_spoilt:
+        method = (
+            " The cause was found by making the update again, with finite values in place of the "
+            "bad ones."
+        )
         notes.append(
             "The loss and the gradients were finite, and the update made the weights bad. The old "
             f"weights are gone, and were not put back: {listed(lost)}. Nor was the optimizer's "
-            "state, so go on from a checkpoint. The cause was found by making the update again, "
-            "with finite values in place of the bad ones."
+            f"state, so go on from a checkpoint.{method if report.origin else ''}"
         )
     elif lost:
         notes.append(
