@@ -100,12 +100,15 @@ def loss_function(task, dtype=None):
 
 def training_step(task, dtype=None, optimizer=torch.optim.AdamW):
     optimizer, loss_of = optimizer(task.model.parameters()), loss_function(task, dtype)
+    # Without a scale, small gradients really underflow in float16.
+    scaler = torch.amp.GradScaler(init_scale=1024, enabled=dtype is torch.float16)
 
     def step(batch):
         optimizer.zero_grad()
         loss = loss_of(task.model, batch)
-        loss.backward()
-        optimizer.step()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
         return loss.detach()
 
     return step

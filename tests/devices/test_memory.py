@@ -13,7 +13,11 @@ from torch import nn
 import edgewise as ew
 from tests.devices.models import Task, loss_function, training_step
 
-pytestmark = pytest.mark.usefixtures("stand_in")
+
+@pytest.fixture(autouse=True)
+def only_this_test_frees_memory(stand_in):
+    """Garbage of earlier tests would count as room once it is collected."""
+    gc.collect()
 
 
 def mlp(width, rows, offset=0.0):
@@ -128,6 +132,26 @@ def test_a_gradient_that_the_caller_holds_keeps_its_identity_and_values(stand_in
     assert all(map(torch.equal, before, tensors_of(task.model)))
 
 
+LATE = {}
+
+
+def test_a_gradient_that_is_cleared_before_its_weight_is_reached_comes_back(stand_in):
+    flat, weight = torch.ones(2**16), torch.zeros(2**16, requires_grad=True)
+    weight.grad, LATE["weight"] = flat[:], weight
+
+    def step(flat):
+        flat.zero_()
+        _reach_the_weight()
+
+    with stand_in.limited_to(torch.cuda.memory_allocated() + 8 * flat.nbytes):
+        assert ew.find_nonfinite(step, flat).ok
+    assert LATE.pop("weight").grad.min() == 1
+
+
+def _reach_the_weight():
+    LATE["weight"].sum().backward()
+
+
 def test_donated_jax_arrays_come_back_from_the_host(stand_in):
     step = jax.jit(lambda state: jax.tree.map(jnp.log, state), donate_argnums=0)
     state = {"free": jnp.full(2**20, -1.0, "float32"), "count": jnp.asarray(2.0)}
@@ -181,7 +205,8 @@ CASES = {f"{a}-{b}": (CHECKS[a], TASKS[b]) for a in CHECKS for b in TASKS} | {
 @pytest.mark.parametrize(("check", "build"), CASES.values(), ids=CASES)
 def test_an_estimate_is_not_below_what_the_check_takes_nor_far_above(check, build, stand_in):
     task = build()
-    step, before = _step(task), torch.cuda.memory_allocated()
+    step = _step(task)
+    before = peak_of(lambda: None)
     used = peak_of(lambda: check(task, step)) - before
     with stand_in.limited_to(before + 0.99 * used), pytest.raises(MemoryError) as caught:
         check(task, step)

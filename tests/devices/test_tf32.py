@@ -68,7 +68,7 @@ def test_tf32_is_the_culprit_where_its_rounding_is_magnified(fw):
 
 def test_a_product_is_the_same_as_its_sums_and_tf32_is_named(matrices):
     report = ew.find_divergence(by_sums, lambda a, b: a @ b, *matrices)
-    assert (report.ok, "TF32 explains the gap" in str(report)) == (True, True), str(report)
+    assert (report.ok, "TF32 can explain this gap" in str(report)) == (True, True), str(report)
 
 
 def test_tf32_hides_no_difference_that_is_smaller_than_it(matrices):

@@ -32,7 +32,8 @@ def _memory_stats(device):
     # Several arrays may be views of one buffer.
     whole = (array for array in jax.live_arrays() if len(array.devices()) == 1)
     in_use = sum({array.unsafe_buffer_pointer(): array.nbytes for array in whole}.values())
-    return {"bytes_limit": native().standin_capacity(), "bytes_in_use": in_use}
+    left_by_pytorch = native().standin_capacity() - native().standin_allocated()
+    return {"bytes_limit": left_by_pytorch, "bytes_in_use": in_use}
 
 
 def _from_cuda_array(cai, **_):

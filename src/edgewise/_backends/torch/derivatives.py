@@ -289,7 +289,8 @@ class _Program:
         if journal.is_compiled and subject.flat.census.has_asserts and not self._is_observed:
             # Compiled kernels assert where no op is seen, so these inputs are tried op by op first.
             replace(self, observer=Op.run).run(x, transform, read=len)
-        with journal.undoing(), attention.unfused() if self.precision is FLOAT64 else nullcontext():
+        widens_to_float64 = self.widens and self.precision is FLOAT64
+        with journal.undoing(), attention.unfused() if widens_to_float64 else nullcontext():
             inputs, observer = [], self.observer
             for tensor, leaf in zip(subject.tensors, subject.inputs, strict=True):
                 data = tensor_like(tensor, x(leaf), wider.get(tensor.dtype))

@@ -89,7 +89,10 @@ class TorchJournal(Journal):
         return further
 
     def _saved(self, tensor: Tensor) -> SavedTensor:
-        return SavedTensor(tensor, self._room_for_gradients)
+        gradient = tensor.grad if tensor.is_leaf else None
+        # If this run may have written to it already, its present values are not the old ones.
+        is_intact = gradient is not None and not self.storages.has_copy(compat.storage_id(gradient))
+        return SavedTensor(tensor, self._room_for_gradients if is_intact else None)
 
     def save_generator(self, generator: torch.Generator) -> None:
         # An op gets another Python object for the same generator.

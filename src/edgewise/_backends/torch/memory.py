@@ -136,6 +136,9 @@ class Storages:
         require_room_on_host(storage.nbytes())
         return _as_tensor(storage, torch.uint8).cpu().untyped_storage()
 
+    def has_copy(self, key: int) -> bool:
+        return key in self._copies
+
     def was_written(self, key: int) -> bool:
         """To be asked once the run has ended."""
         if key in self._copies and key not in self._is_written:

@@ -192,7 +192,7 @@ class Comparison:
             return report
         worst = max(self.pairs, key=lambda pair: pair.gap(self.natives))
         if sides.about_tf32:
-            self.notes.append(f"TF32 explains the gap between the two. {sides.about_tf32}")
+            self.notes.append(f"TF32 can explain this gap. {sides.about_tf32}")
         if self._largest(self.natives) <= far and not flips:
             return self._same()
         reason = (
