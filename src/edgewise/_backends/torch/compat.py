@@ -333,25 +333,6 @@ def registered_backward(info: Any) -> Any:
     return getattr(info, "_backward_fn", None)
 
 
-@contextmanager
-def shared_with_backward(key: str, value: Any) -> Iterator[None]:
-    """Gives a value to this thread, and to the GPU's thread while that runs its backward pass."""
-    outer = shared_value(key)
-    torch._C._stash_obj_in_tls(key, value)
-    try:
-        yield
-    finally:
-        # A thread that ends while it holds an object can deadlock. Before 2.13 none can be removed.
-        if outer is None and hasattr(torch._C, "_remove_obj_from_tls"):
-            torch._C._remove_obj_from_tls(key)
-        else:
-            torch._C._stash_obj_in_tls(key, outer)
-
-
-def shared_value(key: str) -> Any:
-    return torch._C._get_obj_in_tls(key) if torch._C._is_key_in_tls(key) else None
-
-
 # Random generators
 
 

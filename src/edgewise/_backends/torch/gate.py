@@ -1,9 +1,11 @@
 """Stops a plain step on its way: after a backward pass, and before an optimizer writes."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from edgewise._backends.torch import compat
@@ -20,30 +22,33 @@ class Listener(Protocol):
         """A backward pass has failed, since an earlier one used up its graph."""
 
 
-_KEY = "edgewise_listener"
+class _Current(threading.local):
+    listener: Listener | None = None
+
+
+_current = _Current()
 
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    # An optimizer may step within the backward pass, which on a GPU has a thread of its own.
-    with compat.shared_with_backward(_KEY, listener), _HOOKS:
-        yield
-
-
-def _listener() -> Listener | None:
-    listener: Listener | None = compat.shared_value(_KEY)
-    return listener
+    outer, _current.listener = _current.listener, listener
+    try:
+        # An optimizer may step within the backward pass, which a GPU runs on a thread of its own.
+        with torch.autograd.set_multithreading_enabled(False), _HOOKS:
+            yield
+    finally:
+        _current.listener = outer
 
 
 def _backward(engine: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         returned = engine(outputs, *args, **kwargs)
     except RuntimeError as error:
-        if (listener := _listener()) and "through the graph a second time" in str(error):
-            listener.meet_freed_graph(list(tensors_in(outputs)))
+        if _current.listener is not None and "through the graph a second time" in str(error):
+            _current.listener.meet_freed_graph(list(tensors_in(outputs)))
         raise
     # A reentrant checkpoint starts a pass within a pass.
-    if (listener := _listener()) is not None and compat.current_node() is None:
+    if (listener := _current.listener) is not None and compat.current_node() is None:
         gradients = None if kwargs.get("accumulate_grad") else list(tensors_in(returned))
         listener.after_backward(list(tensors_in(outputs)), gradients)
     return returned
@@ -51,7 +56,7 @@ def _backward(engine: Callable[..., Any], outputs: Any, *args: Any, **kwargs: An
 
 @compat.never_traced
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if (listener := _listener()) is None:
+    if (listener := _current.listener) is None:
         return None
     closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
     if not callable(closure):
