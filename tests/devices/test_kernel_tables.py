@@ -58,6 +58,7 @@ def test_every_fused_attention_for_a_gpu_is_listed(schemas):
 BEHIND = {
     "conv": "convolution_backward",
     "convtranspose": "convolution_backward",
+    "embedding": "embedding_dense_backward",
     "gather": "scatter_add",
     "getitem": "index_put",
     "indexselect": "index_add",
@@ -106,7 +107,9 @@ def primitives():
 
     modules = lax, primitives, jax._src.lax.lax, jax._src.random
     found = (item for module in modules for item in vars(module).values())
-    return {item.name for item in found if isinstance(item, core.Primitive)}
+    # Older releases lack this one.
+    newer = set() if hasattr(lax, "dot_general_ext") else {"dot_general_ext"}
+    return {item.name for item in found if isinstance(item, core.Primitive)} | newer
 
 
 def jax_names_with(trait):

@@ -22,7 +22,7 @@ class Kernel(NamedTuple):
 
 _ROWS = {
     "random_bits random_gamma rng_bit_generator rng_uniform": Kernel(is_random=True),
-    "dot_general ragged_dot_general": Kernel(has_tf32=True),
+    "dot_general dot_general_ext ragged_dot_general": Kernel(has_tf32=True),
     # The gradient of a convolution is one too, and cuDNN has atomic kernels for it.
     "conv_general_dilated": Kernel(has_tf32=True, is_atomic=True),
     "scatter scatter-add scatter-sub scatter-mul": Kernel(is_atomic=True),
