@@ -1,5 +1,7 @@
 """TF32 is ordinary rounding for the operations that use it, and is named where it matters."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -95,6 +97,14 @@ def test_check_grad_finds_a_float32_fault_beside_a_product(fw, matrices):
     a, b = matrices
     report = ew.check_grad(lambda a: square(a) @ b, a, argnums=0, raise_exception=False)
     assert (report.verdict, "TF32" in str(report)) == ("wrong", False), str(report)
+
+
+def test_compiled_code_in_float64_gets_no_allowance():
+    calls = itertools.count()
+    sine = torch.compile(torch.sin, backend="eager")
+    x = torch.ones(3, dtype=torch.float64, requires_grad=True)
+    report = ew.check_grad(lambda x: sine(x) * (1 + next(calls) / 1000), x, raise_exception=False)
+    assert "two calls gave different results" in str(report)
 
 
 def test_check_grad_makes_no_allowance_where_nothing_uses_tf32(fw):

@@ -11,7 +11,7 @@ from edgewise._checks.grad.point import Point, Weights
 from edgewise._checks.grad.probes import Inputs
 from edgewise._checks.grad.survey import Survey
 from edgewise._core.backend import Mode, Subject
-from edgewise._core.dtypes import TF32, narrowest
+from edgewise._core.dtypes import FLOAT64, TF32, narrowest
 from edgewise._core.report import is_out_of_memory
 from edgewise._core.vectors import Places, Vector
 
@@ -21,7 +21,8 @@ _DRIFT = 0.005
 
 def native_eps(subject: Subject) -> float:
     eps = subject.native.precision.eps
-    return max(eps, TF32.eps) if subject.may_use_tf32 else eps
+    # A program that is all in float64 has no float32 operand to round, whatever its kernels hide.
+    return max(eps, TF32.eps) if eps > FLOAT64.eps and subject.may_use_tf32 else eps
 
 
 def tolerance_for(eps: float) -> float:
