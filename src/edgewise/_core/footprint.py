@@ -8,12 +8,10 @@ import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from edgewise._core.arrays import Devices
 from edgewise._core.ops import Op
-
-if TYPE_CHECKING:
-    from edgewise._core.backend import Devices
 
 # In float64, attention is not fused. It then keeps its weights before and after dropout, and the
 # mask, and each of its steps reads and writes such an array.
@@ -39,8 +37,8 @@ class Usage:
 class Footprint:
     """An observer."""
 
-    def __init__(self, devices: "Devices") -> None:
-        self._devices = devices
+    def __init__(self, devices: Devices) -> None:
+        self.devices = devices
         self.usage: dict[Hashable, Usage] = defaultdict(Usage)
         # The ids of the memory that has been counted and is still alive.
         self._counted: set[int] = set()
@@ -57,16 +55,16 @@ class Footprint:
         touched = {id(x): (device, x) for device, x in self._on_accelerators(op.operands) + outputs}
         for device in {device for device, _ in touched.values()}:
             here = (x for place, x in touched.values() if place == device)
-            count = sum(map(self._devices.elements_in, here))
+            count = sum(map(self.devices.elements_in, here))
             count += _SCORES_IN_ONE_OP * op.attention_scores
             self.usage[device].largest_op = max(self.usage[device].largest_op, count)
         return result
 
     def _on_accelerators(self, items: Iterable[Any]) -> list[tuple[Hashable, Any]]:
-        return [(device, x) for x in items if (device := self._devices.accelerator_of(x))]
+        return [(device, x) for x in items if (device := self.devices.accelerator_of(x))]
 
     def _count(self, usage: Usage, array: Any, is_old: bool, hidden: int) -> None:
-        memory, count = self._devices.memory_of(array)
+        memory, count = self.devices.memory_of(array)
         if id(memory) in self._counted:
             return
         self._counted.add(id(memory))

@@ -119,6 +119,10 @@ class Journal(Reach):
         """Within a run, lets the framework work as it does outside of one."""
         raise NotImplementedError
 
+    def may_use_accelerator(self) -> bool:
+        """False only if the call, which has run, is sure to stay on the host."""
+        raise NotImplementedError
+
     def changed_arrays(self) -> Iterable[Any]:
         """Those that existed before the run, and hold other values now."""
         return [array for array, before in self._ndarrays if array.tobytes() != before]

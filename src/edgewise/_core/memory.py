@@ -6,7 +6,6 @@ what each check takes.
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple
 
 import psutil
 
@@ -14,28 +13,20 @@ from edgewise._core.footprint import Footprint, Usage
 from edgewise._core.gpu import NoFloat64
 from edgewise._core.report import is_out_of_memory
 
-if TYPE_CHECKING:
-    from edgewise._core.backend import Backend
-
-# Bytes for each element. The least that check_grad takes on the host: an array that is varied has
-# a float64 copy and two float64 gradients, a constant has the copy, and a result several vectors.
-_VARIED, _CONSTANT, _RESULT = 24, 8, 56
-# The most that it takes on an accelerator, where it keeps directions and gradients of small inputs.
-_VARIED_ON_DEVICE, _SMALL_INPUTS, _KEPT_OF_SMALL_INPUTS = 48, 2**22, 64
-# A run in float64 keeps a twin beside each array.
-_FLOAT32, _TWIN = 4, 8
+# Bytes for each element. A run in float64 keeps a float64 copy beside each array.
+_FLOAT32_BYTES, FLOAT64_BYTES = 4, 8
 _COMPARED = 10
 # To measure its own rounding, an op runs three times, on copies of its operands.
 _IN_ONE_OP, _IN_ONE_OP_WITH_ROUNDING = 12, 40
 # Bytes that do not grow with the call.
-_FIXED = 2**22
+FIXED_BYTES = 2**22
 # Saved copies may take one part in this many of an accelerator's free memory.
 _SHARE_FOR_COPIES = 16
 
 _SMALLER_STEP = "pass one layer as fn, leave out the gradient or the optimizer"
 
 
-def _require(
+def require_room(
     who: str, needed: int, free_on_device: int | None, purpose: str, how_to_shrink: str
 ) -> None:
     """`free_on_device` is None for memory of the host."""
@@ -54,73 +45,35 @@ def _size(count: int) -> str:
     return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
 
 
-class GradientDemand(NamedTuple):
-    """What decides how much memory check_grad takes."""
-
-    # None if the inputs are on the host.
-    free_on_device: int | None
-    how_to_leave_out: str
-    # Counts of elements.
-    varied: int
-    constant: int = 0
-    results: int = 0
-    # The bytes that a run takes on the device for its own arrays.
-    in_one_run: int = 0
-
-    def require(self, order: int = 1) -> None:
-        purpose = f"to vary {self.varied:,} elements"
-        advice = f"pass one layer as fn, choose arguments with `argnums`, {self.how_to_leave_out}"
-        on_host, constants = _RESULT * self.results, _CONSTANT * self.constant
-        if self.free_on_device is None:
-            on_host += _VARIED * self.varied + constants
-        else:
-            kept = _KEPT_OF_SMALL_INPUTS * min(self.varied, _SMALL_INPUTS)
-            growing = _VARIED_ON_DEVICE * self.varied + kept + self.in_one_run
-            # The graph of a backward pass is about twice that of its forward pass.
-            needed = growing * (1 if order == 1 else 3) + constants + _FIXED
-            _require("check_grad", needed, self.free_on_device, purpose, advice)
-        _require("check_grad", on_host, None, purpose, advice)
-
-
-def require_room_for_program(needed: int, free_on_device: int) -> None:
-    _require("check_grad", needed, free_on_device, "to run fn in float64", "pass one layer as fn")
-
-
-def bytes_of_shadow(forward: Usage) -> int:
-    """For a forward and a backward pass in float64, from what the forward pass holds as it is."""
-    # The backward pass adds the gradients of one op, and rounding copies each of its results.
-    return _TWIN * (forward.peak + forward.written + 4 * forward.largest_op)
-
-
 def require_room_for_results(results: int, free_on_device: int | None, copies: int = 1) -> None:
     """Each element of the results has a copy and a twin. What fn holds on the way comes on top."""
     purpose = f"for the {results:,} numbers that fn returns or changes"
-    _require(
+    require_room(
         "a run in float64", _COMPARED * copies * results, free_on_device, purpose, _SMALLER_STEP
     )
 
 
-def require_float64(backend: "Backend", footprint: Footprint, with_rounding: bool) -> None:
+def require_float64(framework: str, footprint: Footprint, with_rounding: bool) -> None:
     """Refuses a run in float64 on an accelerator that has no such dtype, or too little room."""
     for device, usage in footprint.usage.items():
-        if not backend.devices.has_float64(device):
-            raise NoFloat64(backend.name)
-        if (free := backend.devices.free_bytes(device)) is not None:
+        if not footprint.devices.has_float64(device):
+            raise NoFloat64(framework)
+        if (free := footprint.devices.free_bytes(device)) is not None:
             purpose = f"for the {usage.peak + usage.written:,} numbers that fn holds at once"
             needed = _bytes_in_float64(usage, with_rounding)
-            _require("a run in float64", needed, free, purpose, _SMALLER_STEP)
+            require_room("a run in float64", needed, free, purpose, _SMALLER_STEP)
 
 
 def _bytes_in_float64(usage: Usage, with_rounding: bool) -> int:
     # What is written has a twin, and a copy to restore it from.
-    arrays = (_FLOAT32 + _TWIN) * (usage.peak + usage.written)
+    arrays = (_FLOAT32_BYTES + FLOAT64_BYTES) * (usage.peak + usage.written)
     one_op = (_IN_ONE_OP_WITH_ROUNDING if with_rounding else _IN_ONE_OP) * usage.largest_op
-    return arrays + one_op + _FIXED
+    return arrays + one_op + FIXED_BYTES
 
 
 def require_room_on_host(needed: int) -> None:
     purpose = "to save an array that fn is about to change"
-    _require("edgewise", needed, None, purpose, _SMALLER_STEP)
+    require_room("edgewise", needed, None, purpose, _SMALLER_STEP)
 
 
 class Allowance:

@@ -20,7 +20,7 @@ def run_call(
 def footprint_of(backend: Backend, journal: Journal, grad: Grad) -> Footprint:
     """It takes one run, op by op, unless the call stays on the host."""
     footprint = Footprint(backend.devices)
-    if journal.on_any_rank(backend.devices.may_use_accelerator(journal)):
+    if journal.on_any_rank(journal.may_use_accelerator()):
         with journal.undoing():
             run_call(backend, journal, grad, footprint)
     return footprint

@@ -17,7 +17,7 @@ from edgewise._core import progress
 from edgewise._core.outputs import Output, Outputs
 from tests.cases.casebook import cases_about, marked_lines
 
-variants = import_module("edgewise._backends.jax.variants")
+variants = import_module("edgewise._checks.perturbation.in_jax.variants")
 
 CAUSES = {
     "fma": "fused multiply-add",

@@ -10,7 +10,7 @@ import optax
 import pytest
 
 from edgewise import NonfiniteError, find_nonfinite, watch
-from edgewise._backends.jax import steps
+from edgewise._checks.watch.in_jax import steps
 from tests.checks.watch.runs import caught
 from tests.core.diagnostics import Cases, assert_born_in, each, needs_nnx
 from tests.stacks.states import assert_same_bits, bits

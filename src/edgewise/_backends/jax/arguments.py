@@ -5,27 +5,24 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 from jax.tree_util import GetAttrKey, keystr
 
 from edgewise._backends.jax import compat
-from edgewise._backends.jax.arrays import dtype_of, is_array, is_floating, is_ref
+from edgewise._backends.jax.arrays import dtype_of, is_array, is_ref
 from edgewise._core.dtypes import PRECISIONS, Precision, wider
+from edgewise._core.journal import Journal
 from edgewise._core.outputs import Output, Outputs, collect, results_in
 from edgewise._core.places import Place
-from edgewise._core.report import Unchecked
-
-if TYPE_CHECKING:
-    from edgewise._backends.jax.journal import JaxJournal
 
 
 class Arguments:
     """The leaves of a call's arguments, and of fn if that is a model."""
 
-    def __init__(self, journal: "JaxJournal") -> None:
+    def __init__(self, journal: Journal) -> None:
         self.journal, call = journal, journal.call
         # A bound method is no pytree, but the model that it belongs to may be.
         self._method = call.fn.__func__ if inspect.ismethod(call.fn) else None
@@ -43,6 +40,10 @@ class Arguments:
 
     def place(self, position: int) -> Place:
         return _place(self.keys[position])
+
+    def is_part_of_fn(self, position: int) -> bool:
+        """Whether the leaf belongs to the model that is called, and to none of its arguments."""
+        return bool(self.keys[position][0].idx == 2)
 
     def differentiated(self) -> list[int]:
         call = self.journal.call
@@ -68,38 +69,6 @@ class Arguments:
             return found
 
         return returned, outputs
-
-
-class FlatCall:
-    """A function from the differentiated arrays to the floating-point results."""
-
-    def __init__(self, journal: "JaxJournal") -> None:
-        self.journal, arguments = journal, journal.arguments
-        self._varied = arguments.differentiated()
-        self.inputs = [(arguments.place(i), arguments.arrays[i]) for i in self._varied]
-        self.result_paths: list[str] = []
-        self.unchecked = [
-            Unchecked(
-                str(_place(keys)),
-                f"its arrays cannot be varied, because {type(leaf).__name__} is no pytree or "
-                "has fewer than 16 bits; register the class, or leave it out with argnums",
-            )
-            for keys, leaf in zip(arguments.keys, arguments.leaves, strict=True)
-            if keys[0].idx != 2 and journal.call.selects(_place(keys).argnum)
-            if not is_inexact(leaf) and not is_ref(leaf)
-            if any(is_array(x) and is_floating(x) for _, x in results_in(journal, leaf, []))
-        ]
-
-    def __call__(self, arrays: Sequence[Any], at_least: Precision | None = None) -> list[Any]:
-        """The other arrays that fn gets are widened to `at_least`."""
-        arguments, closed = self.journal.arguments, list[Unchecked]()
-        others = {i: x for i, x in arguments.arrays.items() if i not in self._varied}
-        others = {i: widened(x, at_least) for i, x in others.items()}
-        returned, _ = arguments.invoke(others | dict(zip(self._varied, arrays, strict=True)))
-        found = [pair for pair in results_in(self.journal, returned, closed) if is_inexact(pair[1])]
-        self.unchecked += [item for item in closed if item not in self.unchecked]
-        self.result_paths = [path for path, _ in found]
-        return [leaf for _, leaf in found]
 
 
 def widened_dtype(dtype: Any, at_least: Precision | None) -> Any:

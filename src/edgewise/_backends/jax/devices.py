@@ -15,10 +15,6 @@ def accelerator_of(item: Any) -> Devices | None:
     return devices if devices and next(iter(devices)).platform != "cpu" else None
 
 
-def may_use_accelerator(journal: Any) -> bool:
-    return jax.default_backend() != "cpu"
-
-
 def memory_of(array: Any) -> tuple[Any, int]:
     return array, array.size
 

@@ -22,7 +22,7 @@ from edgewise._backends.jax.backward import differentiate
 from edgewise._backends.jax.jaxprs import AnyJaxpr, inner_jaxprs, map_jaxprs
 from edgewise._backends.jax.journal import JaxJournal
 from edgewise._backends.jax.ops import Op
-from edgewise._backends.jax.shadow import BITWISE, Widen
+from edgewise._backends.jax.widening import BITWISE, Widen
 from edgewise._core.dtypes import FLOAT64
 from edgewise._core.loss import Grad
 from edgewise._core.ops import Observer, not_widened

@@ -100,6 +100,9 @@ class JaxJournal(Journal):
     def outside(self) -> AbstractContextManager[object]:
         return compat.evaluating()
 
+    def may_use_accelerator(self) -> bool:
+        return jax.default_backend() != "cpu"
+
     def leaves(self, value: Any) -> Iterable[tuple[str, Any]]:
         try:
             return [

@@ -2,6 +2,7 @@
 
 import cmath
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from edgewise._backends.torch import compat
-from edgewise._core.dtypes import PRECISIONS
+from edgewise._core.dtypes import PRECISIONS, Precision, wider
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -63,6 +64,13 @@ def is_finite(item: Any) -> bool:
 
 def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+@cache
+def wider_dtypes(precision: Precision) -> dict[torch.dtype, torch.dtype]:
+    """What each dtype that is narrower than `precision` becomes."""
+    pairs = ((name, wider(name, precision)) for name in PRECISIONS)
+    return {getattr(torch, old): getattr(torch, new) for old, new in pairs if old != new}
 
 
 def dtype_of(item: Any) -> str:

@@ -1,16 +1,13 @@
 """Which accelerator a tensor is on, whether that has float64, and how much room is left on it."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from edgewise._backends.torch import compat
 from edgewise._core.memory import Allowance
-
-if TYPE_CHECKING:
-    from edgewise._backends.torch.journal import TorchJournal
 
 
 def accelerator_of(item: Any) -> torch.device | None:
@@ -20,11 +17,6 @@ def accelerator_of(item: Any) -> torch.device | None:
 
 def is_gpu_initialized() -> bool:
     return bool(torch.cuda.is_initialized() or torch.xpu.is_initialized())
-
-
-def may_use_accelerator(journal: "TorchJournal") -> bool:
-    reached = (saved.tensor for saved in journal.tensors.values())
-    return is_gpu_initialized() or any(map(accelerator_of, reached))
 
 
 def memory_of(tensor: Tensor) -> tuple[Any, int]:

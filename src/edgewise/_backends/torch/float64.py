@@ -13,12 +13,17 @@ import torch
 from torch import Tensor
 
 from edgewise._backends.torch import attention, compat, kernels
-from edgewise._backends.torch.arrays import dtype_name, dtype_of, is_finite, tensors_in
+from edgewise._backends.torch.arrays import (
+    dtype_name,
+    dtype_of,
+    is_finite,
+    tensors_in,
+    wider_dtypes,
+)
 from edgewise._backends.torch.backward import differentiate
 from edgewise._backends.torch.equivalents import equivalent_of
 from edgewise._backends.torch.journal import TorchJournal
 from edgewise._backends.torch.ops import Op
-from edgewise._backends.torch.shadow import wider_dtypes
 from edgewise._core.dtypes import FLOAT64
 from edgewise._core.loss import Grad
 from edgewise._core.ops import Observer, not_widened

@@ -1,146 +1,38 @@
-"""The journal of a PyTorch call. A storage is copied just before the first op that writes to it.
+"""The journal of a PyTorch call: runs it on the op stream, says what changed, and undoes that."""
 
-Compiled code and kernels of other packages write with no op that can be seen. So once one of those
-starts, every tensor that the call reaches is copied.
-"""
-
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from types import CodeType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from edgewise._backends.torch import arrays, compat, devices
-from edgewise._backends.torch.attention import FusedDropout
-from edgewise._backends.torch.generators import RandomState, random_state, set_random_state
-from edgewise._backends.torch.memory import SavedTensor, Storages
-from edgewise._backends.torch.ranks import Ranks
+from edgewise._backends.torch import compat, devices
+from edgewise._backends.torch.memory import Storages
+from edgewise._backends.torch.saving import TensorJournal, copies_with_history
 from edgewise._backends.torch.stream import Stream
 from edgewise._core.call import Call
 from edgewise._core.guards import Interrupts, Unprofiled
 from edgewise._core.iterators import Replay
 from edgewise._core.journal import Journal
-from edgewise._core.location import is_library
-from edgewise._core.memory import Allowance
-from edgewise._core.objects import is_left_alone
 from edgewise._core.ops import Observer
 from edgewise._core.places import Place
-
-# These hand memory to code whose writes are not seen.
-_RAW_ACCESS = {"numpy", "data_ptr", "resize_"}
-
 
 # These are called in the middle of compiled steps.
 for _function in (Journal.hook, Journal.importing_hook, Replay.__next__, Interrupts.receive):
     compat.never_compiled(_function)
 
 
-class TorchJournal(Journal):
-    framework = "torch"
-    is_array = staticmethod(arrays.is_array)
-
+class TorchJournal(TensorJournal):
     def __init__(self, call: Call) -> None:
-        # By id: those that the call reaches, and those that only this run's ops have shown.
-        self.tensors: dict[int, SavedTensor] = {}
-        self._passing: dict[int, SavedTensor] = {}
-        self.storages, self.ranks = Storages(), Ranks()
-        self.stream = Stream(self, None)
-        # Each custom Function that shows only during a backward pass, as in a reentrant checkpoint.
-        self.nested_functions: dict[type, None] = {}
-        self.is_exposed = self._is_running = False
-        # Whether this run has handed floats to NumPy.
-        self.has_exported = False
-        self.fused_dropout = FusedDropout()
-        # Whether a run has seeded the dropout of cuDNN's recurrent layers.
-        self.has_seeded_cudnn = False
-        self._room_for_gradients = Allowance(devices.untouched_bytes)
+        # By id: an argument that has a history, and the leaf that fn gets in its place.
         self._cut: dict[int, tuple[Tensor, Tensor]] = {}
-        self._generator_ids: set[int] = set()
-        self._harmless: set[object] = {None}
         super().__init__(call)
-        self.add_generator(random_state, self._set_random_state)
+        self.stream = Stream(self, None)
 
-    def _set_random_state(self, state: RandomState) -> None:
-        # If a run seeded cuDNN, the next plain call was about to, and still must.
-        set_random_state(state, reseeds_cudnn=self.has_seeded_cudnn)
-
-    # Saving
-
-    def save_memory(self, found: list[Any]) -> Iterable[Any]:
-        further = list(super().save_memory(found))
-        with compat.unobserved():
-            for item in found:
-                if arrays.is_array(item):
-                    saved = self._passing.get(id(item)) or self._saved(item)
-                    self.tensors[id(item)] = saved
-                    self.storages.made -= {saved.storage} - {0}
-                    hooks = [hook for table in saved.hooks for hook in table.values()]
-                    further += [saved.kept_grad, *hooks, *compat.inner_tensors(item)]
-                elif type(item) is torch.Generator:
-                    self.save_generator(item)
-                elif compat.is_scripted(item) and isinstance(item, torch.nn.Module):
-                    further += [*item.parameters(), *item.buffers()]
-            new = [self.tensors[id(item)] for item in found if id(item) in self.tensors]
-            if self._is_running:
-                self._back_up(new if self.is_exposed else [])
-                self.substitute(_copies_with_history(new))
-        return further
-
-    def _saved(self, tensor: Tensor) -> SavedTensor:
-        gradient = tensor.grad if tensor.is_leaf else None
-        # If this run may have written to it already, its present values are not the old ones.
-        is_intact = gradient is not None and not self.storages.has_copy(compat.storage_id(gradient))
-        return SavedTensor(tensor, self._room_for_gradients if is_intact else None)
-
-    def save_generator(self, generator: torch.Generator) -> None:
-        # An op gets another Python object for the same generator.
-        if compat.id_of(generator) not in self._generator_ids:
-            self._generator_ids.add(compat.id_of(generator))
-            self.add_generator(generator.get_state, generator.set_state)
-
-    def save_tensor(self, tensor: Tensor, is_written: bool | None = None) -> None:
-        """For one that an op shows. `is_written` is None if its numbers are safe."""
-        key = compat.storage_id(tensor)
-        if key and key in self.storages.made:
-            return
-        with compat.unobserved():
-            if id(tensor) not in self.tensors and id(tensor) not in self._passing:
-                self._passing[id(tensor)] = self._saved(tensor)
-            if key and is_written is not None:
-                self.storages.back_up(tensor.untyped_storage(), is_written)
-
-    def meet_library_code(self, code: CodeType) -> None:
-        self.is_compiled |= compat.starts_compiled_code(code)
-        is_kernel = "triton" in code.co_filename or code.co_name in ("replay", "__dlpack__")
-        if is_kernel or compat.starts_compiled_code(code):
-            self._expose()
-
-    def meet_builtin(self, function: Any) -> None:
-        if function.__module__ not in self._harmless:
-            self._harmless.add(function.__module__)
-            if not is_library(function.__module__) and not is_left_alone(function.__module__):
-                self._expose()
-        elif function.__name__ in _RAW_ACCESS:
-            owner = function.__self__
-            with compat.unobserved():
-                if isinstance(owner, Tensor) and compat.storage_id(owner):
-                    self.has_exported |= function.__name__ == "numpy" and owner.is_floating_point()
-                    owner = owner.untyped_storage()
-                if isinstance(owner, torch.UntypedStorage):
-                    self.storages.back_up(owner)
-
-    def _expose(self) -> None:
-        if not self.is_exposed:
-            self.is_exposed = True
-            with compat.unobserved():
-                self._back_up(self.tensors.values())
-
-    def _back_up(self, tensors: Iterable[SavedTensor]) -> None:
-        for saved in tensors:
-            if saved.storage and saved.data is not None:
-                self.storages.back_up(saved.data.untyped_storage())
+    def may_use_accelerator(self) -> bool:
+        reached = (saved.tensor for saved in self.tensors.values())
+        return devices.is_gpu_initialized() or any(map(devices.accelerator_of, reached))
 
     # Running
 
@@ -171,7 +63,7 @@ class TorchJournal(Journal):
             inputs = inputs or {}
             if with_history := [saved for saved in self.tensors.values() if saved.node]:
                 given = {id(s.tensor): self._without_history(s.tensor) for s in with_history}
-                inputs = inputs | _copies_with_history(with_history, given | inputs)
+                inputs = inputs | copies_with_history(with_history, given | inputs)
             self.substitute(inputs)
         return super().invoke(call)
 
@@ -242,12 +134,3 @@ class TorchJournal(Journal):
 
 def _with_parts(tensor: Tensor | None) -> list[Tensor]:
     return [] if tensor is None else [tensor, *compat.inner_tensors(tensor)]
-
-
-def _copies_with_history(
-    tensors: list[SavedTensor], sources: dict[int, Tensor] | None = None
-) -> dict[int, Tensor]:
-    """An op in place would rewrite a tensor's history for good, so fn gets a copy of such a one."""
-    keys = {id(saved.tensor): saved.tensor for saved in tensors if saved.node}
-    with torch.enable_grad():
-        return {key: (sources or keys)[key].clone() for key in keys}

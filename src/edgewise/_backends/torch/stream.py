@@ -6,7 +6,7 @@ It tells the journal what is about to be written, and hands each op to the obser
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,11 +16,9 @@ from torch.overrides import TorchFunctionMode
 from edgewise._backends.torch import compat, kernels
 from edgewise._backends.torch.arrays import tensors_in
 from edgewise._backends.torch.ops import Op, Sites, written_by
+from edgewise._backends.torch.saving import TensorJournal
 from edgewise._core.guards import Unprofiled, patched
 from edgewise._core.ops import Observer
-
-if TYPE_CHECKING:
-    from edgewise._backends.torch.journal import TorchJournal
 
 _ZEROS = ("zeros", "zeros_like", "new_zeros")
 _SCATTERS = ("scatter", "scatter_add", "index_put", "index_add")
@@ -43,7 +41,7 @@ class ReachedBackward(BaseException):
 
 
 class Stream(compat.DispatchMode):
-    def __init__(self, journal: "TorchJournal", observer: Any) -> None:
+    def __init__(self, journal: TensorJournal, observer: Any) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.journal, self.sites = journal, Sites(journal.place_of)
         self._calls = observer if isinstance(observer, CallObserver) else None

@@ -5,16 +5,20 @@ from collections.abc import Callable
 from functools import cache, partial
 from itertools import groupby
 
+from edgewise._checks.divergence.interfaces import Spans
 from edgewise._checks.divergence.locate import suspect_at
 from edgewise._checks.divergence.report import Suspect
 from edgewise._checks.divergence.sides import Side, Values
+from edgewise._core.backend import framework_module
 
 _ALL = range(2**62)
 
 
 def smallest_span(side: Side, parts: Callable[[Values], bool]) -> tuple[Suspect, ...]:
     """Neither end of it can be moved in by a line. Empty if the fault shows only as fn is."""
-    spans = side.backend.Spans(side.journal, side.grad)
+    spans: Spans = framework_module(__package__, side.backend, "spans").PartlyCompiled(
+        side.journal, side.grad
+    )
 
     @cache
     def still_parts(span: range) -> bool:

@@ -91,7 +91,9 @@ def find_divergence(
     results_paired([first.native, second.native])
     try:
         for side in sides:
-            require_float64(side.backend, footprint_of(side.backend, side.journal, grad), False)
+            require_float64(
+                side.backend.name, footprint_of(side.backend, side.journal, grad), False
+            )
         for side in sides:
             side.record = side.in_float64(side.recorder(Recorder))
         report = Comparison(sides).report()

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from edgewise._checks.divergence.interfaces import Flow
 from edgewise._checks.divergence.summary import Summary, is_numeric, is_round, summarize
-from edgewise._core.backend import Backend
+from edgewise._core.backend import Backend, framework_module
 from edgewise._core.dtypes import FLOAT32, PRECISIONS, Precision, narrowest
 from edgewise._core.journal import Journal
 from edgewise._core.location import Site
@@ -103,7 +104,8 @@ class Recorder:
     asks_for_sites = False
 
     def __init__(self, backend: Backend, journal: Journal, reading: Reading) -> None:
-        self.arrays, self.flow, self.journal = backend.arrays, backend.flow, journal
+        self.arrays, self.journal = backend.arrays, journal
+        self.flow: Flow = framework_module(__package__, backend, "flow")
         self.reading, self._tags = reading, backend.Tags()
         self.nodes: list[Node] = []
         # Each with the precision that it was given in.

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgewise._checks.divergence import thresholds
-from edgewise._core.backend import Arrays
+from edgewise._core.arrays import Arrays
 
 Floats = NDArray[np.float64]
 

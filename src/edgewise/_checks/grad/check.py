@@ -8,20 +8,21 @@ from typing import Any
 import numpy as np
 
 from edgewise._checks.grad import kinks, thresholds
+from edgewise._checks.grad.interfaces import Mode, Subject
 from edgewise._checks.grad.native import compare_with_native
 from edgewise._checks.grad.precision import same_results, start_survey
 from edgewise._checks.grad.probes import Inputs, random_factors, random_weights
 from edgewise._checks.grad.report import GradientReport
 from edgewise._checks.grad.summary import Names, summarize
 from edgewise._checks.grad.survey import Survey
-from edgewise._core.backend import Mode, Subject, backend_for
+from edgewise._checks.grad.vectors import Leaf, total_size
+from edgewise._core.backend import backend_for, framework_module
 from edgewise._core.call import describe_call
 from edgewise._core.dtypes import FLOAT64
 from edgewise._core.gpu import without_float64
 from edgewise._core.journal import WouldCommunicate
 from edgewise._core.places import place_name
 from edgewise._core.report import Unchecked
-from edgewise._core.vectors import Leaf, total_size
 
 
 def check_grad(
@@ -70,7 +71,8 @@ def check_grad(
     call = describe_call(fn, args, kwargs, argnums)
     try:
         # Steps that leave a function's domain are expected, and are dealt with.
-        with backend_for(call, framework).subject(call, mode) as subject, np.errstate(all="ignore"):
+        derivatives = framework_module(__package__, backend_for(call, framework), "derivatives")
+        with derivatives.subject(call, mode) as subject, np.errstate(all="ignore"):
             if not subject.outputs and not subject.unchecked:
                 raise TypeError(
                     "fn must return at least one floating-point array of its framework, and "

@@ -15,8 +15,8 @@ import numpy as np
 from edgewise._checks.grad import thresholds
 from edgewise._checks.grad.directions import AnyDirection, norm
 from edgewise._checks.grad.point import Point
+from edgewise._checks.grad.vectors import Vector
 from edgewise._core.dtypes import FLOAT64, Precision
-from edgewise._core.vectors import Vector
 
 # Large enough that float32 code inside the function always sees it.
 QUICK_STEP = 2.0**-22

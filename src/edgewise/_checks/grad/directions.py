@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from edgewise._core.vectors import Flat, Leaf, Space, Vector
+from edgewise._checks.grad.vectors import Flat, Leaf, Space, Vector
 
 
 def _squares(a: Flat) -> float:

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from edgewise._checks.grad.directions import norm
-from edgewise._core.vectors import Flat
+from edgewise._checks.grad.vectors import Flat
 
 # A row or a column is compared by itself if it has this many elements.
 _SHORTEST_BLOCK = 8

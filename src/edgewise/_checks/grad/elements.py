@@ -12,9 +12,9 @@ from edgewise._checks.grad.directions import Direction, leaf_at, unit
 from edgewise._checks.grad.point import Rule
 from edgewise._checks.grad.probes import Inputs
 from edgewise._checks.grad.stairs import stair_height, through_stairs
+from edgewise._checks.grad.vectors import Flat, Leaf, Vector
 from edgewise._core.dtypes import FLOAT64
 from edgewise._core.memory import tolerating_failure
-from edgewise._core.vectors import Flat, Leaf, Vector
 
 _NOISE_SAMPLES = 5
 

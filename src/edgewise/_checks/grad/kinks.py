@@ -16,9 +16,9 @@ from edgewise._checks.grad.directions import Direction, Field, norm
 from edgewise._checks.grad.elements import Finding
 from edgewise._checks.grad.point import Point, Rule, Weights
 from edgewise._checks.grad.survey import Survey
+from edgewise._checks.grad.vectors import Flat, Leaf, Vector
 from edgewise._core.dtypes import FLOAT64
 from edgewise._core.memory import tolerating_failure
-from edgewise._core.vectors import Flat, Leaf, Vector
 
 # How many of an array's values that lie outside the nearby range are measured.
 _OUTLIERS = 3

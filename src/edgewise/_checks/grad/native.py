@@ -18,14 +18,14 @@ from edgewise._checks.grad import thresholds
 from edgewise._checks.grad.directions import Direction, Field, norm, unit
 from edgewise._checks.grad.distances import Distance, Exact
 from edgewise._checks.grad.elements import Element, Finding
+from edgewise._checks.grad.interfaces import Subject
 from edgewise._checks.grad.point import Point, Rule, Weights
 from edgewise._checks.grad.precision import native_eps, same_results, tolerance_for
 from edgewise._checks.grad.survey import LOCATED, Survey
-from edgewise._core.backend import Subject
+from edgewise._checks.grad.vectors import Flat, Leaf
 from edgewise._core.dtypes import TF32, narrowest
 from edgewise._core.memory import tolerating_failure
 from edgewise._core.places import place_name
-from edgewise._core.vectors import Flat, Leaf
 
 _SAMPLES = 2
 # Below this share of its limit, an error shows that the roundings of the program are harmless.

@@ -11,13 +11,13 @@ import numpy as np
 from edgewise._checks.grad.differences import Gauge, Line, ladder
 from edgewise._checks.grad.directions import Direction, leaf_at, norm, unit
 from edgewise._checks.grad.elements import Finding
+from edgewise._checks.grad.interfaces import Subject
 from edgewise._checks.grad.point import Rule, Weights
 from edgewise._checks.grad.probes import Inputs
-from edgewise._core.backend import Subject
+from edgewise._checks.grad.vectors import Leaf, Vector
 from edgewise._core.location import Location
 from edgewise._core.memory import tolerating_failure
 from edgewise._core.places import place_name
-from edgewise._core.vectors import Leaf, Vector
 
 
 @dataclass(frozen=True)

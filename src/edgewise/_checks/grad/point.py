@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from edgewise._checks.grad.directions import AnyDirection, Direction, leaf_at, norm, unit
-from edgewise._core.backend import Mode, Program
+from edgewise._checks.grad.interfaces import Mode, Program
+from edgewise._checks.grad.vectors import Flat, Leaf, Places, Space, Values, Vector, total_size
 from edgewise._core.memory import tolerating_failure
-from edgewise._core.vectors import Flat, Leaf, Places, Space, Values, Vector, total_size
 
 # A rule that is not `kept` holds this many elements of its gradient, or a sixteenth of a large one.
 _HELD = 2**22

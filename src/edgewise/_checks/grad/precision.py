@@ -7,13 +7,13 @@ import numpy as np
 
 from edgewise._checks.grad import thresholds
 from edgewise._checks.grad.directions import norm, unit
+from edgewise._checks.grad.interfaces import Mode, Subject
 from edgewise._checks.grad.point import Point, Weights
 from edgewise._checks.grad.probes import Inputs
 from edgewise._checks.grad.survey import Survey
-from edgewise._core.backend import Mode, Subject
+from edgewise._checks.grad.vectors import Places, Vector
 from edgewise._core.dtypes import FLOAT64, TF32, narrowest
 from edgewise._core.report import is_out_of_memory
-from edgewise._core.vectors import Places, Vector
 
 # Rounding inside a function can move its result by this much, and a nudge need not show it.
 _DRIFT = 0.005

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from edgewise._checks.grad import thresholds
 from edgewise._checks.grad.directions import AnyDirection, Field, leaf_at, norm
 from edgewise._checks.grad.point import Point, Weights
+from edgewise._checks.grad.vectors import Flat, Leaf, Places, Space, Values, Vector, total_size
 from edgewise._core.dtypes import FLOAT32, FLOAT64, Precision, narrowest
-from edgewise._core.vectors import Flat, Leaf, Places, Space, Values, Vector, total_size
 
 # Up to this many elements, a direction is worth its memory. A larger one is made again as needed.
 _CACHED = 2**22

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from edgewise._core.backend import Mode
+from edgewise._checks.grad.interfaces import Mode
 from edgewise._core.location import Location
 from edgewise._core.places import place_name
 from edgewise._core.report import Paragraph, Report, ReportError, Unchecked, count, number

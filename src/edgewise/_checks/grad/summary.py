@@ -9,13 +9,13 @@ import numpy as np
 from edgewise._checks.grad import thresholds
 from edgewise._checks.grad.directions import leaf_at
 from edgewise._checks.grad.elements import Finding
+from edgewise._checks.grad.interfaces import Mode, Subject
 from edgewise._checks.grad.patterns import Diagnosis, Pattern
 from edgewise._checks.grad.report import CheckedArray, GradientReport, Kink, Mismatch
 from edgewise._checks.grad.survey import Survey
-from edgewise._core.backend import Mode, Subject
+from edgewise._checks.grad.vectors import Leaf, total_size
 from edgewise._core.places import place_name, result_name
 from edgewise._core.report import Unchecked
-from edgewise._core.vectors import Leaf, total_size
 
 # Naming a pattern takes more runs than finding the fault, so later arrays get none.
 _DIAGNOSED = 4

@@ -13,10 +13,10 @@ from edgewise._checks.grad.elements import Element, Finding
 from edgewise._checks.grad.point import Point, Rule, Weights
 from edgewise._checks.grad.probes import Inputs
 from edgewise._checks.grad.stairs import stair_height
+from edgewise._checks.grad.vectors import Leaf, total_size
 from edgewise._core.dtypes import FLOAT64
 from edgewise._core.progress import Progress
 from edgewise._core.report import count
-from edgewise._core.vectors import Leaf, total_size
 
 # The first arrays with a kink or a fault are examined in full, and later ones in few runs.
 LOCATED = 4

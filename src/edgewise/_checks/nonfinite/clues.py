@@ -9,7 +9,7 @@ import numpy as np
 
 from edgewise._checks.nonfinite.singular import POLES, singular_elements, singular_matrix
 from edgewise._checks.nonfinite.tracker import Birth, first_index, fits
-from edgewise._core.backend import Arrays, Devices
+from edgewise._core.arrays import Arrays, Devices
 from edgewise._core.dtypes import narrowest
 from edgewise._core.memory import Allowance
 from edgewise._core.ops import Op

@@ -6,8 +6,9 @@ from typing import Any
 
 from edgewise._checks.perturbation.compare import are_same, differences
 from edgewise._checks.perturbation.distance import far_from_eager
+from edgewise._checks.perturbation.interfaces import Variants
 from edgewise._checks.perturbation.report import PerturbationReport, Statement
-from edgewise._core.backend import Backend, Variants, backend_for
+from edgewise._core.backend import Backend, backend_for, framework_module
 from edgewise._core.call import describe_call
 from edgewise._core.journal import Journal, WouldCommunicate
 from edgewise._core.location import Site
@@ -51,7 +52,8 @@ def find_perturbation(
     journal = backend.Journal(call)
     try:
         with journal.alone():
-            report = _compare_past_atomics(backend.variants(journal), journal, backend)
+            variants = framework_module(__package__, backend, "variants").variants(journal)
+            report = _compare_past_atomics(variants, journal, backend)
     except WouldCommunicate as error:
         report = PerturbationReport(changed=None, unchecked=error.unchecked)
     return replace(report, notes=journal.notes)

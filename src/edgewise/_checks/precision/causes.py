@@ -13,7 +13,8 @@ from edgewise._checks.precision.lineage import line_of
 from edgewise._checks.precision.report import CASTS, Cause
 from edgewise._checks.precision.trail import Link, Rounding, shows_tf32
 from edgewise._checks.precision.vectors import ratio
-from edgewise._core.backend import Arrays, Backend
+from edgewise._core.arrays import Arrays
+from edgewise._core.backend import Backend
 from edgewise._core.dtypes import FLOAT32, PRECISIONS
 from edgewise._core.location import Location, Site
 from edgewise._core.ops import WideOp

@@ -54,12 +54,12 @@ class Comparison:
                 self._leave(["fn"], "GradScaler skipped this step. Check one that it takes")
             else:
                 footprint = footprint_of(self.backend, journal, self.grad)
-                require_float64(self.backend, footprint, with_rounding=False)
+                require_float64(self.backend.name, footprint, with_rounding=False)
                 census, results = self._compare(plain)
                 # Ranks would need different numbers of runs, so each goes on by itself.
                 with journal.alone():
                     if by_line or _spoiled(results) or _spoiled_without_tf32(results):
-                        require_float64(self.backend, footprint, with_rounding=True)
+                        require_float64(self.backend.name, footprint, with_rounding=True)
                         if journal.communicates:
                             census, results = self._compare(self.plain_run())
                     results = self._repeatable(results)

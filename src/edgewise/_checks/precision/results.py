@@ -17,7 +17,7 @@ from edgewise._checks.precision import thresholds
 from edgewise._checks.precision.lineage import Census, Lineage
 from edgewise._checks.precision.report import Deviation, listed
 from edgewise._checks.precision.vectors import Flat, Reading, Sketch, copied, has_nan, ratio
-from edgewise._core.backend import Arrays
+from edgewise._core.arrays import Arrays
 from edgewise._core.dtypes import FLOAT32, FLOAT64, PRECISIONS, TF32, Precision, coarsest
 from edgewise._core.journal import Journal
 from edgewise._core.outputs import Output, Outputs

@@ -7,13 +7,13 @@ from typing import Any
 from edgewise._checks.nonfinite.report import NonfiniteReport, Origin
 from edgewise._checks.nonfinite.search import Search
 from edgewise._checks.watch.error import NonfiniteError
+from edgewise._checks.watch.steps import Finding, Step
 from edgewise._core.backend import Backend
 from edgewise._core.call import Call
 from edgewise._core.guards import Interrupts
 from edgewise._core.iterators import rewind
 from edgewise._core.location import Frame, Location, Site, live_frames, users_frames
 from edgewise._core.report import Unchecked, could_not_follow, listed
-from edgewise._core.steps import Finding, Step
 
 # The operations that bring values from other ranks.
 _COLLECTIVE = re.compile(

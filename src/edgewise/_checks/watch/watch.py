@@ -6,15 +6,15 @@ from dataclasses import replace
 from functools import wraps
 from typing import Any, TypeVar, cast
 
-from edgewise import _trainers
+from edgewise._checks.watch import trainers
+from edgewise._checks.watch.steps import Finding, Sentry, Stop
 from edgewise._checks.watch.verdict import judge
-from edgewise._core.backend import Backend, backend_for, backend_named
+from edgewise._core.backend import Backend, backend_for, backend_named, framework_module
 from edgewise._core.call import Call
 from edgewise._core.iterators import END, Drawn, recorded
 from edgewise._core.journal import is_diagnosing
 from edgewise._core.objects import traits
 from edgewise._core.places import roots
-from edgewise._core.steps import Finding, Sentry, Stop
 
 Watched = TypeVar("Watched")
 
@@ -53,7 +53,7 @@ def watch(step: Watched, /, *, framework: str | None = None) -> Watched:
     True
     """
     backend = None if framework is None else backend_named(framework)
-    if attach := _trainers.adapter_for(step):
+    if attach := trainers.adapter_for(step):
         if framework == "jax":
             raise ValueError("framework must be 'torch' or None for a Trainer, got 'jax'")
         attach(step, judge)
@@ -92,7 +92,9 @@ class _Run:
 
     def take_step(self, given: Call) -> Any:
         backend = self._backend = self._backend or backend_for(given, None)
-        sentry = self._sentry = self._sentry or backend.Sentry()
+        sentry = self._sentry = (
+            self._sentry or framework_module(__package__, backend, "steps").sentry()
+        )
 
         def draw(iterator: Any) -> Drawn:
             return next(iterator, END), step.generators()

@@ -23,7 +23,7 @@ from edgewise._core.loss import Grad
 from edgewise._core.outputs import Outputs, collect
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
-_CURRENT: ContextVar[tuple["TorchSpans", range]] = ContextVar("spans")
+_CURRENT: ContextVar[tuple["PartlyCompiled", range]] = ContextVar("spans")
 # One for each backend ever met. Each new one would count toward a function's recompile limit.
 _CUTTERS: list["_Cutter"] = []
 
@@ -39,7 +39,7 @@ class _Captured(Site):
         return self.locations or super().lines
 
 
-class TorchSpans:
+class PartlyCompiled:
     def __init__(self, journal: TorchJournal, grad: Grad) -> None:
         self.journal, self.grad = journal, grad
         self.sites: list[Site] = []

@@ -18,30 +18,15 @@ from edgewise._backends.jax import compat
 from edgewise._backends.jax.arguments import holds_ref, widened, widened_dtype
 from edgewise._backends.jax.interpreter import Interpreter
 from edgewise._backends.jax.jaxprs import FOREIGN, AnyJaxpr, inner_jaxprs, map_jaxprs, opened
-from edgewise._backends.jax.ops import Op, bind, ops_in
-from edgewise._core.dtypes import FLOAT16, FLOAT64, PRECISIONS, Precision, narrowest
+from edgewise._backends.jax.ops import Op, bind
+from edgewise._core.dtypes import FLOAT16, FLOAT64, PRECISIONS, Precision
 
 # Their meaning depends on the dtype.
 BITWISE = {"bitcast_convert_type", "nextafter", "random_gamma", "rng_bit_generator", "rng_uniform"}
 
 
-def widened_precision(jaxpr: AnyJaxpr) -> Precision:
-    foreign = [op.equation for op in ops_in(jaxpr) if op.name in FOREIGN - {"pallas_call"}]
-    return narrowest(dtype_of(variable) for equation in foreign for variable in equation.outvars)
-
-
 def dtype_of(variable: Any) -> str:
     return str(getattr(variable.aval, "dtype", ""))
-
-
-def dtypes_in(jaxpr: AnyJaxpr) -> dict[object, Precision]:
-    """The narrowest dtype of the results of each primitive, by their shape."""
-    found: dict[object, Precision] = {}
-    for op in ops_in(jaxpr):
-        for variable in op.equation.outvars:
-            key = op.name, getattr(variable.aval, "shape", ())
-            found[key] = narrowest([dtype_of(variable), found.get(key, FLOAT64).name])
-    return found
 
 
 @dataclass(frozen=True)

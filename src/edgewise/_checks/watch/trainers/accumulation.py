@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from edgewise._backends import torch as backend
-from edgewise._backends.torch.steps import TorchSentry, TorchStep
+from edgewise._checks.watch.in_torch.steps import TorchSentry, TorchStep
+from edgewise._checks.watch.steps import Finding
 from edgewise._core.call import Call
 from edgewise._core.places import Place
-from edgewise._core.steps import Finding
 
 # Gets the backend, the step, what was found, the call that replays it, and its number.
 Judge = Callable[[Any, TorchStep, Finding, Call, int], None]

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from edgewise._backends.jax import arrays, compat
-from edgewise._core.checkpoint import Checkpoint
-from edgewise._core.steps import Finding, Roots, Sentry, Step
+from edgewise._checks.watch.checkpoint import Checkpoint
+from edgewise._checks.watch.steps import Finding, Roots, Sentry, Step
 
 # Whether a step donates is learned from this many. JAX may refuse a donation in the first.
 _FIRST_STEPS = 3
@@ -138,3 +138,6 @@ def _is_live(item: Any) -> bool:
 
 def _is_tensor(item: Any) -> bool:
     return arrays.is_array(item) and item.ndim > 0
+
+
+sentry = JaxSentry

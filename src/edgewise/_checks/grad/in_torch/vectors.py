@@ -11,11 +11,11 @@ from torch import Tensor
 from edgewise._backends.torch import compat
 from edgewise._backends.torch.arrays import dtype_name
 from edgewise._backends.torch.devices import accelerator_of, has_float64
-from edgewise._core.vectors import Leaf, Vector, lay_out, total_size
+from edgewise._checks.grad.vectors import Leaf, Vector, lay_out, total_size
 
 
 class TensorSpace:
-    """An `edgewise._core.vectors.Space` of tensors, each on the device of its input.
+    """An `edgewise._checks.grad.vectors.Space` of tensors, each on the device of its input.
 
     They are on the host if that device has no float64.
     """

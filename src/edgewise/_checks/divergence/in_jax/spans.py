@@ -43,7 +43,7 @@ class _Program:
     outputs: list[Any] = field(default_factory=list)
 
 
-class JaxSpans:
+class PartlyCompiled:
     def __init__(self, journal: JaxJournal, grad: Grad) -> None:
         self.journal, self.grad = journal, grad
         self.sites: list[Site] = []
@@ -90,7 +90,7 @@ def _slot(variable: Any) -> _Slot:
 
 
 class _Partly(Stream):
-    def __init__(self, spans: JaxSpans, span: range) -> None:
+    def __init__(self, spans: PartlyCompiled, span: range) -> None:
         super().__init__(Op.run)
         self.spans, self.span = spans, span
         self._programs: dict[object, tuple[AnyJaxpr, _Program, Any]] = {}

@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 
-from edgewise._backends.torch import arrays, compat, prints
+from edgewise._backends.torch import arrays, compat
 from edgewise._backends.torch.journal import TorchJournal
+from edgewise._checks.perturbation.in_torch import prints
+from edgewise._checks.perturbation.interfaces import Variants
 from edgewise._core.location import Location
 from edgewise._core.outputs import Outputs, collect
 from edgewise._core.report import Unchecked
@@ -96,3 +98,7 @@ def _outputs(journal: TorchJournal, fn: Callable[..., Any]) -> Outputs:
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         returned = journal.execute(partial(journal.invoke, replace(journal.call, fn=fn)))
     return collect(journal, returned).on_host(arrays)
+
+
+def variants(journal: TorchJournal) -> Variants:
+    return TorchVariants(journal)

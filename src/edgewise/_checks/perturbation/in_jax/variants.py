@@ -11,13 +11,14 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, jaxpr_as_fun
 
-from edgewise._backends.jax import arrays, compat, kernels, prints
+from edgewise._backends.jax import arrays, compat, kernels
 from edgewise._backends.jax.interpreter import traced
 from edgewise._backends.jax.jaxprs import AnyJaxpr, inner_jaxprs
 from edgewise._backends.jax.journal import JaxJournal
 from edgewise._backends.jax.ops import Op, bind, ops_in
 from edgewise._backends.jax.stream import Stream
-from edgewise._core.backend import Variants
+from edgewise._checks.perturbation.in_jax import prints
+from edgewise._checks.perturbation.interfaces import Variants
 from edgewise._core.location import Site
 from edgewise._core.outputs import Outputs, collect
 from edgewise._core.report import Unchecked

@@ -6,10 +6,10 @@ A callback would not do: it is called from within the optimizer, and cannot end 
 from contextlib import nullcontext
 from typing import Any
 
+from edgewise._checks.watch.steps import Finding, Stop
+from edgewise._checks.watch.trainers import compat
+from edgewise._checks.watch.trainers.accumulation import Accumulation, Judge
 from edgewise._core.call import Call
-from edgewise._core.steps import Finding, Stop
-from edgewise._trainers import compat
-from edgewise._trainers.accumulation import Accumulation, Judge
 
 # A module that optimizes by hand may never update.
 _MOST_BATCHES = 1024

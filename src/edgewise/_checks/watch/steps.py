@@ -6,18 +6,16 @@ A `Sentry` lasts as long as the run, and keeps only what it has learned. A `Step
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from edgewise._checks.watch.checkpoint import Checkpoint, Walker
+from edgewise._core.arrays import Arrays
 from edgewise._core.call import Call
-from edgewise._core.checkpoint import Checkpoint, Walker
 from edgewise._core.location import Frame
 from edgewise._core.objects import Snapshot, contents, is_code
 from edgewise._core.places import Place
-
-if TYPE_CHECKING:
-    from edgewise._core.backend import Arrays
 
 Roots = list[tuple[Place, Any]]
 
@@ -38,7 +36,7 @@ class Stop(BaseException):
 
 
 class Sentry(Walker):
-    arrays: "Arrays"
+    arrays: Arrays
 
     def __init__(self) -> None:
         super().__init__()

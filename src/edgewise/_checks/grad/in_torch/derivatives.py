@@ -16,27 +16,28 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from edgewise._backends.torch import attention, compat, padding, ranks, sources
-from edgewise._backends.torch.arguments import FlatCall
-from edgewise._backends.torch.arrays import dtype_of
+from edgewise._backends.torch import attention, compat, ranks
+from edgewise._backends.torch.arrays import dtype_of, wider_dtypes
 from edgewise._backends.torch.journal import TorchJournal
 from edgewise._backends.torch.ops import Op
-from edgewise._backends.torch.shadow import Dtypes, Widen, rounding_to, wider_dtypes, without_tf32
-from edgewise._backends.torch.vectors import (
+from edgewise._checks.grad.in_torch import padding, sources
+from edgewise._checks.grad.in_torch.flat_call import FlatCall
+from edgewise._checks.grad.in_torch.shadow import Dtypes, Widen, rounding_to, without_tf32
+from edgewise._checks.grad.in_torch.vectors import (
     TensorSpace,
     cotangent_for,
     flattened,
     tensor_like,
     to_vector,
 )
-from edgewise._core.backend import Mode, Program, Subject
+from edgewise._checks.grad.interfaces import Mode, Program, Subject
+from edgewise._checks.grad.vectors import Flat, Leaf, Values, Vector, lay_out
 from edgewise._core.call import Call
 from edgewise._core.dtypes import FLOAT32, FLOAT64, Precision, narrowest
 from edgewise._core.journal import Journal
 from edgewise._core.location import Location
 from edgewise._core.places import place_name
 from edgewise._core.report import Unchecked
-from edgewise._core.vectors import Flat, Leaf, Values, Vector, lay_out
 
 # From the inputs to the results. Wide constants, if there are any, come second.
 FlatFunction = Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]

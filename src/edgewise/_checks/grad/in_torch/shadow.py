@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,24 +9,17 @@ import torch
 from torch import Tensor
 
 from edgewise._backends.torch import compat, kernels
-from edgewise._backends.torch.arrays import dtype_of, is_plain, tensors_in
+from edgewise._backends.torch.arrays import dtype_of, is_plain, tensors_in, wider_dtypes
 from edgewise._backends.torch.attention import dropped
 from edgewise._backends.torch.equivalents import equivalent_of
 from edgewise._backends.torch.ops import Op
-from edgewise._core.dtypes import FLOAT64, PRECISIONS, Precision, narrowest, wider
+from edgewise._core.dtypes import FLOAT64, Precision, narrowest
 from edgewise._core.ops import Observer
 
 # An op and the shape of its result.
 Draw = tuple[Any, torch.Size]
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
-
-
-@cache
-def wider_dtypes(precision: Precision) -> dict[torch.dtype, torch.dtype]:
-    """What each dtype that is narrower than `precision` becomes."""
-    pairs = ((name, wider(name, precision)) for name in PRECISIONS)
-    return {getattr(torch, old): getattr(torch, new) for old, new in pairs if old != new}
 
 
 class Dtypes:

@@ -7,23 +7,24 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from edgewise._backends.torch import compat, devices, kernels, padding
+from edgewise._backends.torch import compat, devices, kernels
 from edgewise._backends.torch.arrays import dtype_of, is_plain, tensors_in
 from edgewise._backends.torch.journal import TorchJournal
-from edgewise._backends.torch.loops import Loops
 from edgewise._backends.torch.ops import Op
-from edgewise._backends.torch.shadow import Draw
 from edgewise._backends.torch.stream import (
     ReachedBackward,
     custom_functions,
     graph_nodes,
     leaves_among,
 )
-from edgewise._backends.torch.vectors import to_vector
+from edgewise._checks.grad.demand import GradientDemand, bytes_of_shadow
+from edgewise._checks.grad.in_torch import padding
+from edgewise._checks.grad.in_torch.loops import Loops
+from edgewise._checks.grad.in_torch.shadow import Draw
+from edgewise._checks.grad.in_torch.vectors import to_vector
 from edgewise._core.dtypes import PRECISIONS
 from edgewise._core.footprint import Footprint
 from edgewise._core.guards import Unprofiled
-from edgewise._core.memory import GradientDemand, bytes_of_shadow
 from edgewise._core.outputs import results_in
 from edgewise._core.places import place_name, result_name
 from edgewise._core.report import Unchecked

@@ -14,15 +14,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from edgewise._backends.torch import arrays, compat, gate, replays
-from edgewise._backends.torch.copies import Copies, Gradients, Memory
+from edgewise._backends.torch import arrays, compat
 from edgewise._backends.torch.generators import random_state, set_random_state
-from edgewise._backends.torch.optimizers import gradients_of, states_of, weights_of
-from edgewise._backends.torch.totals import Reader, totals
+from edgewise._checks.watch.checkpoint import Checkpoint
+from edgewise._checks.watch.in_torch import gate, replays
+from edgewise._checks.watch.in_torch.copies import Copies, Gradients, Memory
+from edgewise._checks.watch.in_torch.optimizers import gradients_of, states_of, weights_of
+from edgewise._checks.watch.in_torch.totals import Reader, totals
+from edgewise._checks.watch.steps import Finding, Roots, Sentry, Step, Stop, without
 from edgewise._core.call import Call
-from edgewise._core.checkpoint import Checkpoint
 from edgewise._core.location import Frame, live_frames
-from edgewise._core.steps import Finding, Roots, Sentry, Step, Stop, without
 
 # After this many skipped steps in a row, a step is tried at the lowest scale.
 _PATIENCE = 8
@@ -379,3 +380,6 @@ class TorchStep(Step):
 
     def of_all_ranks(self, item: Any) -> dict[int, Any]:
         return self._reader.of_all_ranks(item)
+
+
+sentry = TorchSentry

@@ -6,9 +6,9 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from edgewise._checks.watch.steps import Finding, Stop
+from edgewise._checks.watch.trainers.accumulation import Accumulation, Judge
 from edgewise._core.journal import is_diagnosing
-from edgewise._core.steps import Finding, Stop
-from edgewise._trainers.accumulation import Accumulation, Judge
 
 
 def attach(trainer: Any, judge: Judge) -> None:

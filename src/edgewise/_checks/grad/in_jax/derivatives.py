@@ -10,24 +10,24 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 
-from edgewise._backends.jax import compat, devices, kernels, sources
-from edgewise._backends.jax.arguments import FlatCall, widened_dtype
+from edgewise._backends.jax import compat, devices, kernels
+from edgewise._backends.jax.arguments import widened_dtype
 from edgewise._backends.jax.jaxprs import FOREIGN, AnyJaxpr, opened
 from edgewise._backends.jax.journal import JaxJournal
 from edgewise._backends.jax.ops import ops_in
-from edgewise._backends.jax.shadow import Widen, dtype_of, dtypes_in, widened_precision
-from edgewise._backends.jax.vectors import ArraySpace, common_accelerator, to_vector
-from edgewise._core.backend import Mode, Program, Subject
+from edgewise._backends.jax.widening import Widen, dtype_of
+from edgewise._checks.grad.demand import GradientDemand, require_room_for_program
+from edgewise._checks.grad.in_jax import sources
+from edgewise._checks.grad.in_jax.flat_call import FlatCall
+from edgewise._checks.grad.in_jax.shadow import dtypes_in, widened_precision
+from edgewise._checks.grad.in_jax.vectors import ArraySpace, common_accelerator, to_vector
+from edgewise._checks.grad.interfaces import Mode, Program, Subject
+from edgewise._checks.grad.vectors import Flat, Leaf, Values, Vector, lay_out, total_size
 from edgewise._core.call import Call
 from edgewise._core.dtypes import FLOAT32, FLOAT64, Precision, narrowest
 from edgewise._core.location import Location
-from edgewise._core.memory import (
-    GradientDemand,
-    require_room_for_program,
-    tolerating_failure,
-)
+from edgewise._core.memory import tolerating_failure
 from edgewise._core.report import Unchecked
-from edgewise._core.vectors import Flat, Leaf, Values, Vector, lay_out, total_size
 
 Arrays = Sequence[Any]
 # From the inputs, and the precision that they were widened to, to the results.

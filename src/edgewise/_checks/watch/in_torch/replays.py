@@ -7,10 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from edgewise._backends.torch import arrays, compat, gate
-from edgewise._backends.torch.optimizers import states_of
+from edgewise._backends.torch import arrays, compat
+from edgewise._checks.watch.in_torch import gate
+from edgewise._checks.watch.in_torch.optimizers import states_of
+from edgewise._checks.watch.steps import Stop
 from edgewise._core.call import Call
-from edgewise._core.steps import Stop
 
 # It takes the largest value of float16 to below 0.01.
 LOWEST_SCALE = 2.0**-24

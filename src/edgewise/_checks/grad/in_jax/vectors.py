@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from edgewise._backends.jax.arrays import SMALL
 from edgewise._backends.jax.devices import has_float64
+from edgewise._checks.grad.vectors import Flat, Leaf, Vector, lay_out, total_size
 from edgewise._core.dtypes import PRECISIONS
-from edgewise._core.vectors import Flat, Leaf, Vector, lay_out, total_size
 
 
 def common_accelerator(arrays: Sequence[Any]) -> Any:
@@ -21,7 +21,7 @@ def common_accelerator(arrays: Sequence[Any]) -> Any:
 
 
 class ArraySpace:
-    """An `edgewise._core.vectors.Space`. On an accelerator it needs x64 to be on.
+    """An `edgewise._checks.grad.vectors.Space`. On an accelerator it needs x64 to be on.
 
     On a CPU it works with NumPy, which reads the same memory and compiles nothing. So it does for
     a few small arrays on an accelerator.

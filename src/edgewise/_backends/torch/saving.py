@@ -1,0 +1,141 @@
+"""Saves the tensors of a PyTorch call. A storage is copied just before the first op writes to it.
+
+Compiled code and kernels of other packages write with no op that can be seen. So once one of those
+starts, every tensor that the call reaches is copied.
+"""
+
+from collections.abc import Iterable
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from edgewise._backends.torch import arrays, compat, devices
+from edgewise._backends.torch.attention import FusedDropout
+from edgewise._backends.torch.generators import RandomState, random_state, set_random_state
+from edgewise._backends.torch.memory import SavedTensor, Storages
+from edgewise._backends.torch.ranks import Ranks
+from edgewise._core.call import Call
+from edgewise._core.journal import Journal
+from edgewise._core.location import is_library
+from edgewise._core.memory import Allowance
+from edgewise._core.objects import is_left_alone
+
+# These hand memory to code whose writes are not seen.
+_RAW_ACCESS = {"numpy", "data_ptr", "resize_"}
+
+
+class TensorJournal(Journal):
+    """The part of the journal that the op stream reports to. `TorchJournal` adds the runs."""
+
+    framework = "torch"
+    is_array = staticmethod(arrays.is_array)
+
+    def __init__(self, call: Call) -> None:
+        # By id: those that the call reaches, and those that only this run's ops have shown.
+        self.tensors: dict[int, SavedTensor] = {}
+        self._passing: dict[int, SavedTensor] = {}
+        self.storages, self.ranks = Storages(), Ranks()
+        # Each custom Function that shows only during a backward pass, as in a reentrant checkpoint.
+        self.nested_functions: dict[type, None] = {}
+        self.is_exposed = self._is_running = False
+        # Whether this run has handed floats to NumPy.
+        self.has_exported = False
+        self.fused_dropout = FusedDropout()
+        # Whether a run has seeded the dropout of cuDNN's recurrent layers.
+        self.has_seeded_cudnn = False
+        self._room_for_gradients = Allowance(devices.untouched_bytes)
+        self._generator_ids: set[int] = set()
+        self._harmless: set[object] = {None}
+        super().__init__(call)
+        self.add_generator(random_state, self._set_random_state)
+
+    def _set_random_state(self, state: RandomState) -> None:
+        # If a run seeded cuDNN, the next plain call was about to, and still must.
+        set_random_state(state, reseeds_cudnn=self.has_seeded_cudnn)
+
+    # Saving
+
+    def save_memory(self, found: list[Any]) -> Iterable[Any]:
+        further = list(super().save_memory(found))
+        with compat.unobserved():
+            for item in found:
+                if arrays.is_array(item):
+                    saved = self._passing.get(id(item)) or self._saved(item)
+                    self.tensors[id(item)] = saved
+                    self.storages.made -= {saved.storage} - {0}
+                    hooks = [hook for table in saved.hooks for hook in table.values()]
+                    further += [saved.kept_grad, *hooks, *compat.inner_tensors(item)]
+                elif type(item) is torch.Generator:
+                    self.save_generator(item)
+                elif compat.is_scripted(item) and isinstance(item, torch.nn.Module):
+                    further += [*item.parameters(), *item.buffers()]
+            new = [self.tensors[id(item)] for item in found if id(item) in self.tensors]
+            if self._is_running:
+                self._back_up(new if self.is_exposed else [])
+                self.substitute(copies_with_history(new))
+        return further
+
+    def _saved(self, tensor: Tensor) -> SavedTensor:
+        gradient = tensor.grad if tensor.is_leaf else None
+        # If this run may have written to it already, its present values are not the old ones.
+        is_intact = gradient is not None and not self.storages.has_copy(compat.storage_id(gradient))
+        return SavedTensor(tensor, self._room_for_gradients if is_intact else None)
+
+    def save_generator(self, generator: torch.Generator) -> None:
+        # An op gets another Python object for the same generator.
+        if compat.id_of(generator) not in self._generator_ids:
+            self._generator_ids.add(compat.id_of(generator))
+            self.add_generator(generator.get_state, generator.set_state)
+
+    def save_tensor(self, tensor: Tensor, is_written: bool | None = None) -> None:
+        """For one that an op shows. `is_written` is None if its numbers are safe."""
+        key = compat.storage_id(tensor)
+        if key and key in self.storages.made:
+            return
+        with compat.unobserved():
+            if id(tensor) not in self.tensors and id(tensor) not in self._passing:
+                self._passing[id(tensor)] = self._saved(tensor)
+            if key and is_written is not None:
+                self.storages.back_up(tensor.untyped_storage(), is_written)
+
+    def meet_library_code(self, code: CodeType) -> None:
+        self.is_compiled |= compat.starts_compiled_code(code)
+        is_kernel = "triton" in code.co_filename or code.co_name in ("replay", "__dlpack__")
+        if is_kernel or compat.starts_compiled_code(code):
+            self._expose()
+
+    def meet_builtin(self, function: Any) -> None:
+        if function.__module__ not in self._harmless:
+            self._harmless.add(function.__module__)
+            if not is_library(function.__module__) and not is_left_alone(function.__module__):
+                self._expose()
+        elif function.__name__ in _RAW_ACCESS:
+            owner = function.__self__
+            with compat.unobserved():
+                if isinstance(owner, Tensor) and compat.storage_id(owner):
+                    self.has_exported |= function.__name__ == "numpy" and owner.is_floating_point()
+                    owner = owner.untyped_storage()
+                if isinstance(owner, torch.UntypedStorage):
+                    self.storages.back_up(owner)
+
+    def _expose(self) -> None:
+        if not self.is_exposed:
+            self.is_exposed = True
+            with compat.unobserved():
+                self._back_up(self.tensors.values())
+
+    def _back_up(self, tensors: Iterable[SavedTensor]) -> None:
+        for saved in tensors:
+            if saved.storage and saved.data is not None:
+                self.storages.back_up(saved.data.untyped_storage())
+
+
+def copies_with_history(
+    tensors: list[SavedTensor], sources: dict[int, Tensor] | None = None
+) -> dict[int, Tensor]:
+    """An op in place would rewrite a tensor's history for good, so fn gets a copy of such a one."""
+    keys = {id(saved.tensor): saved.tensor for saved in tensors if saved.node}
+    with torch.enable_grad():
+        return {key: (sources or keys)[key].clone() for key in keys}

@@ -1,0 +1,1 @@
+"""How find_divergence edits operands and compiles part of a call in JAX."""

@@ -1,0 +1,1 @@
+"""How check_grad evaluates and differentiates in PyTorch."""

@@ -1,0 +1,1 @@
+"""How find_perturbation compiles a call with and without its prints in PyTorch."""

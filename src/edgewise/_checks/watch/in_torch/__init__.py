@@ -1,0 +1,1 @@
+"""How watch saves, stops and tests a step in PyTorch."""

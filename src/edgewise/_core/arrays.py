@@ -1,0 +1,48 @@
+"""How the checks read arrays and ask about devices, whichever framework these belong to."""
+
+from collections.abc import Hashable
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+
+class Arrays(Protocol):
+    """Reads a framework's arrays, and NumPy's and Python's numbers too."""
+
+    def is_array(self, item: Any) -> bool: ...
+
+    def is_floating(self, item: Any) -> bool: ...
+
+    def is_finite(self, item: Any) -> bool:
+        """Decided on the array's device. True for whatever is not in floating point."""
+
+    def dtype_of(self, item: Any) -> str: ...
+
+    def is_whole(self, item: Any) -> bool:
+        """Whether it holds integers."""
+
+    def host(self, item: Any) -> NDArray[Any]:
+        """As a NumPy array, with a float of fewer than 32 bits held in float32."""
+
+    def flat(self, item: Any) -> Any:
+        """As a real vector, which may share its memory: of PyTorch on its device, or of NumPy."""
+
+    def filled(self, item: Any, mask: NDArray[Any], value: float) -> Any:
+        """A copy on the host, with `value` wherever `mask` is true."""
+
+
+class Devices(Protocol):
+    """Asks about accelerators. Each is whatever `accelerator_of` returns."""
+
+    def accelerator_of(self, item: Any) -> Hashable | None:
+        """None for an array on the host, and for anything that is no array."""
+
+    def memory_of(self, array: Any) -> tuple[Any, int]:
+        """An object that lives as long as the array's memory, and how many elements that holds."""
+
+    def elements_in(self, array: Any) -> int: ...
+
+    def has_float64(self, device: Any) -> bool: ...
+
+    def free_bytes(self, device: Any) -> int | None:
+        """None if the device does not tell."""
