@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from edgewise._core.journal import Journal
+from edgewise._core.undo.journal import Journal
 from edgewise_site import device, placement, speed, strict_warnings
 
 

@@ -8,11 +8,11 @@ from typing import Any, Protocol, cast
 
 from edgewise._core.arrays import Arrays, Devices
 from edgewise._core.call import Call
-from edgewise._core.journal import Journal
 from edgewise._core.loss import Grad
 from edgewise._core.ops import Observer, Tags
 from edgewise._core.outputs import Outputs
 from edgewise._core.places import first_of_each
+from edgewise._core.undo.journal import Journal
 
 # The name of each framework's array type.
 _FRAMEWORKS = {"jax": "Array", "torch": "Tensor"}

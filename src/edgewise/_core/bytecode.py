@@ -1,4 +1,4 @@
-"""Reads from a function's bytecode what it may touch, before it runs.
+"""Reads from a function's bytecode which names it can use, before it runs.
 
 The answers err on the side of too much: a name counts whatever object it is looked up on.
 """
@@ -10,63 +10,69 @@ from functools import lru_cache
 from types import CodeType
 from typing import NamedTuple
 
-_STORES = {"STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL"}
-_EDITS = {"STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "DELETE_ATTR", "DELETE_SUBSCR"}
-# These edit the object that they are looked up on, and the next ones edit an argument.
-_EDITING_METHODS = {
-    *("add", "append", "appendleft", "clear", "discard", "extend", "fill", "insert", "partition"),
-    *("pop", "popitem", "popleft", "put", "remove", "reverse", "setdefault", "sort", "update"),
+_STORES = {"STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"}
+_STORES |= {name.replace("STORE", "DELETE") for name in _STORES}
+# These reach an attribute or a global through a string.
+BY_STRING = {
+    *("getattr", "setattr", "delattr", "vars", "globals", "__dict__"),
+    *("attrgetter", "methodcaller", "getmembers"),
 }
-_EDITING_CALLS = {"at", "copyto", "fill_diagonal", "out", "place", "putmask", "setattr", "shuffle"}
-BY_STRING = {"getattr", "setattr", "delattr", "vars", "globals", "__dict__"}
+# These are handed a name that their caller has spelled out.
+_FORWARDERS = ("__getattr__", "__getattribute__", "__setattr__", "__delattr__")
 
 
 class Mentions(NamedTuple):
     # Of attributes, globals and modules, and the strings that could be such names.
     names: frozenset[str]
-    # The attributes and globals that it assigns or deletes.
+    # The attributes, globals and closed-over variables that it assigns or deletes.
     stored: frozenset[str]
-    # What leads to a thing that it edits in place: `self` and `rows` in ``self.rows[i] = 0``.
-    edited: frozenset[str]
-    # Those on a line that computes an attribute's name, as ``getattr(self, name)`` does.
+    # The names on a line that computes an attribute's name, as ``getattr(self, name)`` does, and
+    # on the lines that assign those variables.
     computed: frozenset[str]
     imported: frozenset[str]
 
 
 @lru_cache(8192)
 def mentions(code: CodeType) -> Mentions:
-    instructions = [
-        # Python 3.11 does not look up the keywords of a call.
-        i._replace(argval=part.co_consts[i.arg or 0]) if i.opname == "KW_NAMES" else i
-        for part in nested(code)
-        for i in dis.get_instructions(part)
-    ]
-    # Expressions that start at one place are a chain: `self`, `self.rows`, `self.rows[i]`.
-    chains: dict[object, set[str]] = defaultdict(set)
-    lines: dict[object, set[str]] = defaultdict(set)
-    for instruction in instructions:
-        chains[_start(instruction)].update(_names(instruction))
-        lines[_start(instruction)[0]].update(_names(instruction))
+    """Of `code` and of the functions defined in it."""
+    instructions = instructions_of(code)
+    lines = names_by_line(instructions)
 
-    edited = {name for line in lines.values() if line & _EDITING_CALLS for name in line}
-    for edit in filter(_edits, instructions):
-        # The object in ``getattr(self, name)[i] = x`` does not start where the target does.
-        is_computed = chains[_start(edit)] & BY_STRING
-        edited |= lines[_start(edit)[0]] if is_computed else chains[_start(edit)]
-    aliases = [i for i in instructions if "STORE_FAST" in i.opname and edited & {*_names(i)}]
-    edited.update(*(lines[_start(i)[0]] for i in aliases))
+    def lines_where(condition: list[bool]) -> set[int | None]:
+        return {line_of(i) for i, holds in zip(instructions, condition, strict=True) if holds}
 
-    by_string = {number for number, line in lines.items() if line & BY_STRING}
-    literal = {_start(i)[0] for i in instructions if i.opcode in dis.hasconst and any(_names(i))}
-    formatted = {_start(i)[0] for i in instructions if i.opname.startswith("FORMAT")}
+    by_string = {number for number, names in lines.items() if names & BY_STRING}
+    has_literal = lines_where([i.opcode in dis.hasconst and any(names_in(i)) for i in instructions])
+    builds_string = lines_where([_builds_string(i) for i in instructions])
+    computing = by_string - (has_literal - builds_string)
+    computed = {name for number in computing for name in lines[number]}
+
     stored = {i.argval for i in instructions if i.opname in _STORES}
+    not_local = [i for i in instructions if i.opcode not in dis.haslocal]
     return Mentions(
-        frozenset(n for i in instructions if i.opcode not in dis.haslocal for n in _names(i)),
-        frozenset(stored.union(*(lines[number] for number in by_string))),
-        frozenset(edited),
-        frozenset().union(*(lines[number] for number in by_string - (literal - formatted))),
-        frozenset(i.argval for i in instructions if i.opname == "IMPORT_NAME"),
+        names=frozenset(name for i in not_local for name in names_in(i)),
+        stored=frozenset(stored.union(*(lines[number] for number in by_string))),
+        computed=frozenset(
+            () if code.co_name in _FORWARDERS else with_sources(computed, instructions)
+        ),
+        imported=frozenset(i.argval for i in instructions if i.opname == "IMPORT_NAME"),
     )
+
+
+def _builds_string(instruction: dis.Instruction) -> bool:
+    is_operator = instruction.opname == "BINARY_OP" and instruction.argrepr in ("+", "%")
+    is_call = instruction.opcode in dis.hasname and instruction.argval in ("format", "join")
+    return is_operator or is_call or instruction.opname.startswith("FORMAT")
+
+
+def with_sources(names: set[str], instructions: list[dis.Instruction]) -> set[str]:
+    """Adds the names on each line that assigns one of these to a local variable.
+
+    For ``for layer in self.layers``, `layer` thus brings in `self` and `layers`.
+    """
+    lines = names_by_line(instructions)
+    assignments = [i for i in instructions if "STORE_FAST" in i.opname and names & {*names_in(i)}]
+    return names.union(*(lines[line_of(i)] for i in assignments))
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:
@@ -77,17 +83,29 @@ def nested(code: CodeType) -> Iterator[CodeType]:
             yield from nested(constant)
 
 
-def _names(instruction: dis.Instruction) -> Iterator[str]:
-    values = instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval]
-    return (value for value in values if isinstance(value, str) and value.isidentifier())
+def instructions_of(code: CodeType) -> list[dis.Instruction]:
+    return [
+        # Python 3.11 does not look up the keywords of a call.
+        i._replace(argval=part.co_consts[i.arg or 0]) if i.opname == "KW_NAMES" else i
+        for part in nested(code)
+        for i in dis.get_instructions(part)
+    ]
 
 
-def _start(instruction: dis.Instruction) -> tuple[int | None, int | None]:
-    positions = instruction.positions or dis.Positions()
-    return positions.lineno, positions.col_offset
+def names_in(instruction: dis.Instruction) -> Iterator[str]:
+    """A string such as ``"model.encoder"`` counts as two names."""
+    is_several = isinstance(instruction.argval, tuple | frozenset)
+    values = instruction.argval if is_several else [instruction.argval]
+    parts = (part for value in values if isinstance(value, str) for part in value.split("."))
+    return filter(str.isidentifier, parts)
 
 
-def _edits(instruction: dis.Instruction) -> bool:
-    is_in_place = instruction.opname == "BINARY_OP" and instruction.argrepr.endswith("=")
-    is_method = instruction.opcode in dis.hasname and instruction.argval in _EDITING_METHODS
-    return is_in_place or is_method or instruction.opname in _EDITS
+def names_by_line(instructions: list[dis.Instruction]) -> dict[int | None, set[str]]:
+    lines: dict[int | None, set[str]] = defaultdict(set)
+    for instruction in instructions:
+        lines[line_of(instruction)].update(names_in(instruction))
+    return lines
+
+
+def line_of(instruction: dis.Instruction) -> int | None:
+    return instruction.positions.lineno if instruction.positions else None

@@ -1,12 +1,33 @@
 """The call that a diagnostic was asked about, and the errors for one that makes no sense."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 
 class Misuse(ValueError):
     """The diagnostic was called wrongly, which shows only once `fn` has run."""
+
+
+class CannotUndo(RuntimeError):
+    """`fn` was stopped before it did something that could not have been undone."""
+
+
+class TooLargeToSave(CannotUndo, MemoryError):
+    """`fn` names more data than can be saved."""
+
+
+class Stopped(BaseException):
+    """Carries a `CannotUndo` past any ``except Exception`` of fn's."""
+
+
+@contextmanager
+def stopping_the_run() -> Iterator[None]:
+    try:
+        yield
+    except CannotUndo as error:
+        raise Stopped(error) from None
 
 
 @dataclass(frozen=True)

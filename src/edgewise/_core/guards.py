@@ -16,7 +16,7 @@ TURN = threading.RLock()
 
 
 # An exception in these would leave a switch on, or an object half saved.
-_UNINTERRUPTIBLE = {"__enter__", "__exit__", "hook", "importing_hook", "save_tensor"}
+_UNINTERRUPTIBLE = {"__enter__", "__exit__", "hook", "importing_hook", "save_tensor", "audit"}
 
 
 class Interrupts:

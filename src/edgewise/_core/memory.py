@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 import psutil
 
+from edgewise._core.call import CannotUndo
 from edgewise._core.footprint import Footprint, Usage
 from edgewise._core.gpu import NoFloat64
 from edgewise._core.report import is_out_of_memory
@@ -36,12 +37,12 @@ def require_room(
         amount, place, free = "up to", "the device", free_on_device
     if needed > free:
         raise MemoryError(
-            f"{who} needs {amount} {_size(needed)} on {place} {purpose}, and {_size(free)} are "
-            f"free. Check a part: {how_to_shrink}, or use a smaller batch"
+            f"{who} needs {amount} {in_units(needed)} on {place} {purpose}, and "
+            f"{in_units(free)} are free. Check a part: {how_to_shrink}, or use a smaller batch"
         )
 
 
-def _size(count: int) -> str:
+def in_units(count: int) -> str:
     return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
 
 
@@ -106,5 +107,5 @@ def tolerating_failure() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or isinstance(error, CannotUndo):
             raise

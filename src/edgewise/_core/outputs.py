@@ -3,16 +3,18 @@
 import gc
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from edgewise._core import objects
-from edgewise._core.iterators import Replay
-from edgewise._core.journal import Journal
-from edgewise._core.objects import ATOMS, Snapshot, traits
+from edgewise._core.objects import ATOMS, traits
 from edgewise._core.places import result_name
 from edgewise._core.report import Unchecked
+from edgewise._core.undo.iterators import StandIn
+from edgewise._core.undo.journal import Journal
+from edgewise._core.undo.snapshot import Snapshot
 
 # Packages whose objects promise a value that is not there yet.
 _FUTURES = ("asyncio", "_asyncio", "concurrent", "multiprocessing", "queue")
@@ -56,8 +58,11 @@ def collect(journal: Journal, returned: Any) -> Outputs:
     gradients = list(journal.gradients())
     is_gradient = {id(gradient) for _, gradient in gradients}.__contains__
     changed = [(journal.place_of(x), x) for x in journal.changed_arrays() if not is_gradient(id(x))]
-    for place, item in sorted(((p, x) for p, x in changed if p), key=lambda pair: pair[0].rank):
-        outputs.add(str(place), Output(item, "state"))
+    journal.ever_changed |= {id(array): array for _, array in changed if journal.is_old(array)}
+    for place, array in sorted(((p, x) for p, x in changed if p), key=lambda pair: pair[0].rank):
+        # A NumPy array may hold records or objects, of which the older ones have not changed.
+        for path, item in _numbers(journal, array, partial(_is_other_old, journal, array), []):
+            outputs.add(str(place.then(path)), Output(item, "state"))
     for place, value in journal.new_values():
         for path, item in _numbers(journal, value, journal.is_old, []):
             outputs.add(str(place.then(path)), Output(item, "state"))
@@ -68,6 +73,10 @@ def collect(journal: Journal, returned: Any) -> Outputs:
         outputs.add("a captured array", Output(item, "state"))
     outputs.named = {name: x for name, x in outputs.named.items() if name not in journal.ignored}
     return outputs
+
+
+def _is_other_old(journal: Journal, array: Any, item: Any) -> bool:
+    return item is not array and journal.is_old(item)
 
 
 def results_in(journal: Journal, value: Any, unchecked: list[Unchecked]) -> list[tuple[str, Any]]:
@@ -96,7 +105,7 @@ def _numbers(
         elif kind not in ATOMS and id(item) not in seen and not objects.is_code(item):
             seen[id(item)] = item
             is_lazy = traits(kind).is_iterator or kind.__module__.startswith(_FUTURES)
-            if is_lazy and id(item) not in journal.iterators and kind is not Replay:
+            if is_lazy and id(item) not in journal.iterators and not issubclass(kind, StandIn):
                 closed.append((path, item))
             elif not is_lazy and not traits(kind).is_left_alone:
                 stack += [(path + step, part) for step, part in _parts(item)][::-1]

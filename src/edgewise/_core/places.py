@@ -11,7 +11,8 @@ from edgewise._core import objects
 from edgewise._core.bytecode import mentions
 from edgewise._core.call import Call
 from edgewise._core.location import is_own
-from edgewise._core.objects import ATOMS, Snapshot, traits
+from edgewise._core.objects import ATOMS, traits
+from edgewise._core.undo.snapshot import Snapshot
 
 _TABLES = r"\._(?:modules|parameters|buffers)"
 # A weight is named after its model, and not after an optimizer or a hook that has it too.
@@ -64,15 +65,12 @@ def result_name(path: str) -> str:
     return f"result {path}" if path else "the result"
 
 
-def roots(call: Call, variables: Iterable[tuple[str, Any]] = ()) -> list[tuple[Place, Any]]:
+def roots(call: Call) -> list[tuple[Place, Any]]:
     """Where paths start, the best first."""
     found = [(Place(i, ""), value) for i, value in enumerate(call.args)]
     found += [(Place(None, name), value) for name, value in call.kwargs.items()]
     found += [(Place(None, ""), call.fn)]
-    found += [(Place(None, name, is_captured=True), value) for name, value in variables]
-    return sorted(
-        found, key=lambda r: (not call.selects(r[0].argnum), r[0].is_captured, not callable(r[1]))
-    )
+    return sorted(found, key=lambda root: (not call.selects(root[0].argnum), not callable(root[1])))
 
 
 def walk(

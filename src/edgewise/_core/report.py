@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, NamedTuple
 
+from edgewise._core.call import CannotUndo
 from edgewise._core.location import Location, is_installed
 from edgewise._core.notebook import inline_html
 
@@ -81,11 +82,8 @@ class Report:
         raise NotImplementedError
 
     def __str__(self) -> str:
-        def wrapped(text: str) -> list[str]:
-            return textwrap.wrap(text, _WIDTH, break_long_words=False, break_on_hyphens=False)
-
         return "\n\n".join(
-            "\n".join([*wrapped(text), *(f"    {line}" for line in lines)])
+            "\n".join([*wrapped(text).splitlines(), *(f"    {line}" for line in lines)])
             for text, lines in self.paragraphs()
         )
 
@@ -101,6 +99,10 @@ class Report:
                 listing = html.escape("\n".join(lines))
                 parts.append(f"<pre>{listing}</pre>")
         return f'<div class="edgewise-report">{"".join(parts)}</div>'
+
+
+def wrapped(text: str) -> str:
+    return textwrap.fill(text, _WIDTH, break_long_words=False, break_on_hyphens=False)
 
 
 def _as_data(value: Any) -> Any:
@@ -127,6 +129,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def could_not_follow(error: Exception) -> str:
     """The reason for an error that `fn` does not raise when it runs by itself."""
+    if isinstance(error, CannotUndo):
+        return str(error)
     if is_out_of_memory(error):
         return (
             "there was too little memory to follow it op by op. Check a part, such as one layer, "

@@ -2,10 +2,10 @@
 
 from edgewise._core.backend import Backend
 from edgewise._core.footprint import Footprint
-from edgewise._core.journal import Journal
 from edgewise._core.loss import Grad
 from edgewise._core.ops import Observer
 from edgewise._core.outputs import Outputs, collect
+from edgewise._core.undo.journal import Journal
 
 
 def run_call(

@@ -568,8 +568,9 @@ def test_a_step_costs_two_reads_and_no_copy_of_the_weights(case, monkeypatch):
             counts.append(Counted())
             with counts[-1]:
                 step(*batch)
-    for plain, watched in zip(counts[:5], counts[5:], strict=True):
-        assert 1 <= watched.reads - plain.reads <= 2
+    for number, (plain, watched) in enumerate(zip(counts[:5], counts[5:], strict=True)):
+        # The first step also looks after each backward pass.
+        assert 1 <= watched.reads - plain.reads <= (2 if number else 4)
         assert watched.bytes - plain.bytes < 20_000
 
 

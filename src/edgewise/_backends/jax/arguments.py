@@ -14,9 +14,9 @@ from jax.tree_util import GetAttrKey, keystr
 from edgewise._backends.jax import compat
 from edgewise._backends.jax.arrays import dtype_of, is_array, is_ref
 from edgewise._core.dtypes import PRECISIONS, Precision, wider
-from edgewise._core.journal import Journal
 from edgewise._core.outputs import Output, Outputs, collect, results_in
 from edgewise._core.places import Place
+from edgewise._core.undo.journal import Journal
 
 
 class Arguments:
@@ -36,7 +36,7 @@ class Arguments:
             raise TypeError("expected concrete arrays, got a tracer: call this outside of jit")
         self.arrays = {i: x for i, x in enumerate(self.leaves) if is_array(x) and not is_ref(x)}
         # A pytree may keep its leaves where no attribute leads.
-        journal.add(("", leaf) for leaf in self.leaves)
+        journal.add(self.leaves)
 
     def place(self, position: int) -> Place:
         return _place(self.keys[position])

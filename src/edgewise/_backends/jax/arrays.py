@@ -24,6 +24,12 @@ def is_ref(item: Any) -> bool:
     return type(item) is jax.Ref
 
 
+def is_live(item: Any) -> bool:
+    """Whether it is an array that holds values: no tracer, no Ref, and not donated."""
+    is_concrete = issubclass(type(item), jax.Array) and not isinstance(item, jax.core.Tracer)
+    return is_concrete and not is_ref(item) and not item.is_deleted()
+
+
 def dtype_of(item: Any) -> str:
     return str(getattr(item, "dtype", "float64"))
 

@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 import jax
+from jax._src import api, source_info_util, tree_util
 from jax._src import core as private_core
-from jax._src import source_info_util, tree_util
 from jax._src.interpreters import ad, partial_eval
 from jax.extend import core
 
@@ -19,6 +19,8 @@ current_source = source_info_util.current
 # Part of every cache key. What is traced for an observer is thus kept apart from the user's traces.
 _OBSERVED = jax.make_user_context(False)
 _KEEPS_CASTS = jax.make_user_context(False)
+_RECORDS_LOSSES = jax.make_user_context(False)
+_LOSS_LISTS: list[list[Any]] = []
 
 
 def is_pytree_class(kind: type) -> bool:
@@ -90,6 +92,29 @@ def keeping_casts_of_constants() -> Iterator[None]:
             yield
     finally:
         rules[convert] = fold
+
+
+@contextmanager
+def recording_losses(losses: list[Any]) -> Iterator[None]:
+    """Adds to the list each value that ``jax.grad`` differentiates, in compiled code too."""
+
+    def check_and_record(check: Callable[[Any], None], loss: Any) -> None:
+        check(loss)
+        jax.debug.callback(_record_loss, loss)
+
+    # Compiled code keeps its callback, so that cannot hold the list itself.
+    _LOSS_LISTS.append(losses)
+    try:
+        with _RECORDS_LOSSES(True), patched(api, "_check_scalar", check_and_record):
+            yield
+        jax.effects_barrier()
+    finally:
+        _LOSS_LISTS.pop()
+
+
+def _record_loss(loss: Any) -> None:
+    for losses in _LOSS_LISTS[-1:]:
+        losses.append(loss)
 
 
 def lifting_flax_guard() -> AbstractContextManager[object]:

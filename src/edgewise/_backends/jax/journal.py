@@ -14,10 +14,10 @@ from edgewise._backends.jax.interpreter import traced
 from edgewise._backends.jax.jaxprs import AnyJaxpr
 from edgewise._backends.jax.stream import Stream
 from edgewise._core.call import Call
-from edgewise._core.journal import Journal
 from edgewise._core.memory import Allowance, require_room_on_host
 from edgewise._core.ops import Observer
 from edgewise._core.places import Place
+from edgewise._core.undo.journal import Journal
 
 
 class JaxJournal(Journal):
@@ -30,21 +30,29 @@ class JaxJournal(Journal):
         self._room = Allowance(devices.free_bytes)
         self._uncopied: list[Any] = []
         self._refs: list[tuple[Any, Any]] = []
+        self._saved_arrays: set[int] = set()
         self._may_donate = self._is_tracing = False
         super().__init__(call)
         self.arguments = Arguments(self)
         # Even a single operation of jax.numpy is compiled.
         self.is_compiled = True
 
-    def is_read_whole(self, kind: type) -> bool:
+    @classmethod
+    def is_read_whole(cls, kind: type) -> bool:
         return compat.is_pytree_class(kind)
 
+    def bytes_of_array(self, item: Any) -> int:
+        return int(compat.buffer_of(item).nbytes) if arrays.is_live(item) else 0
+
     def save_memory(self, found: list[Any]) -> Iterable[Any]:
-        for item in found:
+        for item in filter(arrays.is_array, found):
+            if id(item) in self._saved_arrays:
+                continue
+            self._saved_arrays.add(id(item))
             if arrays.is_ref(item):
                 with compat.evaluating():
                     self._refs.append((item, item[...]))
-            elif arrays.is_array(item) and not isinstance(item, jax.core.Tracer):
+            elif not isinstance(item, jax.core.Tracer):
                 self._uncopied += [] if item.is_deleted() else [compat.buffer_of(item)]
         if self._may_donate:
             self._copy()
@@ -83,7 +91,7 @@ class JaxJournal(Journal):
         def finished() -> Any:
             # An error in a compiled program shows only when its results are awaited.
             result = function()
-            jax.block_until_ready([x for _, x in self.leaves(result) if _is_live(x)])
+            jax.block_until_ready([x for _, x in self.leaves(result) if arrays.is_live(x)])
             return result
 
         return super().execute(finished, observer)
@@ -159,11 +167,6 @@ class _HostCopy(NamedTuple):
 def _can_be_rebuilt(array: Any) -> bool:
     """From NumPy, which has no weak types, and holds only what this process can address."""
     return bool(array.is_fully_addressable and not array.weak_type)
-
-
-def _is_live(item: Any) -> bool:
-    is_concrete = issubclass(type(item), jax.Array) and not isinstance(item, jax.core.Tracer)
-    return is_concrete and not item.is_deleted()
 
 
 def _copies(originals: list[Any]) -> list[Any]:

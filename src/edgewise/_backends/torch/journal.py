@@ -13,13 +13,20 @@ from edgewise._backends.torch.saving import TensorJournal, copies_with_history
 from edgewise._backends.torch.stream import Stream
 from edgewise._core.call import Call
 from edgewise._core.guards import Interrupts, Unprofiled
-from edgewise._core.iterators import Replay
-from edgewise._core.journal import Journal
 from edgewise._core.ops import Observer
 from edgewise._core.places import Place
+from edgewise._core.undo.files import on_audit_event
+from edgewise._core.undo.iterators import StandIn
+from edgewise._core.undo.journal import Journal
 
 # These are called in the middle of compiled steps.
-for _function in (Journal.hook, Journal.importing_hook, Replay.__next__, Interrupts.receive):
+for _function in (
+    Journal.hook,
+    Journal.importing_hook,
+    StandIn.__next__,
+    Interrupts.receive,
+    on_audit_event,
+):
     compat.never_compiled(_function)
 
 

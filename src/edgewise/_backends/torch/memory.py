@@ -89,6 +89,12 @@ class SavedTensor:
             # Or a graph that the caller still holds would refuse to run backward.
             compat.set_version(tensor, self.version)
 
+    def restore_values(self, copy: Tensor) -> None:
+        """From a copy of this one tensor, where that of its whole storage would cost too much."""
+        if self.data is not None and not compat.overlaps_itself(self.data):
+            with torch.inference_mode(self.data.is_inference()):
+                self.data.copy_(copy)
+
     def restore_grad(self) -> None:
         """After `restore` of all tensors, since a gradient must have its tensor's shape."""
         if self.has_grad and self.tensor.grad is not self.grad:

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from edgewise._backends.torch import compat
 from edgewise._backends.torch.arrays import tensors_in
 from edgewise._core.guards import TURN, patched
-from edgewise._core.journal import WouldCommunicate
+from edgewise._core.undo.journal import WouldCommunicate
 
 
 class Ranks:

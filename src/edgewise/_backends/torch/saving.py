@@ -17,10 +17,10 @@ from edgewise._backends.torch.generators import RandomState, random_state, set_r
 from edgewise._backends.torch.memory import SavedTensor, Storages
 from edgewise._backends.torch.ranks import Ranks
 from edgewise._core.call import Call
-from edgewise._core.journal import Journal
 from edgewise._core.location import is_library
 from edgewise._core.memory import Allowance
 from edgewise._core.objects import is_left_alone
+from edgewise._core.undo.journal import Journal
 
 # These hand memory to code whose writes are not seen.
 _RAW_ACCESS = {"numpy", "data_ptr", "resize_"}
@@ -59,11 +59,14 @@ class TensorJournal(Journal):
 
     def save_memory(self, found: list[Any]) -> Iterable[Any]:
         further = list(super().save_memory(found))
+        new = []
         with compat.unobserved():
             for item in found:
                 if arrays.is_array(item):
-                    saved = self._passing.get(id(item)) or self._saved(item)
-                    self.tensors[id(item)] = saved
+                    if id(item) not in self.tensors:
+                        self.tensors[id(item)] = self._passing.get(id(item)) or self._saved(item)
+                        new.append(self.tensors[id(item)])
+                    saved = self.tensors[id(item)]
                     self.storages.made -= {saved.storage} - {0}
                     hooks = [hook for table in saved.hooks for hook in table.values()]
                     further += [saved.kept_grad, *hooks, *compat.inner_tensors(item)]
@@ -71,11 +74,15 @@ class TensorJournal(Journal):
                     self.save_generator(item)
                 elif compat.is_scripted(item) and isinstance(item, torch.nn.Module):
                     further += [*item.parameters(), *item.buffers()]
-            new = [self.tensors[id(item)] for item in found if id(item) in self.tensors]
             if self._is_running:
                 self._back_up(new if self.is_exposed else [])
                 self.substitute(copies_with_history(new))
         return further
+
+    def bytes_of_array(self, item: Any) -> int:
+        with compat.unobserved():
+            has_memory = arrays.is_array(item) and compat.storage_id(item)
+            return int(item.untyped_storage().nbytes()) if has_memory else 0
 
     def _saved(self, tensor: Tensor) -> SavedTensor:
         gradient = tensor.grad if tensor.is_leaf else None

@@ -15,9 +15,9 @@ from edgewise._checks.divergence.interfaces import Flow
 from edgewise._checks.divergence.summary import Summary, is_numeric, is_round, summarize
 from edgewise._core.backend import Backend, framework_module
 from edgewise._core.dtypes import FLOAT32, PRECISIONS, Precision, narrowest
-from edgewise._core.journal import Journal
 from edgewise._core.location import Site
 from edgewise._core.ops import WideOp
+from edgewise._core.undo.journal import Journal
 
 # They choose, copy or rearrange values, and compute none.
 _MOVES = {

@@ -20,9 +20,9 @@ from edgewise._core.backend import backend_for, framework_module
 from edgewise._core.call import describe_call
 from edgewise._core.dtypes import FLOAT64
 from edgewise._core.gpu import without_float64
-from edgewise._core.journal import WouldCommunicate
 from edgewise._core.places import place_name
 from edgewise._core.report import Unchecked
+from edgewise._core.undo.journal import WouldCommunicate
 
 
 def check_grad(

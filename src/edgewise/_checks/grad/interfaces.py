@@ -5,9 +5,9 @@ from typing import Literal, Protocol
 
 from edgewise._checks.grad.vectors import Flat, Leaf, Space, Values, Vector
 from edgewise._core.dtypes import Precision
-from edgewise._core.journal import Journal
 from edgewise._core.location import Location
 from edgewise._core.report import Unchecked
+from edgewise._core.undo.journal import Journal
 
 Mode = Literal["reverse", "forward"]
 

@@ -18,8 +18,8 @@ from edgewise._checks.nonfinite.tracker import (
     real,
 )
 from edgewise._core.backend import Backend
-from edgewise._core.journal import Journal
 from edgewise._core.ops import Op
+from edgewise._core.undo.journal import Journal
 
 # What stands for a bad element when an operation is run again. Most functions are defined there.
 _HARMLESS = 0.5
@@ -185,7 +185,7 @@ class Follower:
                 return argnum, ""
         bad = [
             item
-            for item in (saved.item for saved in journal.saved.values())
+            for item in journal.found.values()
             if arrays.is_array(item) or isinstance(item, np.ndarray | np.generic)
             if arrays.is_floating(item) and not arrays.is_finite(item)
         ]

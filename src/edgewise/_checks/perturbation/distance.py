@@ -11,9 +11,9 @@ import numpy as np
 from edgewise._checks.perturbation.report import Difference
 from edgewise._core.backend import Backend
 from edgewise._core.dtypes import PRECISIONS, narrowest
-from edgewise._core.journal import Journal
 from edgewise._core.ops import Op
 from edgewise._core.outputs import Outputs
+from edgewise._core.undo.journal import Journal
 
 
 def far_from_eager(

@@ -10,12 +10,12 @@ from edgewise._checks.perturbation.interfaces import Variants
 from edgewise._checks.perturbation.report import PerturbationReport, Statement
 from edgewise._core.backend import Backend, backend_for, framework_module
 from edgewise._core.call import describe_call
-from edgewise._core.journal import Journal, WouldCommunicate
 from edgewise._core.location import Site
 from edgewise._core.memory import tolerating_failure
 from edgewise._core.outputs import Outputs
 from edgewise._core.progress import Progress
 from edgewise._core.report import Unchecked
+from edgewise._core.undo.journal import Journal, WouldCommunicate
 
 
 def find_perturbation(

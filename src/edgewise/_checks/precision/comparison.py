@@ -14,11 +14,11 @@ from edgewise._core.backend import Backend
 from edgewise._core.call import Call
 from edgewise._core.dtypes import TF32
 from edgewise._core.gpu import NoFloat64
-from edgewise._core.journal import WouldCommunicate
 from edgewise._core.loss import Grad
 from edgewise._core.memory import require_float64, require_room_for_results
 from edgewise._core.report import Unchecked, could_not_follow
 from edgewise._core.running import footprint_of, run_call
+from edgewise._core.undo.journal import WouldCommunicate
 
 
 class Comparison:

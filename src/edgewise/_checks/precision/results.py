@@ -19,8 +19,8 @@ from edgewise._checks.precision.report import Deviation, listed
 from edgewise._checks.precision.vectors import Flat, Reading, Sketch, copied, has_nan, ratio
 from edgewise._core.arrays import Arrays
 from edgewise._core.dtypes import FLOAT32, FLOAT64, PRECISIONS, TF32, Precision, coarsest
-from edgewise._core.journal import Journal
 from edgewise._core.outputs import Output, Outputs
+from edgewise._core.undo.journal import Journal
 
 WIDTH = 256
 # The noise of float64 itself, in its epsilons, where terms cancel to zero.

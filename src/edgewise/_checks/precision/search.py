@@ -24,10 +24,10 @@ from edgewise._checks.precision.trail import Rounding, Stop, Trail, path_to
 from edgewise._checks.precision.vectors import Sketch, ratio
 from edgewise._core.backend import Backend
 from edgewise._core.dtypes import TF32
-from edgewise._core.journal import Journal
 from edgewise._core.location import Location
 from edgewise._core.loss import Grad
 from edgewise._core.ops import WideOp
+from edgewise._core.undo.journal import Journal
 
 Changes = dict[Result, Sketch]
 

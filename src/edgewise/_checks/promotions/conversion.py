@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from edgewise._core.journal import Journal
 from edgewise._core.location import Site
 from edgewise._core.report import Unchecked, could_not_follow
+from edgewise._core.undo.journal import Journal
 
 # "mixed": it met another dtype. "integer": the operation works in floating point only.
 # "weak": it had no dtype of its own. "store": it was written into a narrower array.

@@ -33,7 +33,7 @@ def conversions(journal: TorchJournal) -> tuple[list[Conversion], list[Unchecked
     watch = _Conversions(journal)
     unchecked = observe(journal, watch)
     reason = "TorchScript runs outside of Python: pass the original module"
-    scripted = [saved.item for saved in journal.saved.values() if compat.is_scripted(saved.item)]
+    scripted = list(filter(compat.is_scripted, journal.named()))
     unchecked += [Unchecked(str(journal.place_of(item) or "fn"), reason) for item in scripted[:1]]
     notes = list(watch.widened_again.values())
     for note in notes[:_NOTES_SHOWN]:

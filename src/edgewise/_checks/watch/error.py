@@ -1,9 +1,10 @@
 """What a watched run raises."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from edgewise._checks.nonfinite.report import NonfiniteReport
+from edgewise._checks.watch.rows import rows_in
 
 
 class NonfiniteError(FloatingPointError):
@@ -29,6 +30,19 @@ class NonfiniteError(FloatingPointError):
         super().__init__(message)
         self.report, self.step = report, step
         self.arguments, self.keywords = arguments, dict(keywords or {})
+
+    def find_rows(self, dataset: Iterable[Any]) -> list[int]:
+        """The indices of the dataset's rows that were in the bad step.
+
+        If some examples of the batch hold a NaN or an infinity, only those are looked for. Rows are
+        matched by their values, with any padding ignored. So a row is not found if augmentation
+        or masking has changed it, and every copy of a duplicate is found.
+
+        Args:
+            dataset: It is read once, from start to end. A row is an array, or a tuple or a
+                mapping of arrays, lists of numbers and numbers.
+        """
+        return rows_in(dataset, [*self.arguments, *self.keywords.values()])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (*self.args, self.report, self.step, self.arguments), vars(self)

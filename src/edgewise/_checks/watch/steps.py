@@ -1,20 +1,26 @@
-"""One step of a watched run: saved as it begins, tested as it ends, and put back if it is bad.
+"""One step of a watched run: saved as it begins, tested as it ends, and restored if it is bad.
 
-A `Sentry` lasts as long as the run, and keeps only what it has learned. A `Step` holds the copies.
+A `Watcher` lasts as long as the run, and keeps only what it has learned. A `WatchedStep` holds the
+copies. `in_jax` and `in_torch` each fill in both.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import re
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from edgewise._checks.watch.checkpoint import Checkpoint, Walker
+from edgewise._checks.watch.outcome import History, Outcome, Role, Value
+from edgewise._checks.watch.state import StepState
 from edgewise._core.arrays import Arrays
 from edgewise._core.call import Call
+from edgewise._core.guards import Interrupts
 from edgewise._core.location import Frame
-from edgewise._core.objects import Snapshot, contents, is_code
+from edgewise._core.objects import Namespace
 from edgewise._core.places import Place
 
 Roots = list[tuple[Place, Any]]
@@ -23,9 +29,9 @@ Roots = list[tuple[Place, Any]]
 class Finding(IntEnum):
     """Ranks agree on the highest."""
 
-    SOUND = 0
-    # A result has an infinity and no NaN, which only a replay can tell from a mask.
-    INFINITY = 1
+    HEALTHY = 0
+    # Something is not finite that may be only a metric, a mask or a placeholder.
+    DOUBTFUL = 1
     # A loss scaler has skipped several steps in a row.
     SKIPS = 2
     BAD = 3
@@ -35,45 +41,53 @@ class Stop(BaseException):
     """Ends a bad step before its optimizer writes. It passes any ``except Exception``."""
 
 
-class Sentry(Walker):
+class Suspect(NamedTuple):
+    """A number of the step's outcome that is not finite."""
+
+    value: Value
+    # Which of "nan", "inf" and "-inf" the step has put in it. None of them for a placeholder,
+    # which was so before.
+    new_kinds: frozenset[str]
+    is_all_nan: bool
+    # What it is remembered by, once it has proved harmless.
+    key: object
+
+    @property
+    def is_new(self) -> bool:
+        return bool(self.new_kinds)
+
+
+class Watcher:
     arrays: Arrays
+    state_class: type[StepState]
 
     def __init__(self) -> None:
-        super().__init__()
         self.begun = 0
-        # The signs of the infinities that belong in a result, by its position and shape.
-        self.masks: dict[object, set[float]] = {}
+        self.history = History()
+        # The keys of suspects that have proved harmless, and the last step's arrays among those.
+        self.harmless: set[object] = set()
+        self.excused: list[weakref.ref[Any]] = []
 
-    def begin(self, roots: Roots, left_out: Iterable[Any] = ()) -> "Step":
+    def begin(self, fn: Any, roots: Roots, left_out: Iterable[Any] = ()) -> "WatchedStep":
         raise NotImplementedError
 
 
-class Step:
-    def __init__(self, sentry: Sentry, roots: Roots, left_out: Iterable[Any]) -> None:
-        sentry.begun += 1
-        self.sentry, self.roots = sentry, roots
-        self.checkpoint = Checkpoint(sentry, left_out)
-        self.checkpoint.add(roots)
-        # Whether it had anything to test.
-        self.has_looked = False
-        self.has_scaler = False
+class WatchedStep:
+    def __init__(self, watcher: Watcher, fn: Any, roots: Roots, left_out: Iterable[Any]) -> None:
+        self.watcher, self.state = watcher, watcher.state_class(fn, left_out)
+        self.state.add_roots(roots)
+        # Whether it had anything to test, and whether that included what it differentiated.
+        self.has_looked = self.has_tested_loss = False
+        self.has_scaler = self.has_lost_gradients = False
         # The optimizers that were let through, each with the stack that called it.
         self.updates: list[tuple[Any, list[Frame]]] = []
         # What the report must say, beyond what its replay finds.
         self.notes: list[str] = []
-        self._doubted: dict[object, set[float]] = {}
+        # If anything is not finite: all of the outcome, and the part that is in doubt.
+        self.values: list[Value] = []
+        self.suspects: list[Suspect] = []
 
-    def generators(self) -> Callable[[], None]:
-        """A function that puts the random generators where they are now."""
-        states = [(set_state, get_state()) for get_state, set_state in self.checkpoint.generators]
-
-        def put_back() -> None:
-            for set_state, state in states:
-                set_state(state)
-
-        return put_back
-
-    # What a backend fills in
+    # What a framework fills in
 
     def run(self, call: Call) -> Any:
         """Calls the step. Raises `Stop` if it goes bad halfway."""
@@ -82,28 +96,43 @@ class Step:
     def finish(self, result: Any) -> Finding:
         raise NotImplementedError
 
-    def are_finite(self, items: Sequence[Any]) -> bool:
-        """In one synchronisation. It may say no of large values that are finite."""
-        raise NotImplementedError
-
-    def inputs(self) -> Iterable[Any]:
-        """The arrays that the step reached, with the values that they had before it."""
-        raise NotImplementedError
+    def old_values_of(self, array: Any) -> Any:
+        """Those from before the step, of an array that it reached. None if they are gone."""
+        return array
 
     def overwritten(self) -> list[Any]:
-        """The arrays that `restore` cannot put back."""
+        """The arrays that `restore` cannot restore."""
         raise NotImplementedError
+
+    def has_missed(self, item: Any) -> bool:
+        """Whether `restore` leaves an object as it is, which the step is known to change."""
+        state = self.state
+        if isinstance(item, Namespace):
+            return not state.has_namespace(vars(item))
+        if any(item is large for large, _ in state.too_large):
+            # The note on what is too large has it.
+            return False
+        is_saved = id(item) in state.snapshots or id(item) in state.empty
+        return not is_saved and not state.is_leaf(type(item))
 
     def spoilt(self) -> list[Any]:
         """Those of them that are no longer finite."""
         return []
 
     def restore(self) -> None:
-        self.checkpoint.restore()
+        self.state.restore()
+
+    def prepare_redo(self, redo: ExitStack) -> None:
+        """Adds to `redo` what brings back the state of this moment, after `restore`."""
+        self.state.prepare_redo(redo)
 
     def repeated(self, call: Call) -> Call:
         """The call for a replay, which ends where the step was stopped."""
         return call
+
+    def recording_losses(self, losses: list[Any]) -> AbstractContextManager[object]:
+        """Around a replay. Afterwards the journal's list has all that was differentiated."""
+        raise NotImplementedError
 
     def stand_ins(self, spoilt: list[Any]) -> Iterator[AbstractContextManager[list[Call]]]:
         """Each block gives the spoilt arrays other finite values, and the optimizers' calls."""
@@ -116,59 +145,74 @@ class Step:
         """What each rank passes, by its number. Empty for a run in one process."""
         return {}
 
+    # In either framework
+
     def on_any_rank(self, condition: bool) -> bool:
         return any([condition, *self.of_all_ranks(condition).values()])
 
-    # Results, in either framework
+    @contextmanager
+    def rewound(self) -> Iterator[None]:
+        """Within the block the state is that from before the step, and afterwards as it ended."""
+        redo = ExitStack()
+        self.prepare_redo(redo)
+        try:
+            with Interrupts().held():
+                self.restore()
+            yield
+        finally:
+            with Interrupts().held():
+                redo.close()
 
-    def judge_results(self, items: Sequence[Any]) -> Finding:
-        arrays, masks = self.sentry.arrays, self.sentry.masks
-        keyed = {(i, np.shape(x)): x for i, x in enumerate(filter(arrays.is_floating, items))}
-        tested = {key: without(masks[key], x) if key in masks else x for key, x in keyed.items()}
-        self.has_looked |= bool(tested)
-        if self.are_finite(list(tested.values())):
-            return Finding.SOUND
-        for key, item in keyed.items():
-            if arrays.is_finite(tested[key]):
+    def examine(self, outcome: Outcome, flagged: Sequence[Any]) -> Finding:
+        """Sorts out the numbers of the outcome that a quick test has flagged."""
+        watcher = self.watcher
+        # A NaN that passed as a metric is looked at again if it comes back as an input.
+        is_fed_back = any(id(ref()) in self.state.found for ref in watcher.excused)
+        watcher.excused = []
+        if not flagged:
+            return Finding.HEALTHY
+        self.values, flagged_ids = list(outcome.described()), set(map(id, flagged))
+        for value in self.values:
+            if id(value.new) not in flagged_ids or watcher.arrays.is_finite(value.new):
                 continue
-            values = arrays.host(item)
-            if np.isnan(values).any() or np.iscomplexobj(values):
-                return Finding.BAD
-            signs = set(np.sign(values[np.isinf(values)]).tolist())
-            # A weight or a gradient has the shape of an input.
-            is_mask = signs == {-1} and values.ndim and not self._inputs_like(values)
-            (masks if is_mask or self.was_given(values) else self._doubted)[key] = signs
-        return Finding.INFINITY if self._doubted else Finding.SOUND
+            now = watcher.arrays.host(value.new)
+            kinds = _kinds_in(now[self._newly_nonfinite(now, value.old)])
+            key = value.name, kinds, is_fed_back and value.role is Role.RESULT
+            # Minus infinity in an array is a mask, unless that array may be a weight or a gradient.
+            may_be_weight = not self.has_tested_loss and outcome.has_input_shaped_like(now)
+            is_mask = kinds == {"-inf"} and now.ndim and not may_be_weight
+            if not is_mask and key not in watcher.harmless:
+                self.suspects.append(Suspect(value, kinds, bool(np.isnan(now).all()), key))
+            if value.role is Role.RESULT:
+                with suppress(TypeError):
+                    watcher.excused.append(weakref.ref(value.new))
+        return Finding.DOUBTFUL if self.suspects else Finding.HEALTHY
 
-    def floats_in(self, values: list[Any], found: Checkpoint) -> list[Any]:
-        """The numbers of Python and NumPy in results that have been walked."""
-        holders = [values, *(x for x in found.seen.values() if not is_code(x))]
-        holders = [x for x in holders if id(x) not in self.checkpoint.seen]
-        held = [part for holder in holders for _, part in Snapshot(holder).parts()]
-        return [x for x in held if isinstance(x, float | np.floating | np.ndarray)]
+    def _newly_nonfinite(self, now: NDArray[Any], old: Any) -> NDArray[np.bool_]:
+        is_bad: NDArray[np.bool_] = ~np.isfinite(now)
+        old = None if old is None else self.old_values_of(old)
+        if old is None or np.shape(old) != now.shape:
+            return is_bad
+        before = self.watcher.arrays.host(old)
+        is_new: NDArray[np.bool_] = is_bad & (now != before) & ~np.isnan(before)
+        return is_new
 
-    def was_given(self, values: Any) -> bool:
-        """Whether its infinities are those of an input, as in a best loss that starts at inf."""
-        inputs = map(self.sentry.arrays.host, self._inputs_like(values))
-        return not np.isnan(values).any() and any(np.array_equal(values, x) for x in inputs)
+    def is_harmless(self, name: str, values: NDArray[Any]) -> bool:
+        """Whether a bad output of a replay is only a metric or a placeholder of this step.
 
-    def _inputs_like(self, values: Any) -> list[Any]:
-        holders = [x for x in self.checkpoint.seen.values() if isinstance(x, dict | list | tuple)]
-        held = [x for holder in holders for x in contents(holder)[1]]
-        numbers = [x for x in (*held, *(x for _, x in self.roots)) if isinstance(x, float)]
-        floating = filter(self.sentry.arrays.is_floating, self.inputs())
-        return [x for x in (*floating, *numbers) if np.shape(x) == values.shape]
-
-    @property
-    def doubts_only_minus_infinity(self) -> bool:
-        return all(signs == {-1} for signs in self._doubted.values())
-
-    def accept_masks(self) -> None:
-        self.sentry.masks |= self._doubted
+        A replay may spell a path in another way, so the name only decides between equal values.
+        """
+        host, blamed = self.watcher.arrays.host, {suspect.value.name for suspect in self.suspects}
+        alike = (x for x in self.values if tuple(np.shape(x.new)) == values.shape)
+        equal = [x.name for x in alike if np.array_equal(values, host(x.new), equal_nan=True)]
+        same = [other for other in equal if _words_in(other) == _words_in(name)] or equal
+        return bool(same) and blamed.isdisjoint(same)
 
 
-def without(signs: set[float], item: Any) -> Any:
-    """With zero for the infinities of these signs. A NaN stays."""
-    item = item if hasattr(item, "clip") else np.asarray(item)
-    item = item.clip(min=0) if -1 in signs else item
-    return item.clip(max=0) if 1 in signs else item
+def _words_in(path: str) -> list[str]:
+    return re.findall(r"\w+", path)
+
+
+def _kinds_in(values: NDArray[Any]) -> frozenset[str]:
+    parts = np.concatenate([values.real.ravel(), values.imag.ravel()])
+    return frozenset(map(str, np.unique(parts[~np.isfinite(parts)])))

@@ -1,20 +1,25 @@
 """Wraps a step function, or hooks into a trainer, so that each step is saved and tested."""
 
+import inspect
+import sys
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
-from functools import wraps
+from functools import WRAPPER_ASSIGNMENTS
+from operator import attrgetter
+from types import AsyncGeneratorType, CoroutineType, GeneratorType, MethodType
 from typing import Any, TypeVar, cast
 
 from edgewise._checks.watch import trainers
-from edgewise._checks.watch.steps import Finding, Sentry, Stop
+from edgewise._checks.watch.steps import Finding, Stop, Watcher
 from edgewise._checks.watch.verdict import judge
-from edgewise._core.backend import Backend, backend_for, backend_named, framework_module
+from edgewise._core.backend import backend_for, backend_named, framework_module
 from edgewise._core.call import Call
-from edgewise._core.iterators import END, Drawn, recorded
-from edgewise._core.journal import is_diagnosing
-from edgewise._core.objects import traits
+from edgewise._core.objects import Wrapper, traits
 from edgewise._core.places import roots
+from edgewise._core.undo.iterators import END, Drawn, recorded
+from edgewise._core.undo.journal import is_diagnosing
 
 Watched = TypeVar("Watched")
 
@@ -22,9 +27,13 @@ Watched = TypeVar("Watched")
 def watch(step: Watched, /, *, framework: str | None = None) -> Watched:
     """Stop a run at its first step that is not finite, and say which line made it so.
 
-    Each step's loss, gradients and new weights are tested, and a healthy run is not changed. A bad
-    step is undone and replayed as by `find_nonfinite`, and a `NonfiniteError` is raised. If you
-    catch it and go on, it is as if that batch had never come.
+    Each step's loss, gradients and new state are tested: weights, optimizer moments, statistics and
+    averages. A healthy run is not changed. A bad step is undone and replayed as by
+    `find_nonfinite`, and a `NonfiniteError` is raised. Its message names whatever could not be
+    undone, and says how to go on.
+
+    With a function, catch the error and call it with the next batch. With a trainer, resume from a
+    checkpoint: a plain ``train()`` or ``fit()`` would restart the learning-rate schedule.
 
     Args:
         step: A function that takes one training step, in either framework. It may be compiled,
@@ -52,11 +61,13 @@ def watch(step: Watched, /, *, framework: str | None = None) -> Watched:
     >>> model.weight.isfinite().all().item()
     True
     """
-    backend = None if framework is None else backend_named(framework)
+    if framework is not None:
+        # A wrong name is an error now, and not at the first step.
+        backend_named(framework)
     if attach := trainers.adapter_for(step):
         if framework == "jax":
             raise ValueError("framework must be 'torch' or None for a Trainer, got 'jax'")
-        attach(step, judge)
+        attach(step)
         return step
     if not callable(step) or isinstance(step, type):
         got = f"the class {step.__name__}" if isinstance(step, type) else type(step).__name__
@@ -69,35 +80,76 @@ def watch(step: Watched, /, *, framework: str | None = None) -> Watched:
             f"watch takes a training step or a Trainer, not a model: got {type(step).__name__}. "
             "If calling it takes a whole step, watch its `__call__`"
         )
-    return cast(Watched, _watched(step, backend))
+    runs_later = (
+        inspect.isgeneratorfunction,
+        inspect.iscoroutinefunction,
+        inspect.isasyncgenfunction,
+    )
+    if any(test(step) for test in runs_later):
+        raise TypeError(_RUNS_LATER)
+    return cast(Watched, WatchedFunction(step, _Run(framework)))
 
 
-def _watched(fn: Callable[..., Any], backend: Backend | None) -> Callable[..., Any]:
-    run = _Run(backend)
+class WatchedFunction(Wrapper):
+    """A class and no closure, so that a deep copy or a pickle of it has a step of its own."""
 
-    @wraps(fn, updated=())
-    def watched(*args: Any, **kwargs: Any) -> Any:
+    _run: "_Run"
+
+    def __init__(self, fn: Callable[..., Any], run: "_Run") -> None:
+        described: dict[str, Any] = {
+            n: getattr(fn, n) for n in WRAPPER_ASSIGNMENTS if hasattr(fn, n)
+        }
+        vars(self).update(described, __wrapped__=fn, _run=run)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # A diagnostic that is given the watched step wants to see it go bad.
         if is_diagnosing():
-            return fn(*args, **kwargs)
-        return run.take_step(Call(fn, args, kwargs, None))
+            return self.__wrapped__(*args, **kwargs)
+        return self._run.take_step(Call(self.__wrapped__, args, kwargs, None))
 
-    return watched
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """In a class it becomes a method, if the plain step would."""
+        fn = self.__wrapped__
+        binds = hasattr(type(fn), "__get__") and not isinstance(fn, MethodType | staticmethod)
+        return MethodType(self, instance) if binds and instance is not None else self
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """So that a count such as ``step.calls`` is restored with the rest."""
+        if name.startswith("__"):
+            vars(self)[name] = value
+        else:
+            setattr(self.__wrapped__, name, value)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        # As a decorator it has taken the function's name, by which a function is pickled.
+        name = vars(self).get("__qualname__", "")
+        with suppress(AttributeError, KeyError):
+            if attrgetter(name)(sys.modules[self.__module__]) is self:
+                return str(name)
+        return type(self), (self.__wrapped__, self._run)
 
 
 class _Run:
-    def __init__(self, backend: Backend | None) -> None:
-        self._backend, self._steps, self._has_looked = backend, 0, False
-        self._sentry: Sentry | None = None
+    def __init__(self, framework: str | None, steps: int = 0) -> None:
+        self._framework, self._steps, self._has_looked = framework, steps, False
+        self._watcher: Watcher | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """What it has learned is about the arrays of the original."""
+        return type(self), (self._framework, self._steps)
 
     def take_step(self, given: Call) -> Any:
-        backend = self._backend = self._backend or backend_for(given, None)
-        sentry = self._sentry = (
-            self._sentry or framework_module(__package__, backend, "steps").sentry()
-        )
+        if self._watcher is None:
+            self._backend = backend_for(given, self._framework)
+            self._watcher = framework_module(__package__, self._backend, "steps").new_watcher()
 
         def draw(iterator: Any) -> Drawn:
-            return next(iterator, END), step.generators()
+            return next(iterator, END), step.state.generators_now()
 
         def replayable(item: Any) -> Any:
             kind: type = type(item)
@@ -105,14 +157,16 @@ class _Run:
 
         args = tuple(map(replayable, given.args))
         call = replace(given, args=args, kwargs={k: replayable(x) for k, x in given.kwargs.items()})
-        step = sentry.begin(roots(call))
+        step = self._watcher.begin(call.fn, roots(call))
         try:
             result = step.run(call)
             finding = step.finish(result)
         except Stop:
             result, finding = None, Finding.BAD
         if finding:
-            judge(backend, step, finding, call, self._steps)
+            judge(self._backend, step, finding, call, self._steps, _GOING_ON)
+        if not step.has_looked and isinstance(result, _LAZY_RESULTS):
+            raise TypeError(_RUNS_LATER)
         self._steps += 1
         self._has_looked |= step.has_looked
         if self._steps == _WARM_UP and not self._has_looked:
@@ -120,6 +174,15 @@ class _Run:
         return result
 
 
+_GOING_ON = (
+    "To skip this batch, catch the error and call the step with the next one. The random state is "
+    "restored too, so a step that samples its own batch will draw the same one again."
+)
+_LAZY_RESULTS = (GeneratorType, CoroutineType, AsyncGeneratorType)
+_RUNS_LATER = (
+    "step is a generator or a coroutine, whose code runs only after the call has returned, where "
+    "watch cannot see it. Put one training step in a plain function, and watch that"
+)
 # The first steps may only fill a buffer.
 _WARM_UP = 10
 _NOTHING_TO_TEST = (

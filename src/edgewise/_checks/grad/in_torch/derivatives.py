@@ -34,10 +34,10 @@ from edgewise._checks.grad.interfaces import Mode, Program, Subject
 from edgewise._checks.grad.vectors import Flat, Leaf, Values, Vector, lay_out
 from edgewise._core.call import Call
 from edgewise._core.dtypes import FLOAT32, FLOAT64, Precision, narrowest
-from edgewise._core.journal import Journal
 from edgewise._core.location import Location
 from edgewise._core.places import place_name
 from edgewise._core.report import Unchecked
+from edgewise._core.undo.journal import Journal
 
 # From the inputs to the results. Wide constants, if there are any, come second.
 FlatFunction = Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]
@@ -47,7 +47,7 @@ FlatFunction = Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]
 def subject(call: Call, mode: Mode) -> Iterator[Subject]:
     with ExitStack() as exits, torch.inference_mode(False), torch.enable_grad():
         journal = TorchJournal(call)
-        if sharded := ranks.sharded_among([saved.item for saved in journal.saved.values()]):
+        if sharded := ranks.sharded_among(journal.named()):
             exits.enter_context(journal.undoing())
             journal.execute(partial(ranks.gather, sharded))
             exits.enter_context(journal.interrupts.allowed())

@@ -140,7 +140,7 @@ class FlatCall:
         # a weight's memory with no op that could be seen, so the graph's leaves count too.
         used = [{**t.census.read, **{id(x): x for x in t.leaves}} for t in (first, second)]
         in_both = [tensor for key, tensor in used[0].items() if key in used[1]]
-        journal.add(("", tensor) for tensor in in_both if not journal.is_stand_in(tensor))
+        journal.add(tensor for tensor in in_both if not journal.is_stand_in(tensor))
         # fn gets a copy of a tensor that has a history, so it is the copy that must be in use.
         idle = {key for key, saved in journal.tensors.items() if saved.node} - second.histories
         self.inputs = list(self._differentiated(used[1].keys() - idle | second.histories, idle))
@@ -187,7 +187,7 @@ class FlatCall:
         journal, unnamed, found = self.journal, 0, []
         for key, saved in journal.tensors.items():
             place, tensor = journal.place_of(saved.tensor), saved.tensor
-            is_given = place is not None and not place.is_captured
+            is_given = place is not None and not place.is_captured and journal.is_named(tensor)
             # What else a model has with a history, such as its last output, is no input.
             is_given &= key not in idle or journal.is_in_arguments(tensor)
             if not saved.requires_grad or not (is_given or key in used):
@@ -198,7 +198,7 @@ class FlatCall:
             path = place.path if place else f"captured tensor {unnamed}"
             unnamed += place is None
             if journal.call.selects(argnum) and is_plain(tensor):
-                order = argnum is None, argnum, place.rank if place else len(journal.saved)
+                order = argnum is None, argnum, place.rank if place else len(journal.found)
                 found.append((order, (argnum, path, tensor)))
             elif journal.call.selects(argnum):
                 reason = "only dense tensors of 16 bits or more can be varied"

@@ -3,21 +3,43 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from edgewise._backends.jax import arrays, compat
-from edgewise._checks.watch.checkpoint import Checkpoint
-from edgewise._checks.watch.steps import Finding, Roots, Sentry, Step
+from edgewise._checks.watch.outcome import Outcome, Written
+from edgewise._checks.watch.state import StepState
+from edgewise._checks.watch.steps import Finding, Roots, WatchedStep, Watcher
 
 # Whether a step donates is learned from this many. JAX may refuse a donation in the first.
 _FIRST_STEPS = 3
 
 
-class JaxSentry(Sentry):
+class JaxState(StepState):
+    @classmethod
+    def is_leaf(cls, kind: type) -> bool:
+        return issubclass(kind, jax.Array | jax.core.Tracer) or kind is jax.Ref
+
+    @classmethod
+    def is_read_whole(cls, kind: type) -> bool:
+        return compat.is_pytree_class(kind)
+
+    @classmethod
+    def holds_weights(cls, container: Any, first: Any) -> bool:
+        # A list of arrays that is no argument is more often a dataset, or the losses so far.
+        is_layer = compat.is_pytree_class(type(first)) and type(first) not in (dict, list, tuple)
+        return is_layer or (isinstance(container, dict) and any(map(_is_tensor, _leaves(first))))
+
+    def bytes_of_array(self, item: Any) -> int:
+        return int(compat.buffer_of(item).nbytes) if arrays.is_live(item) else 0
+
+
+class JaxWatcher(Watcher):
     arrays = arrays
+    state_class = JaxState
 
     def __init__(self) -> None:
         super().__init__()
@@ -25,79 +47,73 @@ class JaxSentry(Sentry):
         # The arrays that the last step did not donate, such as frozen weights, by id.
         self.kept: dict[int, weakref.ref[Any]] = {}
 
-    def is_leaf(self, kind: type) -> bool:
-        return issubclass(kind, jax.Array | jax.core.Tracer) or kind is jax.Ref
-
-    def is_read_whole(self, kind: type) -> bool:
-        return compat.is_pytree_class(kind)
-
-    def holds_weights(self, container: Any, first: Any) -> bool:
-        # A list of arrays that is no argument is more often a dataset, or the losses so far.
-        is_layer = compat.is_pytree_class(type(first)) and type(first) not in (dict, list, tuple)
-        return is_layer or (isinstance(container, dict) and any(map(_is_tensor, _leaves(first))))
-
-    def begin(self, roots: Roots, left_out: Iterable[Any] = ()) -> "JaxStep":
-        return JaxStep(self, roots, left_out)
+    def begin(self, fn: Any, roots: Roots, left_out: Iterable[Any] = ()) -> "JaxStep":
+        self.begun += 1
+        return JaxStep(self, fn, roots, left_out)
 
 
-class JaxStep(Step):
-    sentry: JaxSentry
+new_watcher = JaxWatcher
 
-    def __init__(self, sentry: JaxSentry, roots: Roots, left_out: Iterable[Any]) -> None:
-        super().__init__(sentry, roots, left_out)
-        found = [*self.checkpoint.leaves, *_leaves([item for _, item in roots])]
-        self._given = {id(x): x for x in found if sentry.is_leaf(type(x))}
-        if any(isinstance(x, jax.core.Tracer) for x in _leaves([item for _, item in roots])):
+
+class JaxStep(WatchedStep):
+    watcher: JaxWatcher
+
+    def __init__(self, watcher: JaxWatcher, fn: Any, roots: Roots, left_out: Iterable[Any]) -> None:
+        super().__init__(watcher, fn, roots, left_out)
+        # Any leaf of an argument may be donated, however long the list that holds it.
+        leaves = _leaves([item for _, item in roots])
+        if any(isinstance(x, jax.core.Tracer) for x in leaves):
             raise TypeError(
                 "a watched step needs concrete arrays, got a tracer: write watch(jax.jit(step)), "
                 "with watch outermost"
             )
-        self._refs = [(x, x[...]) for x in self._given.values() if arrays.is_ref(x)]
-        self._buffers = [compat.buffer_of(x) for x in self._given.values() if _is_live(x)]
-        at_risk = self._buffers if sentry.donates or sentry.begun <= _FIRST_STEPS else []
-        if not sentry.donates_at_times:
-            at_risk = [x for x in at_risk if not self._was_kept(x)]
-        alike = defaultdict(list)
-        for array in at_risk:
-            alike[array.sharding, array.committed].append(array)
+        self.state.add(leaves)
+        given = {id(x): x for x in self.state.leaves}.values()
+        self._refs = [(x, x[...]) for x in given if arrays.is_ref(x)]
+        self._buffers = [compat.buffer_of(x) for x in given if arrays.is_live(x)]
         self._copies: dict[int, Any] = {}
+        if watcher.donates or watcher.begun <= _FIRST_STEPS:
+            at_risk = [
+                x for x in self._buffers if watcher.donates_at_times or not self._was_kept(x)
+            ]
+            self._copy(at_risk)
+
+    def _copy(self, buffers: list[Any]) -> None:
+        alike = defaultdict(list)
+        for array in buffers:
+            alike[array.sharding, array.committed].append(array)
         for group in alike.values():
             self._copies.update(zip(map(id, group), _copied(group), strict=True))
 
     def _was_kept(self, array: Any) -> bool:
-        return id(array) in self.sentry.kept and self.sentry.kept[id(array)]() is array
+        return id(array) in self.watcher.kept and self.watcher.kept[id(array)]() is array
 
     def finish(self, result: Any) -> Finding:
-        sentry, donated = self.sentry, [x for x in self._buffers if x.is_deleted()]
-        sentry.donates |= bool(donated)
-        sentry.donates_at_times |= any(map(self._was_kept, donated))
-        sentry.kept = {id(x): weakref.ref(x) for x in self._buffers if not x.is_deleted()}
+        watcher, donated = self.watcher, [x for x in self._buffers if x.is_deleted()]
+        watcher.donates |= bool(donated)
+        watcher.donates_at_times |= any(map(self._was_kept, donated))
+        watcher.kept = {id(x): weakref.ref(x) for x in self._buffers if not x.is_deleted()}
 
-        leaves = _leaves(result)
-        returned = {id(x): x for x in leaves if _is_live(x)}
-        # What is no pytree is opened too: a model of NNX and a method's `self` get new arrays.
-        after, others = Checkpoint(sentry), [x for x in leaves if id(x) not in returned]
-        after.add([], others)
-        returned |= {id(x): x for x in self.floats_in(others, after)}
-        after.add(self.roots)
-        stored = {id(x): x for x in after.leaves if id(x) not in self._given and _is_live(x)}
-        refs = [ref[...] for ref, _ in self._refs]
-        return self.judge_results([*(returned | stored).values(), *refs])
+        written = [Written(ref, before, False) for ref, before in self._refs]
+        outcome = Outcome(self.state, arrays, watcher.history, written)
+        numbers = outcome.all_numbers(result)
+        self.has_looked |= bool(numbers)
+        return self.examine(outcome, _flagged(numbers))
 
-    def are_finite(self, items: Sequence[Any]) -> bool:
-        by_devices = defaultdict(list)
-        for item in items:
-            by_devices[frozenset(item.devices()) if _is_live(item) else None].append(item)
-        on_host = by_devices.pop(None, [])
-        answers = jax.device_get([_has_finite_sum(group) for group in by_devices.values()])
-        return all(answers) and all(map(arrays.is_finite, on_host))
+    def old_values_of(self, array: Any) -> Any:
+        is_deleted = isinstance(array, jax.Array) and not arrays.is_live(array)
+        return self._copies.get(id(array)) if is_deleted else array
 
-    def inputs(self) -> Iterable[Any]:
-        kept = (self._copies.get(id(x), x) for x in self._buffers)
-        return [*filter(_is_live, kept), *(before for _, before in self._refs)]
+    def recording_losses(self, losses: list[Any]) -> AbstractContextManager[object]:
+        return compat.recording_losses(losses)
 
     def overwritten(self) -> list[Any]:
         return [x for x in self._buffers if x.is_deleted() and id(x) not in self._copies]
+
+    def prepare_redo(self, redo: ExitStack) -> None:
+        super().prepare_redo(redo)
+        for ref, _ in self._refs:
+            redo.callback(ref.__setitem__, ..., ref[...])
 
     def restore(self) -> None:
         super().restore()
@@ -110,6 +126,22 @@ class JaxStep(Step):
             ref[...] = before
 
 
+def _flagged(numbers: Sequence[Any]) -> list[Any]:
+    """Those that may not be finite, from one wait for the device."""
+    by_devices = defaultdict(list)
+    for item in numbers:
+        is_concrete = arrays.is_ref(item) or arrays.is_live(item)
+        array = item[...] if arrays.is_ref(item) else item
+        by_devices[frozenset(array.devices()) if is_concrete else None].append((item, array))
+    on_host = [item for item, _ in by_devices.pop(None, [])]
+    groups = by_devices.values()
+    answers = jax.device_get([_have_finite_sums([x for _, x in group]) for group in groups])
+    flagged = [item for item in on_host if not arrays.is_finite(item)]
+    for group, are_finite in zip(groups, answers, strict=True):
+        flagged += [group[position][0] for position in (~are_finite).nonzero()[0]]
+    return flagged
+
+
 @jax.jit
 def _copied(group: list[jax.Array]) -> list[jax.Array]:
     # For a few hundred arrays, one call takes less than half the time of `device_put`.
@@ -117,10 +149,10 @@ def _copied(group: list[jax.Array]) -> list[jax.Array]:
 
 
 @jax.jit
-def _has_finite_sum(group: list[jax.Array]) -> jax.Array:
+def _have_finite_sums(group: list[jax.Array]) -> jax.Array:
     # A sum is four times as fast as `isfinite` on a CPU.
     sums = [x.sum(dtype=jnp.float32 if x.dtype.itemsize < 4 else None) for x in group]
-    return jnp.stack([jnp.isfinite(total) for total in sums]).all()
+    return jnp.stack([jnp.isfinite(total) for total in sums])
 
 
 def _leaves(tree: Any) -> list[Any]:
@@ -131,13 +163,5 @@ def _leaves(tree: Any) -> list[Any]:
         return [tree]
 
 
-def _is_live(item: Any) -> bool:
-    is_concrete = issubclass(type(item), jax.Array) and not isinstance(item, jax.core.Tracer)
-    return is_concrete and not arrays.is_ref(item) and not item.is_deleted()
-
-
 def _is_tensor(item: Any) -> bool:
     return arrays.is_array(item) and item.ndim > 0
-
-
-sentry = JaxSentry

@@ -1,8 +1,8 @@
-"""Which tensors a watched step copies before it starts, and how it puts them back.
+"""Which tensors a watched step copies before it starts, and how it restores them.
 
-Weights and optimizer state get no copy, since a bad step is stopped before they are written. Of the
-others, small buffers and batches are always copied. The rest are copied in the first steps, and
-from then on only those that were seen to change before the optimizer ran.
+Weights and optimizer state get no copy, since a bad step is stopped before they are written. Small
+buffers and batches are always copied. Any other tensor is copied once it has been seen to change
+before the optimizer runs, as the weights do under SAM.
 """
 
 import weakref
@@ -10,13 +10,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
 from edgewise._backends.torch import compat, devices
 from edgewise._backends.torch.memory import SavedTensor
+from edgewise._checks.watch.outcome import Written
 from edgewise._core.memory import Allowance
-from edgewise._core.objects import Snapshot
+from edgewise._core.undo.snapshot import Snapshot
 
 _FIRST_STEPS = 3
 # Batch norm's statistics are below this, and change without a new version.
@@ -25,6 +27,7 @@ _SMALL_BUFFER = 2**16
 _FIRST_BYTES, _LATER_BYTES = 2**26, 2**22
 # For a smaller copy, asking the GPU for its free memory at each step is not worth the time.
 _ALWAYS_FITS = 2**20
+_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(slots=True)
@@ -32,11 +35,15 @@ class Known:
     """What is remembered of a tensor from step to step."""
 
     tensor: "weakref.ref[Tensor]"
+    # Whether a step has changed it before the optimizer ran, and whether at any time.
+    changes_early: bool = False
     changes: bool = False
     # Of a weight: its version after the last step, and its sum when something else last wrote it.
     version: int | None = -1
     total: Tensor | None = None
     is_masked: bool = False
+    # Whether it has been seen not to be finite at the end of a step.
+    is_excused: bool = False
 
 
 class Memory:
@@ -47,121 +54,198 @@ class Memory:
 
 class Copies:
     def __init__(self, memory: Memory, number: int) -> None:
+        """`number` counts the steps from 1."""
         self._memory, self._earlier, memory.known = memory, memory.known, {}
         self.known = memory.known
-        self._is_learning = number <= _FIRST_STEPS
-        self._room = _FIRST_BYTES if self._is_learning or memory.edits_batches else _LATER_BYTES
+        self._is_early = number <= _FIRST_STEPS
+        # A write through `.data` leaves no new version, so only a checksum shows it. Those are
+        # taken ever more seldom, to notice an average that starts after a warm-up.
+        self._takes_checksums = self._is_early or number.bit_count() == 1
+        self._room = _FIRST_BYTES if self._is_early or memory.edits_batches else _LATER_BYTES
         self._room_on_device = Allowance(devices.untouched_bytes)
         self.weights: list[Tensor] = []
         self.versions: list[tuple[Tensor, int | None]] = []
-        # By id: a tensor, an alias that keeps its memory, and perhaps a copy.
-        self._saved: dict[int, tuple[Tensor, Tensor, Tensor | None]] = {}
-        self._compared: list[int] = []
-        self._lazy: list[tuple[Snapshot, SavedTensor]] = []
+        self.buffers: set[int] = set()
+        # Whether a weight that changes early had to go without a copy.
+        self.lacks_room = False
+        # By id. A tensor that is saved may lack a copy of its values.
+        self._saved: dict[int, SavedTensor] = {}
+        self._copies: dict[int, Tensor] = {}
+        self._checksums: list[tuple[Tensor, Tensor]] = []
+        self._lazy: dict[int, tuple[Snapshot, SavedTensor]] = {}
 
-    def add(self, tensors: Iterable[Tensor], buffers: set[int], optimizer_state: set[int]) -> None:
+    def add(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
-            if (key := id(tensor)) in optimizer_state:
+            if (key := id(tensor)) in self.known:
                 continue
             if type(tensor) is not torch.nn.Parameter and torch.nn.parameter.is_lazy(tensor):
                 with compat.unobserved():
-                    self._lazy.append((Snapshot(tensor), SavedTensor(tensor)))
+                    self._lazy[key] = Snapshot(tensor), SavedTensor(tensor)
                 continue
             known = self._earlier.get(key)
             is_new = known is None or known.tensor() is not tensor
             known = self.known[key] = known if known and not is_new else Known(weakref.ref(tensor))
             self.versions.append((tensor, compat.version_of(tensor)))
-            is_trained = tensor.requires_grad and tensor.is_leaf
-            is_weight = is_trained or isinstance(tensor, torch.nn.Parameter)
+            is_weight = isinstance(tensor, torch.nn.Parameter) or (
+                tensor.requires_grad and tensor.is_leaf
+            )
             if is_weight:
                 self.weights.append(tensor)
-            if is_trained or not compat.storage_id(tensor) or tensor.is_nested:
-                continue
-            is_copied = known.changes or (key in buffers and tensor.nbytes <= _SMALL_BUFFER)
-            is_unknown = (is_new or self._is_learning) and not is_weight and not is_copied
-            if is_unknown and tensor.nbytes <= self._room:
-                self._room -= tensor.nbytes
-                self._compared += [key] if self._is_learning else []
-                is_copied = True
-            alias = tensor.data
-            self._saved[key] = tensor, alias, self._copy_of(alias) if is_copied else None
+                self._add_weight(tensor, known)
+            else:
+                self._add_other(tensor, known, is_new)
+            if self._takes_checksums and not known.changes_early and _has_checksum(tensor):
+                self._checksums.append((tensor, _checksum(tensor)))
 
-    def _copy_of(self, tensor: Tensor) -> Tensor:
-        device = devices.accelerator_of(tensor) if tensor.nbytes > _ALWAYS_FITS else None
-        has_room = self._room_on_device.take(device, tensor.nbytes)
-        return tensor.clone() if has_room else tensor.cpu()
+    def _add_weight(self, weight: Tensor, known: Known) -> None:
+        if known.changes_early:
+            # A copy of the weights to the host at every step would take too long.
+            has_room = self._has_room_on_device(weight)
+            self.lacks_room |= not has_room
+            self._save(weight, weight.device if has_room else None)
+
+    def _add_other(self, tensor: Tensor, known: Known, is_new: bool) -> None:
+        if not _has_own_memory(tensor):
+            return
+        is_copied = known.changes_early or (
+            id(tensor) in self.buffers and tensor.nbytes <= _SMALL_BUFFER
+        )
+        # What changes only after the update needs its old values just to be judged.
+        is_unknown = is_new or self._is_early or known.changes
+        if not is_copied and is_unknown and tensor.nbytes <= self._room:
+            self._room -= tensor.nbytes
+            is_copied = True
+        self._save(tensor, self._place_for(tensor) if is_copied else None)
+
+    def copy_all(self, optimizer_state: list[Tensor]) -> None:
+        """Of all that an update may write. A tensor that has been written is past saving."""
+        answers = zip(self._checksums, self.comparisons(), strict=True)
+        written = {*map(id, self.written()), *(id(x) for (x, _), differs in answers if differs)}
+        own = [x for x, _ in self.versions if x.requires_grad or self.known[id(x)].changes]
+        for tensor in (*own, *optimizer_state):
+            if id(tensor) not in self._copies and id(tensor) not in written:
+                self._save(tensor, self._place_for(tensor))
+
+    def as_they_are_now(self) -> "Copies":
+        """Its `restore` undoes that of this one."""
+        now = Copies(Memory(), 1)
+        for key, saved in self._saved.items():
+            tensor = saved.tensor
+            now._save(tensor, now._place_for(tensor, must=True) if key in self._copies else None)
+        with compat.unobserved():
+            lazy = [saved.tensor for _, saved in self._lazy.values()]
+            now._lazy = {id(tensor): (Snapshot(tensor), SavedTensor(tensor)) for tensor in lazy}
+        return now
+
+    def _save(self, tensor: Tensor, place_of_copy: torch.device | None) -> None:
+        if _has_own_memory(tensor):
+            saved = self._saved[id(tensor)] = self._saved.get(id(tensor)) or SavedTensor(tensor)
+            # The step may free the old gradient early, and `Gradients` takes care of it.
+            saved.kept_grad = None
+            if place_of_copy is not None and saved.data is not None:
+                self._copies[id(tensor)] = saved.data.to(place_of_copy, copy=True)
+
+    def _place_for(self, tensor: Tensor, must: bool = False) -> torch.device | None:
+        """None if not even the host has room, since a run that may be healthy must go on."""
+        if not _has_own_memory(tensor) or tensor.nbytes <= _ALWAYS_FITS:
+            return tensor.device
+        if not tensor.is_cpu and self._has_room_on_device(tensor):
+            return tensor.device
+        has_room = must or tensor.nbytes < psutil.virtual_memory().available // 2
+        return torch.device("cpu") if has_room else None
+
+    def _has_room_on_device(self, tensor: Tensor) -> bool:
+        if not _has_own_memory(tensor) or tensor.nbytes <= _ALWAYS_FITS:
+            return True
+        return self._room_on_device.take(devices.accelerator_of(tensor), tensor.nbytes)
+
+    # Learning
 
     def comparisons(self) -> list[Tensor]:
-        """Once, before the optimizer runs. A write through `.data` leaves no new version."""
-        saved = [self._saved[key] for key in self._compared]
-        return [_differs(alias, copy) for _, alias, copy in saved if copy is not None]
+        """For each tensor that has a checksum, whether it differs now See `learn`."""
+        return [_checksum(tensor).ne(before) for tensor, before in self._checksums]
 
-    def learn(self, answers: list[float]) -> None:
-        changed = [key for key, differs in zip(self._compared, answers, strict=True) if differs]
-        self._compared = []
-        for key in (*changed, *map(id, self.written())):
-            self.known[key].changes = True
-            self._memory.edits_batches |= key not in self._earlier and not self._is_learning
+    def learn(self, answers: list[float], is_early: bool) -> None:
+        pairs = zip(self._checksums, answers, strict=True)
+        for tensor in (*(tensor for (tensor, _), differs in pairs if differs), *self.written()):
+            known = self.known[id(tensor)]
+            known.changes, known.changes_early = True, known.changes_early or is_early
+            self._memory.edits_batches |= id(tensor) not in self._earlier and not self._is_early
+
+    # What the step did
 
     def written(self) -> list[Tensor]:
+        """By their versions, which miss a write through `.data`."""
         return [x for x, version in self.versions if compat.version_of(x) != version]
 
-    def has_copy(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._saved and self._saved[id(tensor)][2] is not None
-
-    def before(self) -> list[Tensor]:
-        copies = {key: copy for key, (_, _, copy) in self._saved.items() if copy is not None}
-        return [copies.get(id(tensor), tensor) for tensor, _ in self.versions]
-
-    def restore(self) -> None:
-        for snapshot, saved in self._lazy:
-            with compat.unobserved():
-                snapshot.restore(lambda name: True)
-                saved.restore()
-                saved.restore_grad()
-        for tensor, alias, copy in self._saved.values():
-            if not tensor.is_set_to(alias):
-                tensor.data = alias
-            if copy is not None and not compat.overlaps_itself(alias) and _differs(alias, copy):
-                with torch.inference_mode(alias.is_inference()):
-                    alias.copy_(copy)
-        for tensor, version in self.versions:
-            if version is not None and self.has_copy(tensor):
-                compat.set_version(tensor, version)
-
-
-def _differs(tensor: Tensor, copy: Tensor) -> Tensor:
-    return tensor.to(copy.device).ne(copy).any()
-
-
-class Gradients:
-    """Which gradients the weights have. It keeps none alive, since a step may free them early."""
-
-    def __init__(self, weights: Iterable[Tensor]) -> None:
-        self._marks: list[tuple[Tensor, Any, int | None]] = [
-            (weight, None, None)
-            if (gradient := weight.grad) is None
-            else (weight, weakref.ref(gradient), compat.version_of(gradient))
-            for weight in weights
-        ]
-
-    def touched(self) -> list[tuple[Tensor, bool]]:
-        """Each weight whose gradient has changed since, and whether that was in place."""
+    def possibly_written(self) -> list[Written]:
+        """All but the weights that are trained, which are tested apart from these."""
         found = []
-        for weight, before, version in self._marks:
-            gradient = weight.grad
-            if gradient is None or before is None or before() is not gradient:
-                found += [(weight, False)] if gradient is not None or before is not None else []
-            elif compat.version_of(gradient) != version:
-                found.append((weight, True))
+        for tensor, version in self.versions:
+            key, known = id(tensor), self.known[id(tensor)]
+            if tensor.requires_grad and tensor.is_leaf:
+                continue
+            is_buffer = key in self.buffers
+            is_written = known.changes or compat.version_of(tensor) != version
+            if is_written or (key in self._copies and not known.is_excused and is_buffer):
+                is_state = is_buffer or isinstance(tensor, torch.nn.Parameter)
+                found.append(Written(tensor, self._copies.get(key), is_state))
         return found
 
-    def clear_touched(self) -> bool:
-        """As ``zero_grad`` would have left them. Says whether there were any."""
-        touched = self.touched()
-        for weight, is_in_place in touched:
-            if is_in_place and weight.grad is not None:
-                weight.grad.detach().zero_()
+    def has_gone_bad(self, tensor: Tensor) -> bool:
+        """Whether it has a NaN or plus infinity that it did not have before."""
+        if (values := compat.stored_values(tensor)) is None:
+            return False
+        is_bad = values.isnan() | values.isposinf()
+        if (copy := self._copies.get(id(tensor))) is not None and copy.shape == values.shape:
+            is_bad &= copy.isfinite().to(values.device)
+        return bool(is_bad.any())
+
+    def excuse_unchanged(self, flagged: list[Tensor]) -> list[Tensor]:
+        """Returns the others. A constant mask then need not be tested at later steps."""
+        others = []
+        for tensor in flagged:
+            known, copy = self.known.get(id(tensor)), self._copies.get(id(tensor))
+            if known:
+                known.is_excused = True
+            if copy is None or not _is_equal(tensor, copy):
+                others.append(tensor)
+        return others
+
+    def has_copy(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._copies or id(tensor) in self._lazy
+
+    def restore(self) -> None:
+        for snapshot, saved in self._lazy.values():
+            with compat.unobserved():
+                snapshot.restore()
+                saved.restore()
+                saved.restore_grad()
+        for key, saved in self._saved.items():
+            if key in self._copies:
+                saved.restore_values(self._copies[key])
             else:
-                weight.grad = None
-        return bool(touched)
+                # It still holds what was written, so a graph that needs the old values must fail.
+                saved.version = None
+            saved.restore()
+
+
+def _has_own_memory(tensor: Tensor) -> bool:
+    return bool(compat.storage_id(tensor)) and not tensor.is_nested
+
+
+def _is_equal(tensor: Tensor, copy: Tensor) -> bool:
+    is_alike = (tensor.shape, tensor.dtype) == (copy.shape, copy.dtype)
+    return is_alike and tensor.to(copy.device).allclose(copy, rtol=0, atol=0, equal_nan=True)
+
+
+def _has_checksum(tensor: Tensor) -> bool:
+    is_plain = not (tensor.is_quantized or tensor.is_complex() or tensor.is_neg())
+    return is_plain and _has_own_memory(tensor) and compat.stored_values(tensor) is tensor
+
+
+def _checksum(tensor: Any) -> Tensor:
+    """The sum of its bits as integers, which any small change alters and a NaN does not spoil."""
+    integers = _INTEGER_OF_SIZE[tensor.element_size()]
+    total: Tensor = tensor.data.view(integers).sum(dtype=integers)
+    return total

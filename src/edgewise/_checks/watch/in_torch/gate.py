@@ -1,4 +1,4 @@
-"""Stops a plain step on its way: after a backward pass, and before an optimizer writes."""
+"""Stops a plain step on its way: around a backward pass, and before an optimizer writes."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -13,6 +13,9 @@ from edgewise._backends.torch.arrays import tensors_in
 
 
 class Listener(Protocol):
+    def before_backward(self, outputs: list[Tensor]) -> None:
+        """Only for ``backward``, which adds to the gradients of the weights."""
+
     def after_backward(self, outputs: list[Tensor], returned: list[Tensor] | None) -> None:
         """`returned` has the results of ``autograd.grad``, and is None for ``backward``."""
 
@@ -41,14 +44,17 @@ def listening(listener: Listener) -> Iterator[None]:
 
 
 def _backward(engine: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    # A reentrant checkpoint starts a pass within a pass.
+    listener = _current.listener if compat.current_node() is None else None
+    if listener is not None and kwargs.get("accumulate_grad"):
+        listener.before_backward(list(tensors_in(outputs)))
     try:
         returned = engine(outputs, *args, **kwargs)
     except RuntimeError as error:
         if _current.listener is not None and "through the graph a second time" in str(error):
             _current.listener.meet_freed_graph(list(tensors_in(outputs)))
         raise
-    # A reentrant checkpoint starts a pass within a pass.
-    if (listener := _current.listener) is not None and compat.current_node() is None:
+    if listener is not None:
         gradients = None if kwargs.get("accumulate_grad") else list(tensors_in(returned))
         listener.after_backward(list(tensors_in(outputs)), gradients)
     return returned

@@ -3,34 +3,39 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from edgewise._backends.torch import arrays, compat
 from edgewise._checks.watch.in_torch import gate
 from edgewise._checks.watch.in_torch.optimizers import states_of
+from edgewise._checks.watch.in_torch.scaling import LOWEST_SCALE
 from edgewise._checks.watch.steps import Stop
 from edgewise._core.call import Call
-
-# It takes the largest value of float16 to below 0.01.
-LOWEST_SCALE = 2.0**-24
 
 # Each weight that an optimizer wrote, by id, with the gradient that it used.
 Used = dict[int, tuple[Tensor, Tensor]]
 
 
+class Position(NamedTuple):
+    """How far a step has got."""
+
+    backward_passes: int = 0
+    # The optimizers that have been called, the last of which may not have written yet.
+    updates: int = 0
+
+
 class Ending:
     """Ends a replay where the step was stopped, so that it does nothing that the step did not."""
 
-    def __init__(self, gate_number: int, is_by_hand: bool) -> None:
-        self._gate_number, self._is_by_hand = gate_number, is_by_hand
-        self._gates = 0
+    def __init__(self, end: Position) -> None:
+        self._end, self._position = end, Position()
         self._seen: dict[str, list[Tensor]] = {}
 
     def around(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         def replay(*args: Any, **kwargs: Any) -> Any:
-            self._gates, self._seen = 0, {"the loss": [], "the gradient": []}
+            self._position, self._seen = Position(), {"the loss": [], "the gradient": []}
             with suppress(Stop), gate.listening(self):
                 fn(*args, **kwargs)
             return self._seen
@@ -38,16 +43,23 @@ class Ending:
         replay.__wrapped__ = fn  # type: ignore[attr-defined]
         return replay
 
+    def before_backward(self, outputs: list[Tensor]) -> None:
+        """A step that was stopped here is replayed up to the end of this pass."""
+
     def after_backward(self, outputs: list[Tensor], returned: list[Tensor] | None) -> None:
         if returned is None:
             self._seen["the loss"] += [x for x in outputs if x.numel() == 1]
-        if self._is_by_hand:
-            self._seen["the gradient"] += returned or []
-            self.before_update(None)
+        passes, updates = self._position
+        self._advance(Position(passes + 1, updates), returned or [])
 
     def before_update(self, optimizer: Any) -> None:
-        self._gates += 1
-        if self._gates == self._gate_number:
+        passes, updates = self._position
+        self._advance(Position(passes, updates + 1), [])
+
+    def _advance(self, position: Position, gradients: list[Tensor]) -> None:
+        self._position = position
+        if position == self._end:
+            self._seen["the gradient"] += gradients
             raise Stop
 
     def meet_freed_graph(self, outputs: list[Tensor]) -> None:
@@ -64,7 +76,7 @@ def updates_on_stand_ins(
     held = [x for each in states_of(optimizers) for x in each.values() if arrays.is_array(x)]
     state = [x for x in held if not arrays.is_finite(x)]
     with ExitStack() as undo:
-        for tensor, number in [*((x, 1.0) for x in spoilt), *((x, 0.0) for x in state)]:
+        for tensor, number in [*((x, 0.0) for x in state), *((x, 1.0) for x in spoilt)]:
             if (values := compat.stored_values(tensor.data)) is not None:
                 undo.callback(values.copy_, values.clone())
                 values.nan_to_num_(number, large and number, large and -number)

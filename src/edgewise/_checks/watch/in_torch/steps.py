@@ -1,12 +1,14 @@
 """A watched step in PyTorch.
 
 The loss and the gradients are tested just before the optimizer writes, so the weights need no copy.
-The new weights are tested when the step ends. Each test waits for the device once.
+The new weights and the rest of the state are tested when the step ends. Each test waits for the
+device once.
 """
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -16,160 +18,184 @@ from torch.optim import Optimizer
 
 from edgewise._backends.torch import arrays, compat
 from edgewise._backends.torch.generators import random_state, set_random_state
-from edgewise._checks.watch.checkpoint import Checkpoint
 from edgewise._checks.watch.in_torch import gate, replays
-from edgewise._checks.watch.in_torch.copies import Copies, Gradients, Memory
+from edgewise._checks.watch.in_torch.copies import Copies, Memory
+from edgewise._checks.watch.in_torch.gradients import Gradients
 from edgewise._checks.watch.in_torch.optimizers import gradients_of, states_of, weights_of
-from edgewise._checks.watch.in_torch.totals import Reader, totals
-from edgewise._checks.watch.steps import Finding, Roots, Sentry, Step, Stop, without
+from edgewise._checks.watch.in_torch.replays import Position
+from edgewise._checks.watch.in_torch.scaling import Skips
+from edgewise._checks.watch.in_torch.totals import Reader
+from edgewise._checks.watch.in_torch.weights import Weights
+from edgewise._checks.watch.outcome import Outcome
+from edgewise._checks.watch.state import StepState
+from edgewise._checks.watch.steps import Finding, Roots, Stop, WatchedStep, Watcher
 from edgewise._core.call import Call
 from edgewise._core.location import Frame, live_frames
 
-# After this many skipped steps in a row, a step is tried at the lowest scale.
-_PATIENCE = 8
-# Above this, the scale alone can make a loss infinite in float32.
-_HUGE_SCALE = 2.0**64
-# How many calls that only add up gradients are kept, to add them up again without a bad one.
-_LONGEST_ACCUMULATION = 256
+# The square of a larger gradient, which Adam keeps, is close to overflowing in float32.
+_HUGE_GRADIENT = 1e18
 
 
-class TorchSentry(Sentry):
+class TorchState(StepState):
+    @classmethod
+    def is_leaf(cls, kind: type) -> bool:
+        return issubclass(kind, Tensor | torch.Generator)
+
+    @classmethod
+    def is_read_whole(cls, kind: type) -> bool:
+        return issubclass(kind, nn.Module | Optimizer)
+
+    @classmethod
+    def holds_weights(cls, container: Any, first: Any) -> bool:
+        is_trained = isinstance(first, Tensor) and first.requires_grad and first.is_leaf
+        # An optimizer's state has the weights as its keys.
+        is_optimizers = isinstance(container, dict) and isinstance(next(iter(container)), Tensor)
+        return is_trained or is_optimizers or isinstance(first, nn.Module | nn.Parameter)
+
+    def bytes_of_array(self, item: Any) -> int:
+        is_dense = isinstance(item, Tensor) and not nn.parameter.is_lazy(item)
+        return item.nbytes if is_dense and compat.storage_id(item) and not item.is_nested else 0
+
+
+class TorchWatcher(Watcher):
     arrays = arrays
+    state_class = TorchState
 
     def __init__(self) -> None:
         super().__init__()
-        self.memory = Memory()
-        self.scale: float | None = None
-        self.skips = 0
+        self.memory, self.skips = Memory(), Skips()
         self.has_seen_update = False
-        # The calls since the gradients were last clear, or None if they are too many.
-        self.accumulated: list[tuple[TorchStep, Call]] | None = []
-        self.gradients_left = Gradients([])
 
-    def is_leaf(self, kind: type) -> bool:
-        return issubclass(kind, Tensor | torch.Generator)
-
-    def is_read_whole(self, kind: type) -> bool:
-        return issubclass(kind, nn.Module | Optimizer)
-
-    def holds_weights(self, container: Any, first: Any) -> bool:
-        is_trained = isinstance(first, Tensor) and first.requires_grad and first.is_leaf
-        return is_trained or isinstance(first, nn.Module | nn.Parameter)
-
-    def begin(self, roots: Roots, left_out: Iterable[Any] = ()) -> "TorchStep":
-        return TorchStep(self, roots, left_out)
+    def begin(self, fn: Any, roots: Roots, left_out: Iterable[Any] = ()) -> "TorchStep":
+        self.begun += 1
+        return TorchStep(self, fn, roots, left_out)
 
 
-class TorchStep(Step):
-    sentry: TorchSentry
+new_watcher = TorchWatcher
 
-    def __init__(self, sentry: TorchSentry, roots: Roots, left_out: Iterable[Any]) -> None:
-        super().__init__(sentry, roots, left_out)
-        found = self.checkpoint.instances_of
-        self._optimizers = found(Optimizer)
-        self._scalers = [scaler for scaler in found(torch.amp.GradScaler) if scaler.is_enabled()]
-        self.has_scaler = bool(self._scalers)
-        self.checkpoint.add_generator((random_state, set_random_state))
-        self._copies, self._taken = Copies(sentry.memory, sentry.begun), 0
-        modules = found(nn.Module)
-        buffers = {id(x) for module in modules for x in compat.own_buffers(module)}
+
+class TorchStep(WatchedStep):
+    watcher: TorchWatcher
+
+    def __init__(
+        self, watcher: TorchWatcher, fn: Any, roots: Roots, left_out: Iterable[Any]
+    ) -> None:
+        super().__init__(watcher, fn, roots, left_out)
+        state = self.state
+        state.add_generator(random_state, set_random_state)
+        self._optimizers = state.instances_of(Optimizer)
+        self._scalers = [x for x in state.instances_of(torch.amp.GradScaler) if x.is_enabled()]
+        self.has_scaler, watcher.skips.is_last_skipped = bool(self._scalers), False
+
+        modules = state.instances_of(nn.Module)
+        self._copies, self._leaves_taken = Copies(watcher.memory, watcher.begun), 0
+        self._copies.buffers.update(id(x) for module in modules for x in compat.own_buffers(module))
         for scripted in filter(compat.is_scripted, modules):
-            self.checkpoint.leaves += [*scripted.parameters(), *scripted.buffers()]
-            buffers.update(map(id, scripted.buffers()))
-        buffers.update(id(x) for scaler in self._scalers for x in compat.scaler_state(scaler))
-        self._save_tensors(
-            buffers, {id(x) for s in states_of(self._optimizers) for x in s.values()}
-        )
-        self._note_first_totals()
-        self._trained = [weight for weight in self._copies.weights if weight.requires_grad]
-        self._gradients = Gradients(self._trained)
-        if sentry.gradients_left.touched():
-            sentry.accumulated = []
-        self._earlier = sentry.accumulated
+            state.leaves += [*scripted.parameters(), *scripted.buffers()]
+            self._copies.buffers.update(map(id, scripted.buffers()))
+        self._scaler_tensors = {id(x) for each in self._scalers for x in compat.scaler_state(each)}
+        self._copies.buffers |= self._scaler_tensors
+        self._save_new_leaves()
+        self._weights = Weights(self._copies)
+        self._gradients = Gradients(self._weights.trained)
+        self._reader = Reader.of(modules, self._weights.trained)
+
         # An optimizer that is in reach may go unused.
-        is_idle = sentry.begun > 1 and not sentry.has_seen_update and not self._scalers
+        is_idle = watcher.begun > 1 and not watcher.has_seen_update and not self._scalers
         self._is_by_hand = is_idle or not self._optimizers
-        # Only their sums show whether weights were written through `.data`.
-        self._sums = [] if sentry.has_seen_update else self._sums_now()
-        self._is_written = False
-        self._call: Call | None = None
+        # A trainer has a replay of its own, which makes no update.
+        self._is_plain_call = False
+        self._position, self._stopped_at = Position(), Position()
+        # The losses since the last test, and whether any backward pass has run since then.
         self._losses: list[Tensor] = []
-        self._scaler_state: list[float] = []
+        self._has_untested_gradients = False
         self._used: replays.Used = {}
-        self._has_backward = self._is_untested = self._is_skipped = self._has_learned = False
-        self._has_noted_batch = False
-        self._gates, self._stopped_at = 0, 0
-        self._reader = Reader.of(modules, self._trained)
+        self._has_passed_a_gate = self._has_noted_batch = False
 
     def add(self, roots: Roots) -> None:
         """Saves more, such as the next batch of an accumulation."""
-        self.checkpoint.add(roots)
-        self._save_tensors(set(), set())
+        self.state.add_roots(roots)
+        self._save_new_leaves()
 
-    def _save_tensors(self, buffers: set[int], optimizer_state: set[int]) -> None:
-        new, self._taken = self.checkpoint.leaves[self._taken :], len(self.checkpoint.leaves)
-        tensors = {id(item): item for item in new if type(item) is not torch.Generator}
-        for generator in (item for item in new if id(item) not in tensors):
-            self.checkpoint.add_generator((generator.get_state, generator.set_state))
-        self._copies.add(tensors.values(), buffers, optimizer_state)
+    def _save_new_leaves(self) -> None:
+        leaves = self.state.leaves
+        new, self._leaves_taken = leaves[self._leaves_taken :], len(leaves)
+        for generator in (item for item in new if type(item) is torch.Generator):
+            self.state.add_generator(generator.get_state, generator.set_state)
+        optimizer_state = set(map(id, self._optimizer_state(self._optimizers)))
+        self._copies.add(x for x in new if isinstance(x, Tensor) and id(x) not in optimizer_state)
 
-    @torch.no_grad()
-    def _note_first_totals(self) -> None:
-        """They are read only if a weight is not finite, to tell whether it was so before."""
-        for weight, version in self._copies.versions:
-            known = self._copies.known[id(weight)]
-            if known.version != version and weight.requires_grad and weight.is_leaf:
-                values = compat.stored_values(weight)
-                if values is not None and values.is_floating_point() and values.numel():
-                    # Minus infinity for a mask, and NaN for whatever else is not finite.
-                    least, most = values.aminmax()
-                    known.total = least + 0 * most.clamp(min=0)
+    def _optimizer_state(self, optimizers: Iterable[Any]) -> list[Tensor]:
+        return [x for each in states_of(optimizers) for x in each.values() if isinstance(x, Tensor)]
 
-    @torch.no_grad()
-    def _sums_now(self) -> list[Tensor]:
-        return totals(map(self._unmasked, self._trained))
+    def _copy_everything(self) -> None:
+        """For a step that looks bad, and is let through to its end all the same."""
+        if not self.updates:
+            self._copies.copy_all(self._optimizer_state(self._optimizers))
 
     # While it runs
 
     def run(self, call: Call) -> Any:
-        self._call = call
+        self._is_plain_call = True
         return self.run_part(call)
 
     def run_part(self, call: Call) -> Any:
         with gate.listening(self):
             result = super().run(call)
-        if self._stopped_at:
+        if self._stopped_at != Position():
             # The step has a bare `except`.
             raise Stop
         return result
 
+    def before_backward(self, outputs: list[Tensor]) -> None:
+        if self._position != Position() or self._gradients.copy_untouched():
+            return
+        # With no copy of the accumulated gradients, a bad loss must not reach them. Ranks cannot
+        # confer here, since another may have had the room.
+        if self._reader.group is None:
+            losses = self._tested_losses([x.detach() for x in outputs if x.numel() == 1])
+            if not all(map(arrays.is_finite, losses)):
+                self._stopped_at = Position(backward_passes=1)
+                raise Stop
+
     def after_backward(self, outputs: list[Tensor], returned: list[Tensor] | None) -> None:
+        self._position = self._position._replace(backward_passes=self._position.backward_passes + 1)
         if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer, _ in self.updates[-1:]):
             # Its line search may meet a bad loss, and back out.
             return
         if returned is None:
             self.note_losses(outputs)
+        may_write_early = self.watcher.begun == 1 or self._copies.lacks_room
+        if not self._is_by_hand and not may_write_early:
+            return
+        gradients = returned if returned is not None else gradients_of(self._weights.trained)
         if self._is_by_hand:
             # The update is written by hand, and may begin with the next line.
-            self._gate(returned if returned is not None else gradients_of(self._trained), True)
+            self._gate([] if self._scalers else gradients)
+        elif not self._scalers and not self._has_passed_a_gate:
+            # The step may write to the weights before its optimizer does, as SAM does. It may
+            # also repair its gradients, so it is not stopped yet.
+            with torch.no_grad():
+                if self._reader.alone().read([*self._losses, *gradients]).is_suspect:
+                    self._copy_everything()
 
     def meet_freed_graph(self, outputs: list[Tensor]) -> None:
         """In the step itself, that is the user's error to see."""
 
     def note_losses(self, outputs: Iterable[Tensor]) -> None:
-        self._has_backward = self._is_untested = True
+        self.has_tested_loss = self._has_untested_gradients = True
         self._losses += [x.detach() for x in outputs if x.numel() == 1]
 
     def before_update(self, optimizer: Any, is_past_scaler: bool = True) -> None:
-        weights, self.sentry.has_seen_update = weights_of([optimizer]), True
-        if self._is_untested or not self._gates or optimizer not in self._optimizers:
+        self._position = self._position._replace(updates=self._position.updates + 1)
+        self.has_tested_loss = self.watcher.has_seen_update = True
+        weights, is_known = weights_of([optimizer]), optimizer in self._optimizers
+        if self._has_untested_gradients or not self._has_passed_a_gate or not is_known:
             # A fused optimizer is called in any case, and told by the scaler to do nothing.
-            is_scaled = not is_past_scaler or hasattr(optimizer, "found_inf")
+            is_scaled = self._scalers and (not is_past_scaler or hasattr(optimizer, "found_inf"))
             # With those of other optimizers, so that none has written when a bad one is found.
             others = [] if self._scalers else [x for x in self._optimizers if x is not optimizer]
-            self._gate(gradients_of([*weights, *weights_of(others)]), is_scaled)
-        else:
-            self._gates += 1
+            self._gate([] if is_scaled else gradients_of([*weights, *weights_of(others)]))
         self._used |= {id(x): (x, x.grad) for x in weights if x.grad is not None}
         self.updates.append((optimizer, []))
         self.locate_update()
@@ -178,185 +204,162 @@ class TorchStep(Step):
         """Notes the stack as that which calls the last optimizer. It can be that one's hook."""
         self.updates[-1][1][:] = [Frame(frame.f_code, frame.f_lasti) for frame in live_frames()]
 
-    def _gate(self, gradients: list[Tensor], is_scaled: bool) -> None:
-        self._gates += 1
-        if self._is_bad([] if is_scaled and self._scalers else gradients):
-            self._stopped_at = self._gates
-            raise Stop
+    def _tested_losses(self, losses: list[Tensor]) -> list[Tensor]:
+        if not self._scalers:
+            return losses
+        return [self.watcher.skips.without_overflow(self._scalers[0], loss) for loss in losses]
+
+    def _take_losses(self) -> list[Tensor]:
+        losses, self._losses, self._has_untested_gradients = self._losses, [], False
+        return self._tested_losses(losses)
 
     @torch.no_grad()
-    def _is_bad(self, gradients: list[Tensor], weights: Sequence[Tensor] = ()) -> bool:
-        """The one synchronisation. It also tests the losses since the last, and reads the scale."""
-        losses, self._losses, self._is_untested = self._losses, [], False
-        if self._scalers:
-            is_huge = (self.sentry.scale or compat.first_scale(self._scalers[0])) > _HUGE_SCALE
-            losses = [without({-1, 1}, x) if is_huge or x.element_size() < 4 else x for x in losses]
-        self.has_looked |= bool(losses or gradients or weights)
-        scaler = compat.scaler_state(self._scalers[0]) if self._scalers else []
-        comparisons = [] if self._has_learned else self._copies.comparisons()
-        tensors = [*losses, *gradients, *map(self._unmasked, weights)]
-        now = self._sums_now() if weights and self._sums and not self.updates else []
-        moved = [before.ne(after) for before, after in zip(self._sums, now, strict=False)]
-        is_suspect, *values = self._reader.read(tensors, [*scaler, *moved, *comparisons])
-        self._scaler_state, values = values[: len(scaler)], values[len(scaler) :]
-        self._is_written, values = any(values[: len(moved)]), values[len(moved) :]
-        if not self._has_learned:
-            self._has_learned = True
-            self._copies.learn(values)
-        if not is_suspect:
-            return False
-        self._find_masks(weights)
-        tensors = [*losses, *gradients, *map(self._unmasked, weights)]
-        return bool(self._reader.highest(not all(map(arrays.is_finite, tensors))))
+    def _gate(self, gradients: list[Tensor]) -> None:
+        """Stops the step if a loss or a gradient is bad. It waits for the device once."""
+        is_first, self._has_passed_a_gate = not self._has_passed_a_gate, True
+        losses, copies = self._take_losses(), self._copies
+        tested = [*losses, *gradients]
+        self.has_looked |= bool(tested)
+        # Statistics that the forward pass has spoilt are judged at the end, with all of the state.
+        written = [x.array for x in copies.possibly_written()] if is_first else []
+        state = [x for x in written if x.is_floating_point() and not copies.known[id(x)].is_excused]
+        reading = self._reader.read([*tested, *state], copies.comparisons() if is_first else [])
+        if is_first:
+            copies.learn(reading.others, is_early=True)
+        if reading.is_suspect:
+            flagged = _flagged(tested, reading.totals)
+            if self._reader.highest(not all(map(arrays.is_finite, flagged))):
+                self._stopped_at = self._position
+                raise Stop
+        is_huge = any(
+            not abs(x) < _HUGE_GRADIENT for x in reading.totals[len(losses) : len(tested)]
+        )
+        spoilt_state = _flagged(state, reading.totals[len(tested) :])
+        if is_huge or any(map(copies.has_gone_bad, spoilt_state)):
+            self._copy_everything()
 
     # When it ends
 
     @torch.no_grad()
     def finish(self, result: Any) -> Finding:
-        written = self._copies.written()
-        if self._has_backward or self.updates:
-            is_pending = self._is_untested and not self._scalers
-            owned = (weights_of(self._optimizers) or self._trained) if is_pending else []
-            is_bad = self._is_bad(gradients_of(owned), self._new_weights(written))
-            finding = max(self._judge_scaler(), Finding.BAD if is_bad else Finding.SOUND)
+        copies, weights = self._copies, self._weights
+        is_pending = self._has_untested_gradients and not self._scalers
+        gradients = gradients_of((weights_of(self._optimizers) or weights.trained) * is_pending)
+        essential = [*self._take_losses(), *gradients, *self._trained_state()]
+
+        written = [x for x in copies.possibly_written() if id(x.array) not in self._scaler_tensors]
+        outcome = Outcome(self.state, arrays, self.watcher.history, written)
+        outcome.known_state = copies.buffers
+        numbers = outcome.carried_numbers() if self.has_tested_loss else outcome.all_numbers(result)
+        tensors = list(filter(arrays.is_array, numbers))
+        on_host = [x for x in numbers if not arrays.is_array(x) and not arrays.is_finite(x)]
+        self.has_looked |= bool(essential or numbers)
+
+        scaler = compat.scaler_state(self._scalers[0]) if self._scalers else []
+        reading = self._reader.read(
+            [*map(weights.unmasked, essential), *tensors],
+            [*scaler, *copies.comparisons()],
+            is_suspect=bool(on_host),
+        )
+        copies.learn(reading.others[len(scaler) :], is_early=not self._has_passed_a_gate)
+        finding = Finding.HEALTHY
+        if weights.nonfinite(_flagged(essential, reading.totals)):
+            finding = Finding.BAD
         else:
-            finding = self._judge_without_backward(result, written)
+            flagged = _flagged(tensors, reading.totals[len(essential) :])
+            finding = self.examine(outcome, [*copies.excuse_unchanged(flagged), *on_host])
+        if reading.is_suspect:
+            finding = Finding(self._reader.highest(finding))
+        if scaler:
+            finding = max(finding, self._judge_scaler(*reading.others[: len(scaler)]))
         if finding is not Finding.BAD:
-            for weight in self._trained:
-                self._copies.known[id(weight)].version = compat.version_of(weight)
-            self._remember_accumulation(written)
+            weights.accept()
         return finding
 
-    def _new_weights(self, written: list[Tensor]) -> list[Tensor]:
-        weights = set(map(id, self._copies.weights))
-        found = [x for x in written if id(x) in weights]
-        found += [weight for weight, _ in self._used.values()]
-        # A write through `.data` leaves no new version.
-        found += self._trained if not self.updates else []
+    def _trained_state(self) -> list[Tensor]:
+        """The weights that may have been written, and the moments of the optimizers that ran."""
+        known, found = self._copies.known, [weight for weight, _ in self._used.values()]
+        written = set(map(id, self._copies.written()))
+        # An update by hand may go through `.data`, which leaves no new version.
+        is_by_hand = self._position.backward_passes and not self.updates
+        trained = self._weights.trained
+        found += [x for x in trained if is_by_hand or id(x) in written or known[id(x)].changes]
+        state = self._optimizer_state(optimizer for optimizer, _ in self.updates)
+        found += [x for x in state if x.ndim and x.is_floating_point()]
         return list({id(x): x for x in found}.values())
 
-    def _unmasked(self, weight: Tensor) -> Tensor:
-        known = self._copies.known.get(id(weight))
-        return without({-1}, weight) if known and known.is_masked else weight
-
-    def _total_before(self, weight: Tensor) -> float:
-        known = self._copies.known.get(id(weight))
-        return known.total.item() if known and known.total is not None else 0.0
-
-    def _find_masks(self, weights: Sequence[Tensor]) -> None:
-        for weight in weights:
-            if self._total_before(weight) == -math.inf:
-                self._copies.known[id(weight)].is_masked = True
-
-    def _judge_scaler(self) -> Finding:
-        if not self._scaler_state:
-            return Finding.SOUND
-        sentry, (scale, successes) = self.sentry, self._scaler_state
-        before = compat.first_scale(self._scalers[0]) if sentry.scale is None else sentry.scale
-        sentry.scale, self._is_skipped = scale, scale < before or not scale
-        if not self._is_skipped:
-            sentry.skips = 0 if successes or scale > before else sentry.skips
-            return Finding.SOUND
-        sentry.skips += 1
-        if sentry.skips < _PATIENCE:
-            return Finding.SOUND
-        self.notes.append(
-            f"GradScaler has skipped {sentry.skips} steps in a row, and no lower scale would help."
-        )
-        if scale < replays.LOWEST_SCALE:
-            return Finding.BAD
-        return Finding.SOUND if sentry.skips % _PATIENCE else Finding.SKIPS
-
-    def _remember_accumulation(self, written: list[Tensor]) -> None:
-        sentry, earlier = self.sentry, self._earlier
-        is_written = self._is_written or any(x.requires_grad for x in written)
-        is_update = self.updates or self._is_skipped or is_written
-        if is_update or self._call is None or not self._has_backward:
-            sentry.accumulated, sentry.gradients_left = [], Gradients([])
-            return
-        if not any(is_in_place for _, is_in_place in self._gradients.touched()):
-            earlier = []
-        is_kept = earlier is not None and len(earlier) < _LONGEST_ACCUMULATION
-        is_kept &= not self.checkpoint.has_iterator
-        sentry.accumulated = [*(earlier or []), (self, self._call)] if is_kept else None
-        sentry.gradients_left, self._earlier = Gradients(self._trained), []
-
-    def _judge_without_backward(self, result: Any, written: list[Tensor]) -> Finding:
-        """As for a step of ``torch.func``, whose new weights are among its results."""
-        if not self._has_learned:
-            self._is_bad([])
-        after = Checkpoint(self.sentry)
-        after.add([], [result])
-        returned = [*after.leaves, *self.floats_in([result], after)]
-        after.add(self.roots)
-        stored = [x for x in after.leaves if id(x) not in self.checkpoint.seen]
-        items = {id(x): x for x in (*returned, *stored, *written)}
-        return Finding(self._reader.highest(self.judge_results(list(items.values()))))
-
-    def are_finite(self, items: Sequence[Any]) -> bool:
-        tensors = list(filter(arrays.is_array, items))
-        numbers = [item for item in items if not arrays.is_array(item)]
-        is_bad = bool(tensors) and bool(Reader(tensors[0].device).read(tensors)[0])
-        return not is_bad and all(map(arrays.is_finite, numbers))
+    def _judge_scaler(self, scale: float, successes: float) -> Finding:
+        skips = self.watcher.skips
+        if finding := skips.judge(self._scalers[0], scale, successes):
+            self.notes.append(
+                f"GradScaler has skipped {skips.in_a_row} steps in a row, and no lower scale would "
+                "help."
+            )
+        return finding
 
     # If it is bad
 
-    def inputs(self) -> Iterable[Any]:
-        return self._copies.before()
+    def has_missed(self, item: Any) -> bool:
+        if not isinstance(item, Tensor):
+            # What a trainer keeps for itself, such as its logs, ends with the error.
+            return self._is_plain_call and super().has_missed(item)
+        # The replay of a trainer or of a scaler may make an update that the step did not.
+        is_exact = self._is_plain_call and not self.has_scaler
+        is_watched = id(item) in self._copies.known
+        if not is_exact and (item.requires_grad or not is_watched):
+            return False
+        is_optimizers = any(item is x for x in self._optimizer_state(self._optimizers))
+        return not self._copies.has_copy(item) and not is_optimizers
 
     def overwritten(self) -> list[Any]:
-        lost = [x for x in self._copies.written() if not self._copies.has_copy(x)]
-        if not self._is_skipped:
+        lost = self._copies.written()
+        if not self.watcher.skips.is_last_skipped:
             lost += [weight for weight, _ in self._used.values()]
         else:
             fused = [optimizer for optimizer, _ in self.updates if optimizer.defaults.get("fused")]
             untouched = set(map(id, weights_of(fused)))
             lost = [x for x in lost if id(x) not in untouched]
-        return list({id(x): x for x in (*self.spoilt(), *lost)}.values())
+        lost = [x for x in (*self.spoilt(), *lost) if not self._copies.has_copy(x)]
+        return list({id(x): x for x in lost}.values())
 
     @torch.no_grad()
     def spoilt(self) -> list[Any]:
-        was_finite = [
-            weight
-            for weight in self._new_weights(self._copies.written())
-            if self._total_before(weight) < math.inf and not self._copies.has_copy(weight)
+        written = [*self._trained_state(), *(suspect.value.new for suspect in self.suspects)]
+        is_gone = [
+            x
+            for x in written
+            if isinstance(x, Tensor) and self.state.is_old(x) and not self._copies.has_copy(x)
         ]
-        self._find_masks(was_finite)
-        return [weight for weight in was_finite if not arrays.is_finite(self._unmasked(weight))]
+        return self._weights.spoilt(is_gone)
 
     def restore(self) -> None:
         for weight, _ in self._used.values():
             if id(weight) not in self._copies.known:
                 weight.grad = None
-        was_adding = any(is_in_place for _, is_in_place in self._gradients.touched())
-        if was_adding and self._earlier is None:
-            self.notes.append(
-                "The gradients that earlier calls had added up were cleared, and not put back, "
-                "since those calls were too many or drew from an iterator."
-            )
-        if self._gradients.clear_touched() and self._earlier and not self.updates:
-            # A copy of the sum would be as large as the weights, so it is added up again.
-            for weight in self._trained:
-                weight.grad = None
-            for step, call in self._earlier:
-                step._restore_state()  # noqa: SLF001
-                call.fn(*call.args, **call.kwargs)
-        self._restore_state()
-        self._gradients = Gradients(self._trained)
-        self.sentry.gradients_left = self._gradients if self._earlier else Gradients([])
-        if self._scalers:
-            self.sentry.skips -= self._is_skipped
-            self.sentry.scale = self._scalers[0].get_scale()
-
-    def _restore_state(self) -> None:
-        self.checkpoint.restore()
+        super().restore()
         self._copies.restore()
         torch.clear_autocast_cache()
+        if self._gradients.restore() and not self.has_lost_gradients:
+            self.has_lost_gradients = True
+            self.notes.append(
+                "The gradients that earlier calls had accumulated were set to zero, and not put "
+                "back: the bad gradient had been added to them, and there was no room for a copy."
+            )
+        if self._scalers:
+            self.watcher.skips.take_back(self._scalers[0])
+
+    def prepare_redo(self, redo: ExitStack) -> None:
+        super().prepare_redo(redo)
+        redo.callback(setattr, self.watcher, "skips", copy(self.watcher.skips))
+        gradients = Gradients([*self._weights.trained, *(x for x, _ in self._used.values())])
+        gradients.copy_untouched(must=True)
+        redo.callback(gradients.restore)
+        redo.callback(self._copies.as_they_are_now().restore)
 
     def note_batch(self, position: int, loss: Any) -> None:
         """In a replay of several batches, says which is the first to leave something bad."""
         with compat.without_dispatch_modes():
-            left = [loss, *gradients_of(self._trained)]
+            left = [loss, *gradients_of(self._weights.trained)]
             if not self._has_noted_batch and not all(map(arrays.is_finite, left)):
                 self._has_noted_batch = True
                 self.notes.append(
@@ -364,10 +367,15 @@ class TorchStep(Step):
                 )
 
     def repeated(self, call: Call) -> Call:
-        if not self._stopped_at or self._call is None:
+        if self._stopped_at == Position() or not self._is_plain_call:
             return call
-        ending = replays.Ending(self._stopped_at, self._is_by_hand)
-        return replace(call, fn=ending.around(call.fn))
+        return replace(call, fn=replays.Ending(self._stopped_at).around(call.fn))
+
+    @contextmanager
+    def recording_losses(self, losses: list[Any]) -> Iterator[None]:
+        yield
+        # Those of ``torch.func.grad`` are wrappers with no memory of their own.
+        losses[:] = map(torch.func.debug_unwrap, losses)
 
     def stand_ins(self, spoilt: list[Any]) -> Iterator[AbstractContextManager[list[Call]]]:
         optimizers = [optimizer for optimizer, _ in self.updates]
@@ -376,10 +384,12 @@ class TorchStep(Step):
             yield replays.updates_on_stand_ins(optimizers, self._used, spoilt, large)
 
     def at_lowest_scale(self) -> AbstractContextManager[None]:
-        return replays.at_lowest_scale(self._scalers, self._trained)
+        return replays.at_lowest_scale(self._scalers, self._weights.trained)
 
     def of_all_ranks(self, item: Any) -> dict[int, Any]:
         return self._reader.of_all_ranks(item)
 
 
-sentry = TorchSentry
+def _flagged(tensors: Sequence[Tensor], totals: Sequence[float]) -> list[Tensor]:
+    """`totals` may go on beyond `tensors`."""
+    return [x for x, total in zip(tensors, totals, strict=False) if not math.isfinite(total)]

@@ -13,10 +13,10 @@ _ADAPTERS = {
 }
 
 
-def adapter_for(item: object) -> Callable[[Any, Any], None] | None:
+def adapter_for(item: object) -> Callable[[Any], None] | None:
     """The function that hooks into `item`, if that is a trainer."""
     for package, adapter in _ADAPTERS.items():
         if package in sys.modules and isinstance(item, sys.modules[package].Trainer):
-            attach: Callable[[Any, Any], None] = import_module(f"{__name__}.{adapter}").attach
+            attach: Callable[[Any], None] = import_module(f"{__name__}.{adapter}").attach
             return attach
     return None

@@ -1,41 +1,42 @@
 """A trainer's step: the batches that it adds up, and one update. It is saved and replayed whole."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 from edgewise._backends import torch as backend
-from edgewise._checks.watch.in_torch.steps import TorchSentry, TorchStep
+from edgewise._checks.watch.in_torch.steps import TorchStep, TorchWatcher
 from edgewise._checks.watch.steps import Finding
+from edgewise._checks.watch.verdict import judge
+from edgewise._core.backend import Backend
 from edgewise._core.call import Call
 from edgewise._core.places import Place
 
-# Gets the backend, the step, what was found, the call that replays it, and its number.
-Judge = Callable[[Any, TorchStep, Finding, Call, int], None]
 # Runs a batch forward and backward, and returns its loss. It is told whether that is the last.
 Pass = Callable[[Any, bool], Any]
 
 
 class Accumulation:
-    def __init__(self, judge: Judge) -> None:
-        self._judge, self._sentry = judge, TorchSentry()
+    def __init__(self, going_on: str) -> None:
+        """`going_on` tells the user how to continue with this kind of trainer."""
+        self._going_on, self._watcher = going_on, TorchWatcher()
         self.step: TorchStep | None = None
         self._number = 0
         self.batches: list[tuple[Any, Pass, Callable[[], None]]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Lightning pickles a trainer to spawn its ranks.
-        return type(self), (self._judge,)
+        return type(self), (self._going_on,)
 
     def begin(self, number: int, named: dict[str, Any], left_out: Iterable[Any]) -> TorchStep:
         roots = [(Place(None, name), item) for name, item in named.items()]
-        self.step, self._number = self._sentry.begin(roots, left_out), number
+        self.step, self._number = self._watcher.begin(None, roots, left_out), number
         return self.step
 
     def add(self, batch: Any, again: Pass) -> None:
         assert self.step
         self.step.add([(Place(len(self.batches), ""), batch)])
         # A loader may draw random numbers between two batches.
-        self.batches.append((batch, again, self.step.generators()))
+        self.batches.append((batch, again, self.step.state.generators_now()))
 
     def drop(self) -> None:
         self.step, self.batches = None, []
@@ -46,7 +47,7 @@ class Accumulation:
         self.drop()
         if step and (finding := finding or step.finish(None)):
             call = Call(_replay(step, batches), tuple(batch for batch, _, _ in batches), {}, None)
-            self._judge(backend, step, finding, call, self._number)
+            judge(cast(Backend, backend), step, finding, call, self._number, self._going_on)
 
 
 def _replay(step: TorchStep, recorded: list[tuple[Any, Pass, Callable[[], None]]]) -> Any:

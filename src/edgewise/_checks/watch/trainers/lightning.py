@@ -8,14 +8,19 @@ from typing import Any
 
 from edgewise._checks.watch.steps import Finding, Stop
 from edgewise._checks.watch.trainers import compat
-from edgewise._checks.watch.trainers.accumulation import Accumulation, Judge
+from edgewise._checks.watch.trainers.accumulation import Accumulation
 from edgewise._core.call import Call
 
 # A module that optimizes by hand may never update.
 _MOST_BATCHES = 1024
+_GOING_ON = (
+    "To go on, call `trainer.save_checkpoint(path)`, fix or drop the bad rows, and pass "
+    "`ckpt_path=path` to the `fit` of a new Trainer. Calling `fit` without a checkpoint keeps the "
+    "weights, but starts the optimizer and the learning-rate schedule afresh."
+)
 
 
-def attach(trainer: Any, judge: Judge) -> None:
+def attach(trainer: Any) -> None:
     if trainer.strategy.handles_gradient_accumulation:
         raise ValueError(
             f"watch cannot take a Trainer with {type(trainer.strategy).__name__}, which writes the "
@@ -23,7 +28,7 @@ def attach(trainer: Any, judge: Judge) -> None:
         )
     loops = trainer.fit_loop.epoch_loop
     for loop in (loops.automatic_optimization, loops.manual_optimization):
-        loop.run = WatchedRun(loop, Accumulation(judge))
+        loop.run = WatchedRun(loop, Accumulation(_GOING_ON))
 
 
 class WatchedRun:

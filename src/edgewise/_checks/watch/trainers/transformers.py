@@ -1,17 +1,23 @@
 """Watches the `Trainer` of transformers, by a callback and a wrapper around `training_step`."""
 
 from contextlib import ExitStack, nullcontext, suppress
-from functools import wraps
 from typing import Any
 
 from transformers import TrainerCallback
 
 from edgewise._checks.watch.steps import Finding, Stop
-from edgewise._checks.watch.trainers.accumulation import Accumulation, Judge
-from edgewise._core.journal import is_diagnosing
+from edgewise._checks.watch.trainers.accumulation import Accumulation
+from edgewise._core.objects import Wrapper
+from edgewise._core.undo.journal import is_diagnosing
+
+_GOING_ON = (
+    "To go on, fix or drop the bad rows, and call `trainer.train(resume_from_checkpoint=True)`. "
+    "Calling `train()` without a checkpoint keeps the weights, but restarts the learning-rate "
+    "schedule, the step count and the data."
+)
 
 
-def attach(trainer: Any, judge: Judge) -> None:
+def attach(trainer: Any) -> None:
     if trainer.is_deepspeed_enabled:
         raise ValueError(
             "watch cannot take a Trainer that uses DeepSpeed, which writes the weights within its "
@@ -19,14 +25,23 @@ def attach(trainer: Any, judge: Judge) -> None:
         )
     if any(isinstance(callback, Watch) for callback in trainer.callback_handler.callbacks):
         return
-    accumulation, training_step = Accumulation(judge), trainer.training_step
+    callback = Watch(Accumulation(_GOING_ON))
+    trainer.training_step = WatchedTrainingStep(trainer, callback)
+    trainer.add_callback(callback)
 
-    @wraps(training_step)
-    def watched(wrapped: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+
+class WatchedTrainingStep(Wrapper):
+    """A class and no closure, so that a deep copy of the trainer trains its own model."""
+
+    def __init__(self, trainer: Any, callback: "Watch") -> None:
+        self.__wrapped__, self._trainer, self._callback = trainer.training_step, trainer, callback
+
+    def __call__(self, wrapped: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        trainer, training_step = self._trainer, self.__wrapped__
         # A diagnostic or a callback may call it too.
-        if not callback.is_in_step or is_diagnosing():
+        if not self._callback.is_in_step or is_diagnosing():
             return training_step(wrapped, inputs, *args, **kwargs)
-        model = trainer.model
+        model, accumulation = trainer.model, self._callback.accumulation
         step = accumulation.step or accumulation.begin(
             trainer.state.global_step,
             {"model": model, "trainer": trainer},
@@ -43,14 +58,10 @@ def attach(trainer: Any, judge: Judge) -> None:
         step.note_losses([loss])
         return loss
 
-    callback = Watch(accumulation)
-    trainer.training_step = watched
-    trainer.add_callback(callback)
-
 
 class Watch(TrainerCallback):  # type: ignore[misc]
     def __init__(self, accumulation: Accumulation) -> None:
-        self._accumulation, self.is_in_step = accumulation, False
+        self.accumulation, self.is_in_step = accumulation, False
         self._hooks = ExitStack()
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
@@ -59,7 +70,7 @@ class Watch(TrainerCallback):  # type: ignore[misc]
 
     def on_pre_optimizer_step(self, *args: Any, optimizer: Any, **kwargs: Any) -> None:
         self.is_in_step = False
-        if (step := self._accumulation.step) is None:
+        if (step := self.accumulation.step) is None:
             return
         # accelerate wraps it once more with each call of `train`.
         while type(optimizer).__name__ == "AcceleratedOptimizer":
@@ -68,13 +79,13 @@ class Watch(TrainerCallback):  # type: ignore[misc]
             step.before_update(optimizer, is_past_scaler=False)
             self._hooks.callback(optimizer.register_step_pre_hook(step.locate_update).remove)
             return
-        self._accumulation.end(Finding.BAD)
+        self.accumulation.end(Finding.BAD)
 
     def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         self._hooks.close()
-        self._accumulation.end()
+        self.accumulation.end()
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
         self._hooks.close()
-        self._accumulation.drop()
+        self.accumulation.drop()
         self.is_in_step = False

@@ -1,0 +1,139 @@
+"""Decides whether a NaN or an infinity in a step's outcome matters to the run.
+
+It matters if it is in the loss, in the state of training, or in something that makes the next step
+go bad. Where the outcome alone does not tell, the step is run again, and that run is undone.
+"""
+
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from edgewise._checks.watch.outcome import Role
+from edgewise._checks.watch.replay import explained, new_search
+from edgewise._checks.watch.steps import Suspect, WatchedStep
+from edgewise._core.backend import Backend
+from edgewise._core.call import Call
+from edgewise._core.objects import ATOMS
+from edgewise._core.running import run_call
+
+_THE_LOSS = re.compile(r"\bloss\W*$", re.IGNORECASE)
+
+
+class _Trial(NamedTuple):
+    """What one more run of the step has shown."""
+
+    has_loss: bool = False
+    has_bad_loss: bool = False
+    # The shapes of the arrays in its outcome that are not finite.
+    bad_shapes: frozenset[tuple[int, ...]] = frozenset()
+
+
+class Doubts:
+    """Each test is made on all ranks or on none, since a run of the step may communicate."""
+
+    def __init__(self, backend: Backend, step: WatchedStep, call: Call) -> None:
+        self._backend, self._step, self._call = backend, step, call
+        # Another run would take the next batch from a captured iterator.
+        self._can_run = not step.on_any_rank(bool(step.state.iterators))
+        self._can_rewind = self._can_run and not step.on_any_rank(bool(step.overwritten()))
+
+    def those_that_matter(self) -> list[Suspect] | None:
+        """None if the step is healthy. The list may be empty on a rank that is not to blame."""
+        step, suspects = self._step, self._step.suspects
+        state = [x for x in suspects if x.value.role is Role.STATE and x.is_new]
+        if step.on_any_rank(bool(state)) and not self._were_put_there_on_purpose(state):
+            return state
+        others = [x for x in suspects if not any(x is other for other in state)]
+        may_hold_loss = not step.has_tested_loss and step.on_any_rank(bool(others))
+        if may_hold_loss and (blamed := self._bad_losses(others)) is not None:
+            return blamed
+        carried = [x for x in others if x.value.role is Role.CARRIED and x.is_new]
+        if step.on_any_rank(bool(carried)) and self._spoil_the_next_step(carried):
+            return carried
+        return None
+
+    def _bad_losses(self, suspects: list[Suspect]) -> list[Suspect] | None:
+        """Those that may be the loss, or None if that is finite."""
+        step = self._step
+        named = [x for x in suspects if "loss" in x.value.name.lower() and x.is_new]
+        losses = [x.new for x in step.values if _THE_LOSS.search(x.name)]
+        is_plainly_finite = losses and all(map(self._backend.arrays.is_finite, losses))
+        if not step.on_any_rank(bool(named) or not is_plainly_finite):
+            return None
+        trial = _Trial()
+        if self._can_rewind:
+            with step.rewound():
+                trial = self._trial({})
+        if step.on_any_rank(trial.has_loss):
+            is_bad = step.on_any_rank(trial.has_bad_loss)
+            return ([x for x in suspects if x.is_new] or suspects) if is_bad else None
+        # Nothing shows what it differentiates, if anything, so any new NaN may be the loss.
+        blamed = named if losses else [x for x in suspects if x.is_new or x.is_all_nan]
+        is_bad = step.on_any_rank(bool(blamed)) and not self._were_put_there_on_purpose(blamed)
+        return blamed if is_bad else None
+
+    def _were_put_there_on_purpose(self, suspects: list[Suspect]) -> bool:
+        """As the infinity of a mask is, or that of a best loss which is reset."""
+        step = self._step
+        kinds = {kind for suspect in suspects for kind in suspect.new_kinds or ["nan"]}
+        if step.on_any_rank("nan" in kinds):
+            return False
+        if not self._can_rewind:
+            return not step.on_any_rank("inf" in kinds)
+        everything, step.suspects = step.suspects, suspects
+        with step.rewound():
+            report = explained(new_search(self._backend, self._call), step)
+        step.suspects = everything
+        return not step.on_any_rank(not report.ok)
+
+    def _spoil_the_next_step(self, suspects: list[Suspect]) -> bool:
+        """Tries the same batch on the new state, where a running total of a metric does no harm."""
+        step = self._step
+        returned = {
+            id(value.old): value.new
+            for value in (suspect.value for suspect in suspects)
+            if value.is_returned and type(value.old) not in ATOMS
+        }
+        if step.on_any_rank(bool(returned)) and self._can_rewind:
+            with step.rewound():
+                trial = self._trial(returned)
+        elif self._can_run:
+            trial = self._trial({})
+        else:
+            return False
+        is_finite = self._backend.arrays.is_finite
+        bad_already = {tuple(np.shape(x.new)) for x in step.values if not is_finite(x.new)}
+        return step.on_any_rank(trial.has_bad_loss or bool(trial.bad_shapes - bad_already - {()}))
+
+    def _trial(self, substitutes: dict[int, Any]) -> _Trial:
+        """It shows nothing if it fails, which must not end a run that may be healthy."""
+        arrays = self._backend.arrays
+        try:
+            journal = new_search(self._backend, self._call).journal
+            journal.ignores_scaler = self._step.has_scaler
+            journal.add(substitutes.values())
+            with journal.undoing():
+                journal.substitute(substitutes)
+                with self._step.recording_losses(journal.losses):
+                    outputs = run_call(self._backend, journal, False).named
+                named = [x.item for name, x in outputs.items() if _THE_LOSS.search(name)]
+                losses = [*journal.losses, *named]
+                return _Trial(
+                    has_loss=bool(journal.losses),
+                    has_bad_loss=any(_is_bad_loss(arrays, loss) for loss in losses),
+                    bad_shapes=frozenset(
+                        tuple(np.shape(x.item))
+                        for x in outputs.values()
+                        if not arrays.is_finite(x.item)
+                    ),
+                )
+        except Exception:
+            return _Trial()
+
+
+def _is_bad_loss(arrays: Any, loss: Any) -> bool:
+    """In float16, a loss scaler's factor alone may make it infinite."""
+    if arrays.dtype_of(loss) == "float16":
+        return bool(np.isnan(arrays.host(loss)).any())
+    return not arrays.is_finite(loss)

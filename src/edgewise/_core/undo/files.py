@@ -1,0 +1,293 @@
+"""Undoes what a run does to files, to the environment and to the working directory.
+
+Python announces each such operation to an audit hook before it happens. The hook notes how to take
+it back, and first makes a backup of whatever would be lost. Logs and caches are left alone.
+"""
+
+import os
+import re
+import shutil
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+from edgewise._core.call import CannotUndo, stopping_the_run
+from edgewise._core.location import is_library, is_own, live_frames
+from edgewise._core.objects import LOGGERS
+
+# What these write is a log or a cache. They remember it, so it must stay.
+_EXEMPT = tuple(
+    f"{package}."
+    for package in (
+        *LOGGERS,
+        *("importlib", "multiprocessing", "filelock", "huggingface_hub", "datasets.load"),
+        *("jax", "triton", "numba", "cupy", "matplotlib.font_manager", "torch.hub"),
+        *("torch._inductor", "torch._dynamo", "torch._functorch", "torch.distributed.nn"),
+        *("torch.utils.cpp_extension", "torch.utils.tensorboard"),
+    )
+)
+# `torch.save`, safetensors and HDF5 write from compiled code, which Python does not announce.
+_WRITER = re.compile(r"save|write|dump|export|^to_")
+_PATH_PARAMETER = re.compile(r"^f$|file|path|name|where")
+_WRITING = os.O_WRONLY | os.O_RDWR
+
+
+class Files:
+    """What one run has done so far, and how to take it back."""
+
+    def __init__(self) -> None:
+        self._undo, self._folder = ExitStack(), ""
+        self._other_threads: set[threading.Thread] = set()
+        self._is_busy = threading.local()
+        # Those that get their old contents back whatever else happens to them, and need no more.
+        self._covered: set[Path] = set()
+        # Of all runs so far.
+        self.touched: dict[Path, None] = {}
+        self.commands: list[str] = []
+        self.allows_commands = True
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """For this thread, and for those that start within the block."""
+        _listen()
+        self._other_threads = set(threading.enumerate()) - {threading.current_thread()}
+        _recording.append(self)
+        try:
+            yield
+        finally:
+            _recording.remove(self)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        was_busy, self._is_busy.now = getattr(self._is_busy, "now", False), True
+        try:
+            yield
+        finally:
+            self._is_busy.now = was_busy
+
+    def restore(self) -> None:
+        self._covered, self._folder = set(), ""
+        self.allows_commands &= not self.commands
+        with self.paused():
+            self._undo.close()
+
+    def audit(self, handler: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+        is_ours = threading.current_thread() not in self._other_threads
+        if is_ours and not getattr(self._is_busy, "now", False) and not _is_exempt():
+            with self.paused(), stopping_the_run():
+                handler(self, *arguments)
+
+    def meet_writer(self, frame: FrameType) -> None:
+        """As a function starts for which `may_write` holds."""
+        scope, code = frame.f_locals, frame.f_code
+        if _WRITER.search(code.co_name) or re.search("[wax+]", str(scope.get("mode"))[:3]):
+            for name in filter(_PATH_PARAMETER.search, _parameters(code)):
+                if isinstance(scope.get(name), str | os.PathLike):
+                    self.audit(Files._overwrite, (scope[name],))
+
+    # What is about to happen
+
+    def _open(self, file: Any, mode: str | None, flags: int) -> None:
+        if flags & _WRITING and not isinstance(file, int):
+            path = Path(os.path.realpath(os.fsdecode(file)))
+            if flags & os.O_APPEND and not flags & os.O_TRUNC and path.is_file():
+                self._note(path, partial(_cut_back, path, path.stat()))
+            else:
+                self._overwrite(path)
+
+    def _overwrite(self, file: Any, *_: object) -> None:
+        if isinstance(file, int):
+            # It was saved when it was opened, or else as an open file that the run can reach.
+            return
+        # A string that only looks like a path may be too long for one.
+        with suppress(ValueError):
+            path = Path(os.path.realpath(os.fsdecode(file)))
+            if path in self._covered:
+                return
+            if os.path.isfile(path):  # noqa: PTH113
+                self._note(path, partial(_copy_back, self._backup(path), path))
+            else:
+                self._create(path)
+            self._covered.add(path)
+
+    def _create(self, file: Any, *_: object) -> None:
+        if not os.path.lexists(path := _absolute(file)):
+            self._undo.callback(self._delete, path)
+
+    def _link(self, source: Any, target: Any, *_: object) -> None:
+        self._create(target)
+
+    def _remove(self, file: Any, directory: int | None = None) -> None:
+        # Relative to an open directory is how `rmtree` works, which has been announced itself.
+        if directory not in (None, -1) or not os.path.lexists(path := _absolute(file)):
+            return
+        self._covered.clear()
+        if path.is_dir() and not path.is_symlink():
+            self._note(path, partial(path.mkdir, path.stat().st_mode, exist_ok=True))
+        elif path.is_file() or path.is_symlink():
+            self._note(path, partial(_move_back, self._backup(path, may_link=True), path))
+
+    def _remove_tree(self, root: Any, *_: object) -> None:
+        for folder, folders, files in os.walk(_absolute(root), topdown=False):
+            for name in (*files, *folders):
+                self._remove(Path(folder, name))
+        self._remove(root)
+
+    def _rename(self, source: Any, target: Any, *_: object) -> None:
+        old, new = _absolute(source), _absolute(target)
+        if os.path.lexists(old) and old != new:
+            self._remove(new)
+            self._covered.clear()
+            self._note(new, partial(_move_back, new, old))
+
+    def _set_variable(self, name: Any, *_: object) -> None:
+        name = os.fsdecode(name)
+        if name in os.environ:
+            self._undo.callback(os.environ.__setitem__, name, os.environ[name])
+        else:
+            self._undo.callback(os.environ.pop, name, None)
+
+    def _change_directory(self, *_: object) -> None:
+        self._undo.callback(os.chdir, Path.cwd())
+
+    def _start_program(self, program: Any, *_: object) -> None:
+        """What another program does cannot be seen, so only the first run may start one."""
+        callers = (frame for frame in live_frames() if not is_library(_module_of(frame)))
+        # A package may ask a compiler or a driver for its version.
+        if (caller := next(callers, None)) and is_own(caller.f_code.co_filename):
+            command = os.fsdecode(program)
+            if not self.allows_commands:
+                raise CannotUndo(
+                    f"fn starts another program, `{command}`, whose effects edgewise cannot undo. "
+                    "It was stopped before it did so again. Move that call out of fn"
+                )
+            self.commands.append(command)
+
+    # Taking it back
+
+    def _note(self, path: Path, undo: Callable[[], object]) -> None:
+        self.touched[path] = None
+        self._undo.callback(undo)
+
+    def _delete(self, path: Path) -> None:
+        if path.is_symlink() or os.path.isfile(path):  # noqa: PTH113
+            self.touched[path] = None
+            path.unlink()
+        else:
+            # A folder stays if a logger or another process has put something in it.
+            with suppress(OSError):
+                path.rmdir()
+
+    def _backup(self, path: Path, may_link: bool = False) -> Path:
+        """A second name for a file takes no room, and is enough if the file is only removed."""
+        try:
+            if not self._folder:
+                self._folder = tempfile.mkdtemp(prefix="edgewise-")
+                self._undo.push(partial(_clean_up, self._folder))
+            backup = Path(tempfile.mkdtemp(dir=self._folder), path.name)
+            if may_link:
+                with suppress(OSError, NotImplementedError):
+                    os.link(path, backup, follow_symlinks=False)
+                    return backup
+            shutil.copy2(path, backup, follow_symlinks=False)
+        except OSError as error:
+            raise CannotUndo(
+                f"fn was stopped before it changed {path}, since no backup of that file could be "
+                f"made in {tempfile.gettempdir()} ({error.strerror}). Set TMPDIR to a folder with "
+                "room for it, or keep the saving of files out of fn"
+            ) from error
+        return backup
+
+
+def _clean_up(folder: str, kind: object, error: BaseException | None, traceback: object) -> None:
+    if error is None:
+        shutil.rmtree(folder)
+    else:
+        error.add_note(f"edgewise could not restore every file. The backups are in {folder}")
+
+
+def _copy_back(backup: Path, path: Path) -> None:
+    """Into the same file, which a handle or a hard link may lead to as well."""
+    now, before = path.stat() if path.exists() else None, backup.stat()
+    # An attempt to write to a file that is read-only has changed nothing.
+    if now is None or os.access(path, os.W_OK) or now.st_mtime_ns != before.st_mtime_ns:
+        shutil.copy2(backup, path)
+
+
+def _move_back(source: Path, target: Path) -> None:
+    """Unless the operation failed, and left the file where it was."""
+    if os.path.lexists(source) and not os.path.lexists(target):
+        shutil.move(source, target)
+
+
+def _cut_back(path: Path, before: os.stat_result) -> None:
+    if path.exists() and path.stat().st_size > before.st_size:
+        os.truncate(path, before.st_size)
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def _absolute(file: Any) -> Path:
+    """It does not follow a link at the end of the path."""
+    path = Path(os.fsdecode(file)).absolute()
+    return Path(os.path.realpath(path.parent), path.name)
+
+
+def may_write(code: CodeType) -> bool:
+    """Whether a function of a package takes a path, and has a name or a `mode` for writing."""
+    names = _parameters(code)
+    is_writer = bool(_WRITER.search(code.co_name)) or "mode" in names
+    return is_writer and any(map(_PATH_PARAMETER.search, names)) and not is_own(code.co_filename)
+
+
+def _parameters(code: CodeType) -> tuple[str, ...]:
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _is_exempt() -> bool:
+    """By the packages between the operation and the nearest code that the user wrote."""
+    for frame in live_frames():
+        if f"{_module_of(frame)}.".startswith(_EXEMPT):
+            return True
+        if is_own(frame.f_code.co_filename) or frame.f_code.co_qualname == "Journal.execute":
+            break
+    return False
+
+
+_HANDLERS: dict[str, Callable[..., None]] = {
+    "open": Files._open,
+    "os.truncate": Files._overwrite,
+    "os.mkdir": Files._create,
+    "os.link": Files._link,
+    "os.symlink": Files._link,
+    "os.remove": Files._remove,
+    "os.rmdir": Files._remove,
+    "shutil.rmtree": Files._remove_tree,
+    "os.rename": Files._rename,
+    "os.putenv": Files._set_variable,
+    "os.unsetenv": Files._set_variable,
+    "os.chdir": Files._change_directory,
+    "os.system": Files._start_program,
+    "subprocess.Popen": Files._start_program,
+}
+_recording: list[Files] = []
+
+
+def on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
+    if event in _HANDLERS and _recording:
+        _recording[-1].audit(_HANDLERS[event], arguments)
+
+
+@cache
+def _listen() -> None:
+    """Python has no way to remove an audit hook, so there is one for the life of the process."""
+    sys.addaudithook(on_audit_event)

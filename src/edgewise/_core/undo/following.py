@@ -1,0 +1,185 @@
+"""Follows a run with a profile hook, and saves what each function names before it runs a line.
+
+The walk before the run reads the code that it can find. This adds the code that really runs, such
+as that of installed packages, and refuses data that is too large to be saved.
+"""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import CodeType, FrameType
+from typing import Any
+
+import psutil
+
+from edgewise._core.bytecode import BY_STRING, mentions
+from edgewise._core.call import TooLargeToSave, stopping_the_run
+from edgewise._core.guards import Interrupts
+from edgewise._core.location import is_own, is_users
+from edgewise._core.memory import in_units
+from edgewise._core.objects import traits
+from edgewise._core.undo import sizes
+from edgewise._core.undo.files import Files, may_write
+from edgewise._core.undo.snapshot import Snapshot
+from edgewise._core.undo.state import SavedState
+from edgewise._core.undo.threads import EDITING_METHODS, Edit
+from edgewise._core.undo.walk import is_users_module
+
+# Saving this many objects takes about ten seconds, and comparing them two more after each run.
+MOST_OBJECTS = 2_000_000
+# For less than this, asking the system for its free memory is not worth the time.
+_ALWAYS_FITS = 2**24
+
+
+class FollowedState(SavedState):
+    sees_running_code = True
+    spare_bytes = 2**21
+
+    def __init__(self, fn: Any) -> None:
+        super().__init__(fn)
+        self.interrupts, self.files = Interrupts(), Files()
+        # What this run did to containers that another thread writes to as well.
+        self.edits: list[Edit] = []
+        self._open_edit: tuple[Any, Edit] | None = None
+        # Code that needs no look at its later calls. By id, since hashing code is slow.
+        self._settled: dict[int, CodeType] = {}
+        self._met: dict[int, CodeType] = {}
+        # The user's own code that computes the name of an attribute.
+        self._computing: set[int] = set()
+        # The bytes of the copies that `admits` has allowed, and that have yet to be made.
+        self._promised = 0
+
+    def meet_library_code(self, code: CodeType) -> None:
+        """Called when a function that is not the user's first runs."""
+
+    def meet_builtin(self, function: Any) -> None:
+        """Called before each call of a built-in or extension function."""
+
+    # Refusing
+
+    def admits(self, item: Any) -> bool:
+        size = sizes.size_of(item)
+        if len(self.found) + size.objects > MOST_OBJECTS:
+            limit = f"edgewise saves at most {MOST_OBJECTS:,} in all"
+            self.refuse(item, f"about {size.objects:,} Python objects, and {limit}")
+        self.require_room(item, size.nbytes)
+        self._promised += sizes.own_bytes(item)
+        return True
+
+    def require_room(self, item: Any, nbytes: int) -> None:
+        if self._promised + nbytes > _ALWAYS_FITS:
+            # The other half is for the step itself.
+            room = psutil.virtual_memory().available // 2 - self._promised
+            if nbytes > room:
+                self.refuse(
+                    item, f"{in_units(nbytes)}, and there is room for {in_units(max(room, 0))}"
+                )
+
+    def refuse(self, item: Any, size: str) -> None:
+        (name,) = self.names_of([item])
+        raise TooLargeToSave(
+            f"fn can reach `{name}`, which is too large to save and restore: it holds {size}. "
+            "Take the batch from it outside of fn, and pass only that batch. A NumPy array needs "
+            'no copy once it is read-only: set `flags.writeable = False`, or map it with `mode="r"`'
+        )
+
+    def save_memory(self, found: list[Any]) -> Iterable[Any]:
+        self._promised = 0
+        return super().save_memory(found)
+
+    # The hook
+
+    def hook(self, frame: FrameType, event: str, arg: Any) -> None:
+        """For ``sys.setprofile``. It runs for every call, so the common cases come first."""
+        if event == "call":
+            if self.interrupts.is_pending:
+                self.interrupts.deliver(frame)
+            if id(frame.f_code) not in self._settled:
+                self._on_call(frame)
+        elif event == "c_call":
+            self.meet_builtin(arg)
+            if arg.__name__ in _WATCHED_BUILTINS:
+                self._on_builtin(frame, arg)
+        elif self._open_edit and self._open_edit[0] is arg:
+            self._open_edit[1].finish()
+            self._open_edit = None
+
+    def _on_call(self, frame: FrameType) -> None:
+        code = frame.f_code
+        if code.co_name == "<module>" and frame.f_globals.get("__file__") == code.co_filename:
+            self._skip_import(frame)
+            return
+        # The methods that a dataclass generates have no file, so only their globals tell.
+        is_users_code = is_users(code.co_filename) and is_users_module(frame.f_globals)
+        computes_names = is_users_code and bool(mentions(code).computed)
+        with stopping_the_run():
+            if is_users_code:
+                self.add(self.enter(code, frame.f_globals))
+            elif id(code) not in self._met:
+                self._met[id(code)] = code
+                self.meet_library_code(code)
+            if computes_names:
+                self._computing |= {id(code)} if is_own(code.co_filename) else set()
+                self.add(self._reached_by_computed_names(frame))
+            if is_writer := may_write(code):
+                self.files.meet_writer(frame)
+        if not computes_names and not is_writer:
+            self._settled[id(code)] = code
+
+    def _on_builtin(self, frame: FrameType, function: Any) -> None:
+        if function.__name__ in BY_STRING:
+            if self._computing and id(frame.f_code) in self._computing:
+                with stopping_the_run():
+                    self.add(self._reached_by_computed_names(frame))
+        elif self.threads.edited and id(container := function.__self__) in self.threads.edited:
+            kind: type = type(container)
+            if traits(kind).container and self.threads.own_contents_of(container, self):
+                self.edits.append(Edit(container))
+                self._open_edit = function, self.edits[-1]
+
+    def _reached_by_computed_names(self, frame: FrameType) -> Iterator[Any]:
+        """For ``getattr(self.buffer, name)``, every attribute of `self.buffer`, and of `self`."""
+        names, scope = mentions(frame.f_code).computed, frame.f_locals
+        stack = [scope.get(name, frame.f_globals.get(name)) for name in names]
+        if "globals" in names:
+            stack.append(self.namespace(frame.f_globals).item)
+        seen: set[int] = set()
+        while stack:
+            holder = self.snapshots.get(id(stack.pop()))
+            if holder and id(holder) not in seen:
+                seen.add(id(holder))
+                yield from holder.attributes.values()
+                stack += [holder.attributes[name] for name in names & holder.attributes.keys()]
+                stack += holder.values[: sizes.MANY_ITEMS]
+
+    def _skip_import(self, importing: FrameType) -> None:
+        """A module stays imported, so what it registers as it loads must stay too."""
+        exits = ExitStack()
+        exits.enter_context(self.keeping_changes())
+        sys.setprofile(partial(self.importing_hook, importing, exits))
+
+    def importing_hook(
+        self, importing: FrameType, exits: ExitStack, frame: FrameType, event: str, _: Any
+    ) -> None:
+        if frame is importing and event == "return":
+            exits.close()
+            with stopping_the_run():
+                self.add([sys.modules.get(frame.f_globals["__name__"])])
+            sys.setprofile(self.hook)
+
+    @contextmanager
+    def keeping_changes(self) -> Iterator[None]:
+        """What changes within the block is not restored."""
+        before = {id(snapshot.item): Snapshot(snapshot.item) for snapshot in self.changed()}
+        with self.files.paused():
+            yield
+        for snapshot in self.changed():
+            key = id(snapshot.item)
+            snapshot.adopt_changes_since(before.get(key, snapshot))
+            if key in self.empty:
+                del self.empty[key]
+                self.snapshots[key] = snapshot
+
+
+_WATCHED_BUILTINS = BY_STRING | EDITING_METHODS

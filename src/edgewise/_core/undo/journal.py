@@ -1,0 +1,351 @@
+"""Runs a call as often as a check needs, and undoes each run.
+
+    with journal.undoing():
+        returned = journal.execute(journal.invoke, observer)
+        ...  # What the run changed is still there to be read.
+
+`SavedState` has the Python objects, and `Files` the files. This adds iterators and open files, and
+each backend adds the memory of its own arrays.
+"""
+
+import array
+import io
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+from edgewise._core import guards
+from edgewise._core.bytecode import mentions
+from edgewise._core.call import Call, Stopped, stopping_the_run
+from edgewise._core.gpu import GpuEffects
+from edgewise._core.guards import Result
+from edgewise._core.location import is_library, is_own
+from edgewise._core.objects import traits
+from edgewise._core.ops import Observer
+from edgewise._core.places import Place, roots
+from edgewise._core.progress import Progress
+from edgewise._core.report import Unchecked, count, listed
+from edgewise._core.undo import handles
+from edgewise._core.undo.following import FollowedState
+from edgewise._core.undo.iterators import END, Drawn, Recording
+from edgewise._core.undo.snapshot import Snapshot
+
+# The objects of these modules lead out of the process, or to another thread.
+_CONNECTIONS = ("queue", "_queue", "multiprocessing", "socket", "sqlite3", "subprocess")
+# How many seconds a thread that the run started may take to end, as one that saves a checkpoint.
+_THREAD_PATIENCE = 5.0
+
+
+class WouldCommunicate(RuntimeError):
+    """A run that is made `Journal.alone` has come to a collective."""
+
+    @property
+    def unchecked(self) -> tuple[Unchecked]:
+        reason = f"{self}, and ranks need different numbers of runs. Check the part before that"
+        return (Unchecked("fn", reason),)
+
+
+def is_diagnosing() -> bool:
+    """Whether this thread is within a run that a journal will undo."""
+    return isinstance(getattr(sys.getprofile(), "__self__", None), Journal)
+
+
+class Journal(FollowedState):
+    framework: str
+
+    def __init__(self, call: Call) -> None:
+        with guards.TURN:
+            super().__init__(call.fn)
+        self.call = call
+        # Of all runs so far. In JAX only a run op by op shows them.
+        self.gpu = GpuEffects(self.framework)
+        self.runs = self._raised = 0
+        self.progress = Progress()
+        # Of the last run: what it differentiated, and whether compiled code ran.
+        self.losses: list[Any] = []
+        self.is_compiled = False
+        # Whether a loss scaler skipped a step, and whether later runs do without the scaler.
+        self.has_skipped_step = self.ignores_scaler = False
+        # The names of outputs that a check has found to be no results, such as timers.
+        self.ignored: set[str] = set()
+        # By id: the objects and arrays that any run has changed.
+        self.ever_changed: dict[int, Any] = {}
+        self._notes: dict[str, None] = {}
+        self._substitutes: dict[int, Any] = {}
+        self._handles: dict[int, handles.SavedFile | handles.SavedText] = {}
+        # By id: what the call names, and whose state cannot be restored.
+        self._out_of_reach: dict[int, Any] = {}
+        with guards.TURN:
+            self.roots = roots(call)
+            self.add([call.args, call.kwargs, call.fn])
+        self._recordings = {
+            key: Recording(iterator, self._draw, self._meet)
+            for key, iterator in self.iterators.items()
+            if self.is_in_arguments(iterator)
+        }
+        self._stand_ins = {key: own.stand_in() for key, own in self._recordings.items()}
+
+    # What a backend fills in
+
+    def is_array(self, item: Any) -> bool:
+        raise NotImplementedError
+
+    def streaming(self, observer: Observer | None) -> AbstractContextManager[object]:
+        """Runs the framework op by op for an observer, and as it is for none."""
+        raise NotImplementedError
+
+    def outside(self) -> AbstractContextManager[object]:
+        """Within a run, lets the framework work as it does outside of one."""
+        raise NotImplementedError
+
+    def may_use_accelerator(self) -> bool:
+        """False only if the call, which has run, is sure to stay on the host."""
+        raise NotImplementedError
+
+    def changed_arrays(self) -> Iterable[Any]:
+        """Those that existed before the run, and hold other values now."""
+        return [saved.item for saved in self.changed_numpy_arrays()]
+
+    def gradients(self) -> Iterable[tuple[Any, Any]]:
+        """Each array for which the run left a gradient behind, with that gradient."""
+        return ()
+
+    def leaves(self, value: Any) -> Iterable[tuple[str, Any]]:
+        """Takes apart what only the framework can, with the path to each part."""
+        return [("", value)]
+
+    def on_any_rank(self, condition: bool) -> bool:
+        """Whether it holds here, or on a rank that the last run communicated with."""
+        return condition
+
+    @property
+    def communicates(self) -> bool:
+        """Whether the last run exchanged values with other ranks."""
+        return False
+
+    def alone(self) -> AbstractContextManager[object]:
+        """For runs that other ranks do not make, and which therefore must not communicate."""
+        return nullcontext()
+
+    def save_memory(self, found: list[Any]) -> Iterable[Any]:
+        for item in found:
+            kind: type = type(item)
+            if traits(kind).is_left_alone or traits(kind).is_extension or kind is array.array:
+                self._save_outside_of_python(item)
+        return super().save_memory(found)
+
+    def _save_outside_of_python(self, item: Any) -> None:
+        kind: type = type(item)
+        if id(item) in self._handles or not self.is_named(item):
+            return
+        if issubclass(kind, io.IOBase):
+            if is_library(kind.__module__) and not handles.is_console(item):
+                self.require_room(item, handles.bytes_to_save(item))
+                if saved := handles.saved_handle(item):
+                    self._handles[id(item)] = saved
+                else:
+                    self._out_of_reach[id(item)] = item
+        elif not traits(kind).is_left_alone or kind.__module__.startswith(_CONNECTIONS):
+            self._out_of_reach[id(item)] = item
+
+    # Running
+
+    @contextmanager
+    def undoing(self) -> Iterator[None]:
+        """Restores what the runs in the block change, however it ends."""
+        with guards.TURN, self.interrupts.held(), ExitStack() as undo:
+            # Last to first, and each even if another fails. A file that an object no longer holds
+            # is flushed as it is closed, so the files come after the objects.
+            undo.callback(self.restore_generators)
+            undo.callback(self.files.restore)
+            undo.callback(self._restore_handles)
+            undo.callback(self.restore_memory)
+            undo.callback(self._restore_objects)
+            undo.callback(self._substitutes.clear)
+            self.losses = []
+            for recording in self._recordings.values():
+                recording.position = 0
+            self.substitute(self._stand_ins)
+            yield
+
+    def _restore_objects(self) -> None:
+        while self.edits:
+            self.edits.pop().undo()
+        changed = self.changed()
+        self.ever_changed |= {id(snapshot.item): snapshot.item for snapshot in changed}
+        self.restore_objects(changed)
+
+    def _restore_handles(self) -> None:
+        for key, saved in reversed(self._handles.items()):
+            if not saved.restore():
+                self._out_of_reach[key] = self.found[key]
+
+    def execute(self, function: Callable[[], Result], observer: Observer | None = None) -> Result:
+        """Calls `function`, and saves what it touches. Only within `undoing`."""
+
+        def interruptible() -> Result:
+            with self.interrupts.allowed():
+                return function()
+
+        self.progress.tick()
+        try:
+            with self.files.recording(), self._joining_threads(), self.streaming(observer):
+                return guards.profiled(self.hook, interruptible)
+        except Stopped as stopped:
+            raise stopped.args[0] from None
+        except Exception as error:
+            self._raised = id(error)
+            raise
+
+    @contextmanager
+    def _joining_threads(self) -> Iterator[None]:
+        """A thread that the run starts is a part of it, and must not write after the undoing."""
+        before = set(threading.enumerate())
+        yield
+        for thread in set(threading.enumerate()) - before:
+            # The threads of a pool, of a loader and of a logger wait for more work.
+            task = vars(thread).get("_target") or thread.run
+            is_service = traits(type(thread)).is_left_alone and thread.daemon
+            if not is_service and not str(task.__module__).startswith("concurrent"):
+                thread.join(_THREAD_PATIENCE)
+                if thread.is_alive():
+                    self.note("fn started a thread that is still running. Its work is not undone.")
+
+    def came_from_run(self, error: Exception) -> bool:
+        """False for a failure of the journal's own, which is never put on fn."""
+        return id(error) == self._raised
+
+    def invoke(self, call: Call | None = None) -> Any:
+        """Calls fn, or a stand-in for the call. Only within `execute`."""
+        call = call or self.call
+        self.runs += 1
+        return self.current(call.fn)(*self.current(call.args), **call.kwargs)
+
+    def substitute(self, by_id: dict[int, Any]) -> None:
+        """Until the undoing, puts other objects in every place where the call finds these."""
+        self._substitutes |= by_id
+        if not by_id:
+            return
+        # A tuple is rebuilt, so it goes before whatever holds it, and inner ones go first.
+        with guards.Unprofiled():
+            snapshots, replaced = [*self.snapshots.values()][::-1], self._substitutes.keys()
+            tuples = [snapshot for snapshot in snapshots if issubclass(snapshot.kind, tuple)]
+            for snapshot in (*tuples, *snapshots):
+                if not replaced.isdisjoint(snapshot.held):
+                    self.stored.update(snapshot.substitute(self._substitutes))
+
+    def is_replaceable(self, item: Any) -> bool:
+        return any(id(item) in snapshot.held for snapshot in self.snapshots.values())
+
+    def current(self, item: Any) -> Any:
+        return self._substitutes.get(id(item), item)
+
+    def _draw(self, iterator: Any) -> Drawn:
+        """What an iterator does to yield an item is not part of the run. The item is older."""
+        with guards.Unprofiled(), self.outside(), self.keeping_changes():
+            item = next(iterator, END)
+        return item, self.generators_now()
+
+    def _meet(self, item: Any) -> None:
+        with guards.Unprofiled(), stopping_the_run():
+            self.add([item])
+
+    def share_iterators_with(self, other: "Journal") -> None:
+        """Two calls that have an iterator among their arguments then get the same items."""
+        for key in self._recordings.keys() & other._recordings.keys():
+            self._recordings[key].drawn = other._recordings[key].drawn
+
+    # What a run did
+
+    def order_of_roots(self, root: tuple[Place, Any]) -> tuple[bool, ...]:
+        return not self.call.selects(root[0].argnum), *super().order_of_roots(root)
+
+    def is_in_arguments(self, item: Any) -> bool:
+        place = self.place_of(item)
+        if place is None or place.is_captured:
+            return False
+        return place.argnum is not None or place.root.step in self.call.kwargs
+
+    def new_values(self) -> Iterator[tuple[Place, Any]]:
+        """What the run stored in older objects."""
+        stand_ins = set(map(id, self._substitutes.values()))
+        added_to_shared = {id(value) for edit in self.edits for _, value in edit.added}
+        for old in self.changed():
+            is_shared = self.threads.own_contents_of(old.item, self)
+            for step, value in Snapshot(old.item).parts():
+                if not step or id(value) in old.held or id(value) in stand_ins:
+                    continue
+                if step[0] == ".":
+                    is_ours = self.is_our_attribute(old, step[1:])
+                else:
+                    is_ours = not is_shared or id(value) in added_to_shared
+                if is_ours:
+                    yield self._place_in(old, step), value
+
+    def _place_in(self, holder: Snapshot, step: str) -> Place:
+        if place := self.place_of(holder.item):
+            return place.then(step, place.rank)
+        name = self.cell_names.get(id(holder.item), step)
+        return Place(None, name, is_captured=True, rank=len(self.found))
+
+    @property
+    def captured_iterators(self) -> list[str]:
+        """The names of those that go on from run to run."""
+        free = [item for key, item in self.iterators.items() if key not in self._recordings]
+        return [str(place) for place in map(self.place_of, free) if place]
+
+    def note(self, text: str) -> None:
+        self._notes[text] = None
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What could not be undone, and what was left out by design."""
+        return (*self._what_stays(), *self._notes)
+
+    def _what_stays(self) -> Iterator[str]:
+        ran = f"fn ran {count(self.runs, 'time')}"
+        for recording in self._recordings.values():
+            if recording.drawn:
+                yield (
+                    f"The iterator in {self.place_of(recording.source)} has advanced as under one "
+                    "plain call. Every run got the same items."
+                )
+        for name in self.captured_iterators:
+            yield (
+                f"{ran}, and `{name}`, an iterator that it can reach, was not rewound. To keep its "
+                "items, draw them outside of fn."
+            )
+        if names := self._named_by_own_code(self._out_of_reach.values()):
+            yield (
+                f"{ran}, and edgewise cannot restore the state of {listed(names)}. If fn changes "
+                "that state, each of those runs has changed it."
+            )
+        if names := self.names_of(self.threads.shared_with(self)):
+            yield (
+                f"Another thread writes to {listed(names)}, and its changes were kept. If fn "
+                "assigns to the same items or attributes, its own assignments were kept too."
+            )
+        if self.files.commands:
+            programs = listed([f"`{name}`" for name in dict.fromkeys(self.files.commands)])
+            yield f"fn started {programs}, as one plain call would. That was not undone."
+
+    def _named_by_own_code(self, items: Iterable[Any]) -> list[str]:
+        """What only a package's code gets at, such as the core of a tokenizer, is its business."""
+        if not (placed := [(place, item) for item in items if (place := self.place_of(item))]):
+            return []
+        own = [code for code in self.codes.values() if is_own(code.co_filename)]
+        names = {name for code in own for name in mentions(code).names}
+        return [
+            f"`{place}` ({type(item).__name__})"
+            for place, item in placed
+            if _last_name(place) in names | {""}
+        ]
+
+
+def _last_name(place: Place) -> str:
+    """Of the last attribute or variable on the way. Empty within an argument."""
+    while place.parent and not place.step.startswith("."):
+        place = place.parent
+    return place.step.removeprefix(".") if place.parent or place.is_captured else ""

@@ -1,0 +1,66 @@
+"""Estimates what it takes to save an object, without going through all of it."""
+
+import mmap
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from edgewise._core.objects import ATOMS, attributes, is_code, traits
+
+# Bytes that a snapshot takes, and each item in it.
+OBJECT_BYTES, _ITEM_BYTES = 400, 16
+# A shorter container is no dataset, and its size is not worth an estimate.
+MANY_ITEMS = 100
+_SAMPLES = 3
+
+
+class Size(NamedTuple):
+    # How many objects get a snapshot, which decides the time.
+    objects: int
+    # The bytes of the snapshots and of the copied arrays.
+    nbytes: int
+
+
+def length_of(item: Any) -> int:
+    kind: type = type(item)
+    container = traits(kind).container
+    return container.__len__(item) if container else 0
+
+
+def first_items(item: Any, count: int) -> list[Any]:
+    kind: type = type(item)
+    if issubclass(kind, np.ndarray):
+        return np.asarray(item).flat[:count].tolist() if item.dtype.hasobject else []
+    if not (container := traits(kind).container):
+        return []
+    return list(islice(getattr(container, "values", container.__iter__)(item), count))
+
+
+def own_bytes(item: Any) -> int:
+    """Without the objects that it holds."""
+    kind: type = type(item)
+    if issubclass(kind, np.ndarray):
+        return OBJECT_BYTES + (item.nbytes if item.flags.writeable else 0)
+    if issubclass(kind, mmap.mmap):
+        return OBJECT_BYTES + (0 if item.closed else len(item))
+    return OBJECT_BYTES + _ITEM_BYTES * length_of(item)
+
+
+def size_of(item: Any) -> Size:
+    """Of a container or an array with its records, judged by the first few of them."""
+    seen = {id(item)}
+    # What records have in common counts for the first, so the smallest is the best estimate.
+    samples = [_size_of_record(record, seen) for record in first_items(item, _SAMPLES)]
+    record = min(samples, default=Size(0, 0))
+    records = item.size if issubclass(type(item), np.ndarray) else length_of(item)
+    return Size(1 + records * record.objects, own_bytes(item) + records * record.nbytes)
+
+
+def _size_of_record(record: Any, seen: set[int]) -> Size:
+    objects = nbytes = 0
+    for part in (record, *first_items(record, MANY_ITEMS), *attributes(record).values()):
+        if type(part) not in ATOMS and id(part) not in seen and not is_code(part):
+            seen.add(id(part))
+            objects, nbytes = objects + 1, nbytes + own_bytes(part)
+    return Size(objects, nbytes)
