@@ -75,12 +75,18 @@ ew.claim(
 )
 
 # %%
+# The trainer has shuffled the rows. The error finds the bad one in the dataset by its values.
+
+bad_rows = bad.find_rows(rows)
+ew.claim(f"The bad row is number {bad_rows[0]}.", bad_rows == [200])
+
+# %%
 # For comparison, train on the same rows with no watch, and then without the bad row.
 
 with tempfile.TemporaryDirectory() as folder:
     unwatched = make_trainer(rows, folder)
     unwatched.train()
-    mended = ew.watch(make_trainer([row for row in rows if row["labels"].isfinite()], folder))
+    mended = ew.watch(make_trainer([row for i, row in enumerate(rows) if i not in bad_rows], folder))
     mended.train()
 
 

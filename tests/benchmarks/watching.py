@@ -21,7 +21,7 @@ from edgewise._core.guards import patched
 from tests.benchmarks import memory, models
 from tests.benchmarks.timing import verdict
 
-ROUNDS, STEPS = 21, 10_000
+ROUNDS, STEPS = 41, 10_000
 # A little over 200 ms a step.
 JAX_BATCH, TORCH_BATCH = (28, 65), (22, 64)
 

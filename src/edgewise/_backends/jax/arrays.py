@@ -1,6 +1,7 @@
 """Reads the arrays, Refs and numbers that a JAX program computes."""
 
 import cmath
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -17,7 +18,14 @@ SMALL = 2**14
 
 def is_array(item: Any) -> bool:
     # By its class alone, since a Variable of Flax NNX passes for the array in it.
-    return issubclass(type(item), jax.Array | jax.core.Tracer) or is_ref(item)
+    kind: Any = type(item)
+    return _is_concrete_class(kind) or kind is jax.Ref or issubclass(kind, jax.core.Tracer)
+
+
+@lru_cache(1024)
+def _is_concrete_class(kind: Any) -> bool:
+    """`watch` asks this of every array at every step, and JAX's own test is slow."""
+    return issubclass(kind, jax.Array) and not issubclass(kind, jax.core.Tracer | jax.Ref)
 
 
 def is_ref(item: Any) -> bool:
@@ -26,8 +34,8 @@ def is_ref(item: Any) -> bool:
 
 def is_live(item: Any) -> bool:
     """Whether it is an array that holds values: no tracer, no Ref, and not donated."""
-    is_concrete = issubclass(type(item), jax.Array) and not isinstance(item, jax.core.Tracer)
-    return is_concrete and not is_ref(item) and not item.is_deleted()
+    kind: Any = type(item)
+    return _is_concrete_class(kind) and not item.is_deleted()
 
 
 def dtype_of(item: Any) -> str:
@@ -35,9 +43,13 @@ def dtype_of(item: Any) -> str:
 
 
 def is_floating(item: Any) -> bool:
-    if hasattr(item, "dtype"):
-        return bool(jnp.issubdtype(item.dtype, jnp.inexact))
-    return isinstance(item, float | complex)
+    dtype = getattr(item, "dtype", None)
+    return isinstance(item, float | complex) if dtype is None else _is_inexact(dtype)
+
+
+@lru_cache(256)
+def _is_inexact(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.inexact))
 
 
 def is_whole(item: Any) -> bool:

@@ -87,7 +87,7 @@ class Snapshot:
             type(item) is self.kind
             and now.keys() == self.attributes.keys()
             and all(map(is_, map(now.get, self.attributes), self.attributes.values()))
-            and self.has_its_contents()
+            and (not traits(self.kind).container or self.has_its_contents())
         )
 
     def has_its_contents(self) -> bool:

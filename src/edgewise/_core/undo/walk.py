@@ -148,7 +148,14 @@ class Walk:
                 if kind in PLAIN and not item:
                     empty[key] = item
                     continue
-            queue += self._open(item, is_named, opened)
+            if kind is dict and len(item) < sizes.MANY_ITEMS and "__spec__" not in item:
+                snapshot = self._snapshot(item)
+                queue += snapshot.keys or ()
+                queue += snapshot.values
+            elif (way := _way_of(type(self), kind)) is _Way.LEAF:
+                opened.append(item)
+            else:
+                queue += self._open(item, way, is_named, opened)
         return opened
 
     def _fits_in_spare(self, item: Any) -> bool:
@@ -167,17 +174,9 @@ class Walk:
         is_buffer = issubclass(type(item), np.ndarray | mmap.mmap)
         return is_buffer or sizes.length_of(item) >= sizes.MANY_ITEMS
 
-    def _open(self, item: Any, is_named: bool, opened: list[Any]) -> Iterable[Any]:
+    def _open(self, item: Any, way: _Way, is_named: bool, opened: list[Any]) -> Iterable[Any]:
         """Takes the snapshot, and returns what is as well named as `item` is."""
-        kind: type = type(item)
-        if kind in PLAIN and len(item) < sizes.MANY_ITEMS and not _is_globals(item):
-            snapshot = self._snapshot(item)
-            return snapshot.values if snapshot.keys is None else snapshot.keys + snapshot.values
-        way = _Way.MODULE if _is_globals(item) else _way_of(type(self), kind)
-        if way is _Way.LEAF:
-            opened.append(item)
-            return ()
-        if way is _Way.MODULE:
+        if way is _Way.MODULE or (type(item) is dict and "__spec__" in item):
             return self._open_module(item)
         if way is _Way.CLASS:
             return self._open_class(item) if self._is_users_class(item) else ()
@@ -367,10 +366,6 @@ def _is_own_class(kind: Any) -> bool:
 @lru_cache(4096)
 def _is_all_own(kind: Any) -> bool:
     return all(map(_is_own_class, kind.__mro__[:-1]))
-
-
-def _is_globals(item: Any) -> bool:
-    return type(item) is dict and "__spec__" in item
 
 
 def is_users_module(names: dict[str, Any]) -> bool:

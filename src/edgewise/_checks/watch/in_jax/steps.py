@@ -60,14 +60,14 @@ class JaxStep(WatchedStep):
 
     def __init__(self, watcher: JaxWatcher, fn: Any, roots: Roots, left_out: Iterable[Any]) -> None:
         super().__init__(watcher, fn, roots, left_out)
-        # Any leaf of an argument may be donated, however long the list that holds it.
         leaves = _leaves([item for _, item in roots])
-        if any(isinstance(x, jax.core.Tracer) for x in leaves):
+        if any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, leaves))):
             raise TypeError(
                 "a watched step needs concrete arrays, got a tracer: write watch(jax.jit(step)), "
                 "with watch outermost"
             )
-        self.state.add(leaves)
+        # Any leaf of an argument may be donated, however long the list that holds it.
+        self.state.add(leaves if self.state.too_large else ())
         given = {id(x): x for x in self.state.leaves}.values()
         self._refs = [(x, x[...]) for x in given if arrays.is_ref(x)]
         self._buffers = [compat.buffer_of(x) for x in given if arrays.is_live(x)]
@@ -129,11 +129,13 @@ class JaxStep(WatchedStep):
 def _flagged(numbers: Sequence[Any]) -> list[Any]:
     """Those that may not be finite, from one wait for the device."""
     by_devices = defaultdict(list)
+    on_host = []
     for item in numbers:
-        is_concrete = arrays.is_ref(item) or arrays.is_live(item)
         array = item[...] if arrays.is_ref(item) else item
-        by_devices[frozenset(array.devices()) if is_concrete else None].append((item, array))
-    on_host = [item for item, _ in by_devices.pop(None, [])]
+        if arrays.is_live(array):
+            by_devices[frozenset(array.devices())].append((item, array))
+        else:
+            on_host.append(item)
     groups = by_devices.values()
     answers = jax.device_get([_have_finite_sums([x for _, x in group]) for group in groups])
     flagged = [item for item in on_host if not arrays.is_finite(item)]
