@@ -87,7 +87,9 @@ def _parts(item):
     if isinstance(item, torch.Generator | np.random.RandomState):
         return {"state": item.get_state()}
     if isinstance(item, np.random.Generator):
-        return item.bit_generator.state
+        return item.bit_generator.state | {
+            "spawned": item.bit_generator.seed_seq.n_children_spawned
+        }
     if isinstance(item, random.Random):
         return {"state": repr(item.getstate())}
     if isinstance(item, FunctionType | MethodType | type):

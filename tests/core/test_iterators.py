@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from edgewise import find_nonfinite, find_perturbation
+from edgewise import find_nonfinite, find_perturbation, watch
 from tests.core.diagnostics import (
     EAGER,
     assert_born_in,
@@ -165,3 +165,39 @@ def test_a_data_loader_with_workers_goes_on_in_order():
 def test_a_captured_iterator_that_one_run_advances_gets_a_note():
     batches = iter([torch.ones(2), torch.zeros(2)])
     assert notes_an_iterator(find_nonfinite(lambda x: x * next(batches), torch.ones(2)))
+
+
+class Loader(Reader):
+    def __iter__(self):
+        self.position = 0
+        return self
+
+
+@each_eager_diagnostic
+def test_a_loader_that_restarts_is_an_object_like_any_other(diagnose):
+    loader = Loader([2, 3])
+    assert sum(loader) == 5
+
+    def epoch(x, loader):
+        assert sum(loader) == 5
+        return x.sin()
+
+    report = diagnose(epoch, torch.ones(2, requires_grad=True), loader)
+    assert_ok(report)
+    assert (loader.position, notes_an_iterator(report)) == (2, False)
+
+
+@pytest.mark.parametrize("wrap", [find_nonfinite, lambda fn, *args: watch(fn)(*args)])
+def test_an_iterator_keeps_its_class_its_attributes_and_its_special_methods(wrap):
+    class Indexed(Reader):
+        def __getitem__(self, index):
+            return self.items[index]
+
+    def step(x, reader):
+        assert isinstance(reader, Indexed)
+        assert not hasattr(reader, "__len__")
+        reader.last = reader[0] + next(reader)
+        return x
+
+    wrap(step, torch.ones(1), reader := Indexed([2, 3]))
+    assert (reader.last, reader.position) == (4, 1)

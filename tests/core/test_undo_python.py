@@ -75,6 +75,8 @@ CONTAINERS = {
     "NumPy shuffle": (lambda: np.arange(1, 9), lambda a: np.random.shuffle(a) or int(a[0])),
     "Random": (lambda: random.Random(0), lambda rng: rng.gauss(2, 0.1)),
     "RandomState": (lambda: np.random.RandomState(0), lambda rng: rng.normal(2, 0.1)),
+    "spawned": (lambda: np.random.default_rng(0), lambda rng: rng.spawn(1)[0].normal(2, 0.1)),
+    "NumPy objects": (lambda: np.array([1, 2], object), lambda a: a.fill(a[0] + 1) or a[0]),
     "Generator": (lambda: np.random.default_rng(0), lambda rng: rng.normal(2, 0.1)),
 }
 

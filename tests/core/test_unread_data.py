@@ -1,13 +1,18 @@
-"""Data that a step could reach, and does not read, costs nothing. Cost is counted in bytes."""
+"""Large data costs nothing unless code names it. It is then saved, or the call is refused."""
 
+import contextlib
+import itertools
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch import nn
 
 from edgewise import find_nonfinite
+from edgewise._core.undo import following
 from tests.core.diagnostics import assert_ok, each_eager_diagnostic
 
 MIB = 2**20
@@ -28,9 +33,6 @@ class Trainer:
 
     def step(self, x):
         return self.model(x)
-
-    def step_on_one_record(self, x):
-        return self.model(x) * self.data[-1]["label"]
 
 
 def extra_bytes(diagnose, step, large, small):
@@ -53,10 +55,58 @@ def test_records_that_are_never_read_are_not_saved(records, diagnose):
     assert extra_bytes(diagnose, Trainer.step, records, None) < 4 * MIB
 
 
+def test_a_literal_or_a_forwarded_name_does_not_count_as_naming_all_data(records):
+    class Options:
+        def __getattr__(self, name):
+            return getattr(torch, name)
+
+    def step(self, x):
+        return Options().sin(getattr(self, "model", None)(x))
+
+    assert extra_bytes(find_nonfinite, step, records, None) < 4 * MIB
+
+
+def test_an_array_that_is_read_only_is_never_copied(tmp_path):
+    np.zeros(40 * MIB, np.uint8).tofile(tmp_path / "tokens")
+    frozen = np.zeros(40 * MIB, np.uint8)
+    frozen.flags.writeable = False
+
+    def step(self, x):
+        return self.model(x) * int(self.data[0])
+
+    for tokens in (frozen, np.memmap(tmp_path / "tokens", np.uint8, "r")):
+        assert extra_bytes(find_nonfinite, step, tokens, [0]) < 4 * MIB
+
+
 @each_eager_diagnostic
-def test_reading_one_record_does_not_save_the_others(records, diagnose):
-    # That leaves room for a copy of the list itself, which is 0.4 MiB.
-    assert extra_bytes(diagnose, Trainer.step_on_one_record, records, records[-1:]) < 4 * MIB
+def test_named_data_that_does_not_fit_is_refused_before_fn_runs(diagnose, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=64 * MIB))
+    trainer, runs = Trainer(np.zeros(40 * MIB, np.uint8)), itertools.count()
+
+    def step(trainer, x):
+        return x * next(runs) * int(trainer.data[0])
+
+    expected = r"`argument 0 data`.* 40.0 MiB, and there is room for 32.0 MiB.*pass only that batch"
+    with pytest.raises(MemoryError, match=expected):
+        diagnose(step, trainer, torch.ones(2, requires_grad=True))
+    assert next(runs) == 0
+
+
+def test_too_many_records_are_refused_even_if_only_a_package_names_them(records, monkeypatch):
+    monkeypatch.setattr(following, "MOST_OBJECTS", 20_000)
+    package = {"__name__": "package"}
+    source = "def label(holder):\n    return holder.data[0]['label']"
+    exec(compile(source, "/site-packages/package.py", "exec"), package)
+    trainer, label, calls = Trainer(records), package["label"], []
+
+    def step(x):
+        calls.append(1)
+        with contextlib.suppress(Exception):
+            return x * label(trainer)
+
+    with pytest.raises(MemoryError, match="about 100,001 Python objects"):
+        find_nonfinite(step, torch.ones(2))
+    assert calls == []
 
 
 @each_eager_diagnostic
@@ -86,7 +136,7 @@ def test_memory_grows_no_faster_than_a_chain_of_objects():
 
 
 class Replay:
-    """Each method writes one row of an array that is too large to be copied on sight."""
+    """Each method writes one row of an array that is too large to be saved unless it is named."""
 
     def __init__(self):
         self.rows = np.zeros((2**19, 4))
@@ -108,6 +158,13 @@ class Replay:
 
     def by_position(self):
         self.listed[0][0][0] = 1
+
+    def by_returned_row(self):
+        row = next(iter(self.rows))
+        row[:] = 1
+
+    def by_positional_out(self):
+        np.add(self.rows[:1], 1, self.rows[:1])
 
 
 @pytest.mark.parametrize("way", [name for name in vars(Replay) if name.startswith("by_")])

@@ -1,5 +1,6 @@
 """`watch` in the Trainers of transformers and of Lightning."""
 
+import copy
 import pickle
 import warnings
 from functools import partial
@@ -73,7 +74,7 @@ def trainer_of(folder, rows, model=Regressor, scale=None, **options):
     torch.manual_seed(0)
     defaults = {"per_device_train_batch_size": 4, "num_train_epochs": 1, "learning_rate": 0.01}
     quiet = {"report_to": [], "disable_tqdm": True, "save_strategy": "no", "use_cpu": True}
-    arguments = transformers.TrainingArguments(folder, **(defaults | options), **quiet)
+    arguments = transformers.TrainingArguments(folder, **(defaults | quiet | options))
     if isinstance(rows, tuple):
         rows = [{"x": x, "labels": y} for x, y in zip(*rows, strict=True)]
     trainer = InOrder(model(), arguments, train_dataset=rows, callbacks=[states := States()])
@@ -116,6 +117,40 @@ def test_transformers_is_unchanged_until_the_bad_step_and_is_then_as_before_it(
 
     trainer.train_dataset = healthy.train_dataset
     assert trainer.train().global_step == 12 // accumulation
+
+
+def test_transformers_goes_on_as_the_error_says_and_a_plain_train_restarts(tmp_path):
+    make = partial(trainer_of, save_strategy="steps", save_steps=5)
+    (plain := make(tmp_path / "plain", data())).train()
+    trainer = watch(make(tmp_path / "watched", data(bad=[29])))
+    error = caught(trainer.train)
+    assert "train(resume_from_checkpoint=True)" in " ".join(str(error).split())
+    assert error.find_rows(trainer.train_dataset) == [28, 29, 30, 31]
+    trainer.train_dataset[29] = plain.train_dataset[29]
+    trainer.train(resume_from_checkpoint=True)
+    assert_same_bits(bits(trainer.model.state_dict()), bits(plain.model.state_dict()))
+
+    trainer = watch(make(tmp_path / "restarted", data(bad=[29])))
+    caught(trainer.train)
+    weights, trainer.states.before = bits(trainer.model.state_dict()), []
+    rates = []
+
+    class First(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, model, lr_scheduler, **kwargs):
+            rates.append((state.global_step, lr_scheduler.get_last_lr()[0]))
+            assert state.global_step or bits(model.state_dict()) == weights
+
+    trainer.add_callback(First())
+    assert caught(trainer.train).step == 7
+    assert rates[0] == (0, 0.01)
+
+
+def test_a_copy_of_a_watched_trainer_trains_its_own_model(tmp_path):
+    original = watch(trainer_of(tmp_path, data(bad=[29])))
+    clone, before = copy.deepcopy(original), bits(original.model.state_dict())
+    assert caught(clone.train).step == 7
+    assert_same_bits(bits(original.model.state_dict()), before)
+    assert original.optimizer is None
 
 
 def test_transformers_with_a_scaler_skips_in_silence_but_not_for_ever(tmp_path):
@@ -201,7 +236,7 @@ class OldModule(Steps, pytorch_lightning.LightningModule):
     pass
 
 
-def fit(rows, wrap=watch, by_hand=False, scale=None, package=lightning, **options):
+def fit(rows, wrap=watch, by_hand=False, scale=None, package=lightning, ckpt_path=None, **options):
     """The module, and the error if there was one."""
     torch.manual_seed(0)
     module = (Module if package is lightning else OldModule)(by_hand)
@@ -210,7 +245,9 @@ def fit(rows, wrap=watch, by_hand=False, scale=None, package=lightning, **option
     off = ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"]
     options = {"accelerator": "cpu", "max_epochs": 2, **dict.fromkeys(off, False), **options}
     try:
-        wrap(package.Trainer(**options)).fit(module, DataLoader(TensorDataset(*rows), 4))
+        wrap(package.Trainer(**options)).fit(
+            module, DataLoader(TensorDataset(*rows), 4), ckpt_path=ckpt_path
+        )
     except NonfiniteError as error:
         return module, error
     return module, None
@@ -244,6 +281,26 @@ def test_lightning_is_unchanged_until_the_bad_step_and_is_then_as_before_it(opti
     assert "put back" not in str(error)
     assert "iterator" not in str(error)
     assert_same_bits(module.state(), plain.before[error.step])
+
+
+@pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended before the epoch")
+def test_lightning_goes_on_as_the_error_says_and_a_plain_fit_restarts(tmp_path):
+    module, error = fit(data(bad=[29]))
+    assert "ckpt_path=path" in str(error)
+    assert error.find_rows(TensorDataset(*data(bad=[29]))) == [28, 29, 30, 31]
+    module.trainer.save_checkpoint(tmp_path / "before.ckpt")
+    resumed, error = fit(data(), ckpt_path=tmp_path / "before.ckpt")
+    assert (error, min(resumed.before)) == (None, 7)
+    # The random state is in no checkpoint of Lightning's.
+    first, expected = (
+        {k: v for k, v in x.before[7].items() if k != "/1"} for x in (resumed, module)
+    )
+    assert_same_bits(first, expected)
+
+    module.before.clear()
+    module.trainer.fit_loop.max_epochs = 1
+    module.trainer.fit(module, DataLoader(TensorDataset(*data()), 4))
+    assert module.lr_schedulers().last_epoch == len(module.before) < module.trainer.global_step
 
 
 @pytest.mark.parametrize("accumulation", [1, 2])

@@ -38,13 +38,13 @@ def mentions(code: CodeType) -> Mentions:
     instructions = instructions_of(code)
     lines = names_by_line(instructions)
 
-    def lines_where(condition: list[bool]) -> set[int | None]:
-        return {line_of(i) for i, holds in zip(instructions, condition, strict=True) if holds}
-
     by_string = {number for number, names in lines.items() if names & BY_STRING}
-    has_literal = lines_where([i.opcode in dis.hasconst and any(names_in(i)) for i in instructions])
-    builds_string = lines_where([_builds_string(i) for i in instructions])
-    computing = by_string - (has_literal - builds_string)
+    computing = {
+        line_of(instruction)
+        for position, instruction in enumerate(instructions)
+        if instruction.opcode in dis.hasname and instruction.argval in BY_STRING
+        if not _has_literal_name(instructions, position)
+    }
     computed = {name for number in computing for name in lines[number]}
 
     stored = {i.argval for i in instructions if i.opname in _STORES}
@@ -59,10 +59,21 @@ def mentions(code: CodeType) -> Mentions:
     )
 
 
-def _builds_string(instruction: dis.Instruction) -> bool:
-    is_operator = instruction.opname == "BINARY_OP" and instruction.argrepr in ("+", "%")
-    is_call = instruction.opcode in dis.hasname and instruction.argval in ("format", "join")
-    return is_operator or is_call or instruction.opname.startswith("FORMAT")
+def _has_literal_name(instructions: list[dis.Instruction], position: int) -> bool:
+    """Whether the call that starts here is like ``getattr(item, "name")``."""
+    if instructions[position].argval not in ("getattr", "setattr", "delattr"):
+        return False
+    # The last instruction that leaves two arguments on the stack has made the second.
+    depth, is_literal = 0, False
+    for instruction in instructions[position + 1 :]:
+        if instruction.opcode in dis.hasjrel:
+            return False
+        depth += dis.stack_effect(instruction.opcode, instruction.arg)
+        if depth <= 0:
+            break
+        if depth == 2 and instruction.opname != "KW_NAMES":
+            is_literal = instruction.opname == "LOAD_CONST"
+    return is_literal
 
 
 def with_sources(names: set[str], instructions: list[dis.Instruction]) -> set[str]:

@@ -70,6 +70,11 @@ def is_in_package(filename: str, package: str) -> bool:
     return any(map(filename.startswith, _folders_of(package)))
 
 
+def is_frameworks(module_name: object) -> bool:
+    """Whether a module belongs to JAX, PyTorch, NumPy or edgewise."""
+    return str(module_name).partition(".")[0] in _LIBRARIES
+
+
 def is_library(module_name: object) -> bool:
     """The opposite of `is_users`, for a module that is known by its name."""
     package = str(module_name).partition(".")[0]

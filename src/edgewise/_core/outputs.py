@@ -69,8 +69,10 @@ def collect(journal: Journal, returned: Any) -> Outputs:
     for array, gradient in gradients:
         name = journal.place_of(array) or "a captured tensor"
         outputs.add(f"the gradient of {name}", Output(gradient, "gradient"))
-    for item in (item for place, item in changed if not place):
-        outputs.add("a captured array", Output(item, "state"))
+    # The base of a view that the run wrote through has no place, and is no output of its own.
+    for array in (x for place, x in changed if not place and id(x) not in journal.unnamed):
+        for _, item in _numbers(journal, array, partial(_is_other_old, journal, array), []):
+            outputs.add("a captured array", Output(item, "state"))
     outputs.named = {name: x for name, x in outputs.named.items() if name not in journal.ignored}
     return outputs
 

@@ -102,8 +102,7 @@ class Doubts:
             trial = self._trial({})
         else:
             return False
-        is_finite = self._backend.arrays.is_finite
-        bad_already = {tuple(np.shape(x.new)) for x in step.values if not is_finite(x.new)}
+        bad_already = {values.shape for _, values in step.nonfinite}
         return step.on_any_rank(trial.has_bad_loss or bool(trial.bad_shapes - bad_already - {()}))
 
     def _trial(self, substitutes: dict[int, Any]) -> _Trial:

@@ -36,11 +36,17 @@ def of_bad_step(step: WatchedStep, overwritten: list[Any], replay: Journal | Non
             "These had been overwritten when the step went bad, and were not put back: "
             f"{listed(list(dict.fromkeys(names)))}. The replay began with their new values."
         )
-    if too_large := [name for name in state.names_of(state.not_saved()) if name not in names]:
+    if too_large := [
+        name for name in state.names_of(item for item, _ in state.too_large) if name not in names
+    ]:
         yield (
             f"These are too large to save at each step: {listed(too_large)}. If the step edits "
             "them, they are as it left them, apart from what it appended."
         )
+    yield from state.notes_on_threads()
+    if replay and replay.handles:
+        names = replay.names_of(replay.found[key] for key in replay.handles)
+        yield f"These open files are as the step left them: {listed(names)}."
     if replay and replay.files.touched:
         paths = listed([str(path) for path in replay.files.touched])
         yield f"The step writes or deletes files, which watch does not restore: {paths}."

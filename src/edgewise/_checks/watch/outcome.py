@@ -182,7 +182,13 @@ class Outcome:
         parts = [("", self._by_path(self._result))]
         for prefix, part in parts:
             layout = self._layout(part)
-            fitting = (x for own, x in layouts if own.items() <= layout.items())
+            # Positions in a tuple say too little for anything but an exact match.
+            has_names = not any(re.match(r"\[\d", path) for path in layout)
+            fitting = (
+                x
+                for own, x in layouts
+                if own == layout or (has_names and own.items() <= layout.items())
+            )
             if match := next((x for x in fitting if taken.isdisjoint(_array_ids(x))), None):
                 matches |= {prefix + path: old for path, old in match.items()}
                 taken.update(_array_ids(match))

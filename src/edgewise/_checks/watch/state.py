@@ -5,16 +5,13 @@ too large is passed over here, and the error names it. The walk starts afresh at
 nothing is kept alive from one step to the next.
 """
 
-import mmap
 from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
-
 from edgewise._core.objects import traits
 from edgewise._core.undo import sizes
-from edgewise._core.undo.buffers import SavedArray
+from edgewise._core.undo.buffers import SavedArray, SavedMap
 from edgewise._core.undo.snapshot import Snapshot
 from edgewise._core.undo.state import SavedState
 
@@ -48,8 +45,7 @@ class StepState(SavedState):
             return True
         size, length = sizes.size_of(item), sizes.length_of(item)
         is_long = size.objects > _MOST_OBJECTS or length > _MOST_ITEMS
-        # A memory map is a file, and only the diagnostics restore files.
-        if is_long or size.nbytes > self._bytes_left or isinstance(item, mmap.mmap):
+        if is_long or size.nbytes > self._bytes_left:
             self.too_large.append((item, length))
             return False
         # An array that is read-only takes nothing, and short lists must not be starved.
@@ -92,8 +88,5 @@ class StepState(SavedState):
         redo.callback(self.generators_now())
         for saved in self.changed_numpy_arrays():
             redo.callback(SavedArray(saved.item).restore)
-
-    def not_saved(self) -> list[Any]:
-        """What was too large, unless it cannot have changed."""
-        items = [item for item, _ in self.too_large]
-        return [x for x in items if not isinstance(x, np.ndarray) or x.flags.writeable]
+        for mapped in (saved.item for saved in self.maps.values() if not saved.item.closed):
+            redo.callback(SavedMap(mapped).restore)

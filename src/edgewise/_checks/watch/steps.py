@@ -4,6 +4,7 @@ A `Watcher` lasts as long as the run, and keeps only what it has learned. A `Wat
 copies. `in_jax` and `in_torch` each fill in both.
 """
 
+import math
 import re
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,6 +25,8 @@ from edgewise._core.objects import Namespace
 from edgewise._core.places import Place
 
 Roots = list[tuple[Place, Any]]
+
+_SMALL = 2**16
 
 
 class Finding(IntEnum):
@@ -83,8 +86,9 @@ class WatchedStep:
         self.updates: list[tuple[Any, list[Frame]]] = []
         # What the report must say, beyond what its replay finds.
         self.notes: list[str] = []
-        # If anything is not finite: all of the outcome, and the part that is in doubt.
+        # If anything is not finite: all of the outcome, copies of the bad part, and what is in doubt.
         self.values: list[Value] = []
+        self.nonfinite: list[tuple[str, NDArray[Any]]] = []
         self.suspects: list[Suspect] = []
 
     # What a framework fills in
@@ -172,10 +176,15 @@ class WatchedStep:
         if not flagged:
             return Finding.HEALTHY
         self.values, flagged_ids = list(outcome.described()), set(map(id, flagged))
-        for value in self.values:
-            if id(value.new) not in flagged_ids or watcher.arrays.is_finite(value.new):
+        is_certain = False
+        for value in (x for x in self.values if id(x.new) in flagged_ids):
+            # Once one weight is NaN, all may be, and need not all come to the host.
+            if is_certain and math.prod(np.shape(value.new)) > _SMALL:
                 continue
-            now = watcher.arrays.host(value.new)
+            if watcher.arrays.is_finite(value.new):
+                continue
+            now = np.array(watcher.arrays.host(value.new))
+            self.nonfinite.append((value.name, now))
             kinds = _kinds_in(now[self._newly_nonfinite(now, value.old)])
             key = value.name, kinds, is_fed_back and value.role is Role.RESULT
             # Minus infinity in an array is a mask, unless that array may be a weight or a gradient.
@@ -183,6 +192,7 @@ class WatchedStep:
             is_mask = kinds == {"-inf"} and now.ndim and not may_be_weight
             if not is_mask and key not in watcher.harmless:
                 self.suspects.append(Suspect(value, kinds, bool(np.isnan(now).all()), key))
+                is_certain |= value.role is Role.STATE and "nan" in kinds
             if value.role is Role.RESULT:
                 with suppress(TypeError):
                     watcher.excused.append(weakref.ref(value.new))
@@ -202,9 +212,8 @@ class WatchedStep:
 
         A replay may spell a path in another way, so the name only decides between equal values.
         """
-        host, blamed = self.watcher.arrays.host, {suspect.value.name for suspect in self.suspects}
-        alike = (x for x in self.values if tuple(np.shape(x.new)) == values.shape)
-        equal = [x.name for x in alike if np.array_equal(values, host(x.new), equal_nan=True)]
+        blamed = {suspect.value.name for suspect in self.suspects}
+        equal = [own for own, x in self.nonfinite if np.array_equal(values, x, equal_nan=True)]
         same = [other for other in equal if _words_in(other) == _words_in(name)] or equal
         return bool(same) and blamed.isdisjoint(same)
 

@@ -55,9 +55,9 @@ def judge(
     else:
         report, journal = replay.replayed(backend, step, step.repeated(call))
         notes = list(leftovers.of_bad_step(step, overwritten, journal))
-        is_whole = not notes and not step.has_lost_gradients
+        is_whole = not (notes or step.has_lost_gradients or (journal and journal.leaves_changes))
         going_on = f"The step was undone{'' if is_whole else ', except as said above'}. {going_on}"
-    report = replace(report, notes=(*report.notes, *step.notes, *notes))
+    report = replace(report, notes=tuple(dict.fromkeys([*report.notes, *step.notes, *notes])))
     if report.ok:
         report = replace(report, unchecked=(Unchecked("the step", _NOT_REPEATED),))
 

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from edgewise._core.undo.sizes import is_writable_map
+
 # So many bytes at a time are compared, so that a comparison takes next to no memory.
 _PIECE = 2**20
 
@@ -65,14 +67,14 @@ class SavedMap:
 
     def __init__(self, item: mmap.mmap) -> None:
         self.item, self._position = item, item.tell()
-        self._before = item[:]
+        self._before = item[:] if is_writable_map(item) else None
 
     def is_current(self) -> bool:
-        return self.item.closed or self.item[:] == self._before
+        return self.item.closed or self._before is None or self.item[:] == self._before
 
     def restore(self) -> None:
         if not self.item.closed:
-            if not self.is_current():
+            if self._before is not None and not self.is_current():
                 if len(self.item) != len(self._before):
                     self.item.resize(len(self._before))
                 self.item[:] = self._before

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import psutil
@@ -16,9 +16,9 @@ import psutil
 from edgewise._core.bytecode import BY_STRING, mentions
 from edgewise._core.call import TooLargeToSave, stopping_the_run
 from edgewise._core.guards import Interrupts
-from edgewise._core.location import is_own, is_users
+from edgewise._core.location import is_library, is_own, is_users
 from edgewise._core.memory import in_units
-from edgewise._core.objects import traits
+from edgewise._core.objects import ATOMS, is_library_code, traits, variables, wrapped
 from edgewise._core.undo import sizes
 from edgewise._core.undo.files import Files, may_write
 from edgewise._core.undo.snapshot import Snapshot
@@ -47,6 +47,8 @@ class FollowedState(SavedState):
         self._met: dict[int, CodeType] = {}
         # The user's own code that computes the name of an attribute.
         self._computing: set[int] = set()
+        # The objects whose every attribute counts as named, with all that those lead to.
+        self._named_throughout: set[int] = set()
         # The bytes of the copies that `admits` has allowed, and that have yet to be made.
         self._promised = 0
 
@@ -121,7 +123,7 @@ class FollowedState(SavedState):
                 self.meet_library_code(code)
             if computes_names:
                 self._computing |= {id(code)} if is_own(code.co_filename) else set()
-                self.add(self._reached_by_computed_names(frame))
+                self._follow_computed_names(frame)
             if is_writer := may_write(code):
                 self.files.meet_writer(frame)
         if not computes_names and not is_writer:
@@ -131,27 +133,51 @@ class FollowedState(SavedState):
         if function.__name__ in BY_STRING:
             if self._computing and id(frame.f_code) in self._computing:
                 with stopping_the_run():
-                    self.add(self._reached_by_computed_names(frame))
+                    self._follow_computed_names(frame)
         elif self.threads.edited and id(container := function.__self__) in self.threads.edited:
             kind: type = type(container)
-            if traits(kind).container and self.threads.own_contents_of(container, self):
+            if traits(kind).container:
                 self.edits.append(Edit(container))
                 self._open_edit = function, self.edits[-1]
 
-    def _reached_by_computed_names(self, frame: FrameType) -> Iterator[Any]:
-        """For ``getattr(self.buffer, name)``, every attribute of `self.buffer`, and of `self`."""
+    def _follow_computed_names(self, frame: FrameType) -> None:
+        """``getattr(self.buffer, name)`` may lead to any attribute of what its line mentions."""
         names, scope = mentions(frame.f_code).computed, frame.f_locals
-        stack = [scope.get(name, frame.f_globals.get(name)) for name in names]
+        holders = [scope.get(name, frame.f_globals.get(name)) for name in names]
         if "globals" in names:
-            stack.append(self.namespace(frame.f_globals).item)
-        seen: set[int] = set()
-        while stack:
-            holder = self.snapshots.get(id(stack.pop()))
-            if holder and id(holder) not in seen:
-                seen.add(id(holder))
-                yield from holder.attributes.values()
-                stack += [holder.attributes[name] for name in names & holder.attributes.keys()]
-                stack += holder.values[: sizes.MANY_ITEMS]
+            holders.append(self.namespace(frame.f_globals).item)
+        if id(frame.f_code) in self._computing:
+            self._name_throughout(holders)
+        else:
+            # A package does so for its configuration, all the time, and seldom goes deep.
+            snapshots = filter(None, (self.snapshots.get(id(holder)) for holder in holders))
+            self.add(value for snapshot in snapshots for value in snapshot.attributes.values())
+
+    def _name_throughout(self, holders: list[Any]) -> None:
+        """It stops at modules and classes, and at the objects of installed packages."""
+        is_first = True
+        while holders:
+            snapshots = [self.snapshots[key] for key in map(id, holders) if key in self.snapshots]
+            parts = []
+            for snapshot in snapshots:
+                is_foreign = _is_packages(snapshot.kind)
+                if id(snapshot) not in self._named_throughout and (is_first or not is_foreign):
+                    self._named_throughout.add(id(snapshot))
+                    parts += self._all_parts_of(snapshot)
+            self.add(parts)
+            holders, is_first = (
+                [x for x in parts if not issubclass(type(x), type | ModuleType)],
+                False,
+            )
+
+    def _all_parts_of(self, snapshot: Snapshot) -> list[Any]:
+        item = snapshot.item
+        parts = [*snapshot.attributes.values(), *snapshot.values, *wrapped(item)]
+        if id(item) in self.arrays:
+            parts += self.arrays[id(item)].objects()
+        if snapshot.kind is FunctionType and is_own(item.__code__.co_filename):
+            parts += [held for _, held in variables(item)]
+        return [part for part in parts if type(part) not in ATOMS]
 
     def _skip_import(self, importing: FrameType) -> None:
         """A module stays imported, so what it registers as it loads must stay too."""
@@ -180,6 +206,11 @@ class FollowedState(SavedState):
             if key in self.empty:
                 del self.empty[key]
                 self.snapshots[key] = snapshot
+
+
+def _is_packages(kind: type) -> bool:
+    """Not Python's own or a framework's, such as a `SimpleNamespace` or a `Sequential`."""
+    return is_library_code(kind) and not is_library(kind.__module__)
 
 
 _WATCHED_BUILTINS = BY_STRING | EDITING_METHODS

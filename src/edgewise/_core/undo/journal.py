@@ -74,7 +74,7 @@ class Journal(FollowedState):
         self.ever_changed: dict[int, Any] = {}
         self._notes: dict[str, None] = {}
         self._substitutes: dict[int, Any] = {}
-        self._handles: dict[int, handles.SavedFile | handles.SavedText] = {}
+        self.handles: dict[int, handles.SavedFile | handles.SavedText] = {}
         # By id: what the call names, and whose state cannot be restored.
         self._out_of_reach: dict[int, Any] = {}
         with guards.TURN:
@@ -138,13 +138,13 @@ class Journal(FollowedState):
 
     def _save_outside_of_python(self, item: Any) -> None:
         kind: type = type(item)
-        if id(item) in self._handles or not self.is_named(item):
+        if id(item) in self.handles or not self.is_named(item):
             return
         if issubclass(kind, io.IOBase):
             if is_library(kind.__module__) and not handles.is_console(item):
                 self.require_room(item, handles.bytes_to_save(item))
                 if saved := handles.saved_handle(item):
-                    self._handles[id(item)] = saved
+                    self.handles[id(item)] = saved
                 else:
                     self._out_of_reach[id(item)] = item
         elif not traits(kind).is_left_alone or kind.__module__.startswith(_CONNECTIONS):
@@ -178,7 +178,7 @@ class Journal(FollowedState):
         self.restore_objects(changed)
 
     def _restore_handles(self) -> None:
-        for key, saved in reversed(self._handles.items()):
+        for key, saved in reversed(self.handles.items()):
             if not saved.restore():
                 self._out_of_reach[key] = self.found[key]
 
@@ -304,6 +304,11 @@ class Journal(FollowedState):
         """What could not be undone, and what was left out by design."""
         return (*self._what_stays(), *self._notes)
 
+    @property
+    def leaves_changes(self) -> bool:
+        """Whether a run may have changed something for good."""
+        return any(self._what_stays())
+
     def _what_stays(self) -> Iterator[str]:
         ran = f"fn ran {count(self.runs, 'time')}"
         for recording in self._recordings.values():
@@ -322,11 +327,7 @@ class Journal(FollowedState):
                 f"{ran}, and edgewise cannot restore the state of {listed(names)}. If fn changes "
                 "that state, each of those runs has changed it."
             )
-        if names := self.names_of(self.threads.shared_with(self)):
-            yield (
-                f"Another thread writes to {listed(names)}, and its changes were kept. If fn "
-                "assigns to the same items or attributes, its own assignments were kept too."
-            )
+        yield from self.notes_on_threads()
         if self.files.commands:
             programs = listed([f"`{name}`" for name in dict.fromkeys(self.files.commands)])
             yield f"fn started {programs}, as one plain call would. That was not undone."

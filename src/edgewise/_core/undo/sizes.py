@@ -37,13 +37,17 @@ def first_items(item: Any, count: int) -> list[Any]:
     return list(islice(getattr(container, "values", container.__iter__)(item), count))
 
 
+def is_writable_map(item: mmap.mmap) -> bool:
+    return not item.closed and not memoryview(item).readonly
+
+
 def own_bytes(item: Any) -> int:
     """Without the objects that it holds."""
     kind: type = type(item)
     if issubclass(kind, np.ndarray):
         return OBJECT_BYTES + (item.nbytes if item.flags.writeable else 0)
     if issubclass(kind, mmap.mmap):
-        return OBJECT_BYTES + (0 if item.closed else len(item))
+        return OBJECT_BYTES + (len(item) if is_writable_map(item) else 0)
     return OBJECT_BYTES + _ITEM_BYTES * length_of(item)
 
 

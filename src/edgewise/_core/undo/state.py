@@ -5,7 +5,7 @@ in how much they are willing to copy, and in how they treat the framework's own 
 """
 
 import mmap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -14,6 +14,7 @@ import numpy as np
 
 from edgewise._core.objects import Namespace, is_code
 from edgewise._core.places import Place, walk
+from edgewise._core.report import listed
 from edgewise._core.undo.buffers import SavedArray, SavedMap
 from edgewise._core.undo.generators import (
     GENERATOR_TYPES,
@@ -36,7 +37,7 @@ class SavedState(Walk):
         # Where the paths in messages start, apart from variables.
         self.roots: list[tuple[Place, Any]] = []
         self.arrays: dict[int, SavedArray] = {}
-        self._maps: dict[int, SavedMap] = {}
+        self.maps: dict[int, SavedMap] = {}
         self._generators: list[Generator] = []
         self._first_states: list[Any] = []
         self._generator_holders: set[int] = set()
@@ -60,8 +61,8 @@ class SavedState(Walk):
             if isinstance(item, np.ndarray):
                 further += self._save_array(item)
             elif isinstance(item, mmap.mmap):
-                if id(item) not in self._maps and not item.closed:
-                    self._maps[id(item)] = SavedMap(item)
+                if id(item) not in self.maps and not item.closed:
+                    self.maps[id(item)] = SavedMap(item)
             elif id(item) not in self._generator_holders:
                 self._generator_holders.add(id(item))
                 for generator in generators_in(item):
@@ -106,7 +107,7 @@ class SavedState(Walk):
 
     def restore_memory(self) -> None:
         # Last to first, since a view may have been saved after a write to its base.
-        buffers: list[SavedMap | SavedArray] = [*self._maps.values(), *self.arrays.values()]
+        buffers: list[SavedMap | SavedArray] = [*self.maps.values(), *self.arrays.values()]
         for saved in reversed(buffers):
             if not self.threads.own_contents_of(saved.item, self):
                 saved.restore()
@@ -126,6 +127,13 @@ class SavedState(Walk):
         # torch.compile adds globals that its code needs for good, and so does an import.
         is_module = isinstance(vars(snapshot.item).get(name), ModuleType)
         return name in self.stored and not name.startswith("__") and not is_module
+
+    def notes_on_threads(self) -> Iterator[str]:
+        if names := self.names_of(self.threads.shared_with(self)):
+            yield (
+                f"Another thread writes to {listed(names)}, and its changes were kept. If your "
+                "function changes the same data, some of its changes may have been kept too."
+            )
 
     # Naming
 

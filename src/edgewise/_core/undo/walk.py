@@ -26,7 +26,7 @@ import numpy as np
 
 from edgewise._core import objects
 from edgewise._core.bytecode import mentions
-from edgewise._core.location import is_installed, is_library, is_own
+from edgewise._core.location import is_frameworks, is_installed, is_library, is_own
 from edgewise._core.objects import ATOMS, Namespace, is_left_alone, traits
 from edgewise._core.undo import sizes
 from edgewise._core.undo.snapshot import PLAIN, Snapshot
@@ -210,7 +210,7 @@ class Walk:
             further += snapshot.attributes.values()
         elif is_named:
             further += self._named_attributes(snapshot, own.inherited)
-        elif not is_library(kind.__module__):
+        elif not is_frameworks(kind.__module__):
             further += snapshot.attributes.values()
 
         if kind is FunctionType:
@@ -225,7 +225,7 @@ class Walk:
         """The others wait for their names, and meanwhile for the spare budget."""
         # What a module or a framework's own object holds leads to all of that package.
         owner = snapshot.item if issubclass(snapshot.kind, type) else snapshot.kind
-        is_data = not is_library(owner.__module__)
+        is_data = not is_frameworks(owner.__module__)
         for name, value in snapshot.attributes.items():
             if type(value) in ATOMS:
                 continue

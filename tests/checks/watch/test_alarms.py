@@ -1,0 +1,270 @@
+"""The loss and the training state are alarms. Metrics, placeholders and skipped steps are not."""
+
+import copy
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import torch
+from torch import nn
+
+from edgewise import watch
+from tests.checks.watch.runs import Run, batches, caught, trained
+from tests.core.diagnostics import Cases, each
+from tests.stacks.states import assert_same_bits, bits
+
+# JAX
+
+
+def data():
+    x = jnp.asarray(np.random.default_rng(0).standard_normal((8, 4), np.float32))
+    return x, x.sum(1)
+
+
+def sgd(w, x, y):
+    loss, gradient = jax.value_and_grad(lambda w: jnp.mean((x @ w - y) ** 2))(w)
+    return w - 0.01 * gradient, loss
+
+
+def mean_of_empty_class(y):
+    return (y * (y > 100)).sum() / (y > 100).sum()
+
+
+# Each returns the first state beside the weights, and a step that returns the new state first.
+HEALTHY = Cases()
+
+
+@HEALTHY.add
+def a_metric_in_a_dict():
+    def step(w, extra, x, y):
+        w, loss = sgd(w, x, y)
+        return w, extra, {"loss": loss, "rare": mean_of_empty_class(y)}
+
+    return (), step
+
+
+@HEALTHY.add
+def a_metric_that_comes_before_the_loss():
+    def step(w, extra, x, y):
+        w, loss = sgd(w, x, y)
+        return w, extra, mean_of_empty_class(y), loss
+
+    return (), step
+
+
+@HEALTHY.add
+def a_running_total_of_a_metric():
+    def step(w, totals, x, y):
+        w, loss = sgd(w, x, y)
+        return w, {"rare": totals["rare"] + mean_of_empty_class(y), "n": totals["n"] + 1}, loss
+
+    return {"rare": jnp.zeros(()), "n": jnp.zeros(())}, step
+
+
+@HEALTHY.add
+def a_history_that_starts_as_nan():
+    def step(w, extra, x, y):
+        (w, loss), (history, i) = sgd(w, x, y), extra
+        return w, (history.at[i].set(loss), i + 1)
+
+    return (jnp.full(4, jnp.nan), jnp.array(0)), step
+
+
+@HEALTHY.add
+def best_losses_that_start_at_infinity():
+    def step(w, best, x, y):
+        w, loss = sgd(w, x, y)
+        return w, best.at[0].min(loss)
+
+    return jnp.full(3, jnp.inf), step
+
+
+@HEALTHY.add
+def a_step_that_optax_skips():
+    optimizer = optax.apply_if_finite(optax.sgd(0.1), 100)
+
+    def step(w, state, x, y):
+        loss, gradient = jax.value_and_grad(lambda w: jnp.sqrt(0 * w).sum())(w)
+        updates, state = optimizer.update(gradient, state)
+        return w + updates, state, loss, jnp.linalg.norm(gradient)
+
+    return optimizer.init(jnp.ones(4)), step
+
+
+@pytest.mark.sweep("donates")
+@pytest.mark.parametrize("donates", [False, True])
+@each(HEALTHY)
+def test_a_healthy_jax_run_is_the_same_as_its_twin(case, donates):
+    def train(wrap):
+        (extra, step), w, seen = case(), jnp.ones(4), []
+        step = wrap(jax.jit(step, donate_argnums=(0, 1) if donates else ()))
+        for _ in range(4):
+            w, extra, *rest = step(w, extra, *data())
+            seen.append(bits([w, extra, rest]))
+        return seen
+
+    assert train(watch) == train(lambda step: step)
+
+
+def test_a_metric_is_looked_into_once_and_the_loss_beside_it_is_still_caught():
+    calls, step = [], jax.jit(a_metric_that_comes_before_the_loss()[1])
+
+    @watch
+    def counted(w, x, y):
+        calls.append(len(calls))
+        return step(w, (), x, y)
+
+    w, (x, y) = jnp.ones(4), data()
+    for _ in range(5):
+        w, *_ = counted(w, x, y)
+    assert calls == [0, 1, 2, 3, 4]
+    error = caught(counted, w, x, y * 1e20)
+    assert error.report.origin.reaches == "result [3]"
+
+
+def test_an_infinite_loss_is_caught_beside_an_infinite_best_loss():
+    @watch
+    @jax.jit
+    def step(state, x, y):
+        w, loss = sgd(state["w"], x, y)
+        return {"w": w, "best": state["best"]}, loss
+
+    x, y = data()
+    state, _ = step({"w": jnp.ones(4), "best": jnp.array(jnp.inf)}, x, y)
+    assert caught(step, state, x, y * 1e20).report.origin.reaches == "result [1]"
+
+
+def test_an_overflow_of_adams_second_moment_is_caught_in_jax():
+    adam = optax.adam(0.1)
+
+    @watch
+    @jax.jit
+    def step(w, state, scale):
+        loss, gradient = jax.value_and_grad(lambda w: (w * scale).sum())(w)
+        updates, state = adam.update(gradient, state)
+        return w + updates, state, {"loss": loss}
+
+    w, state, _ = step(jnp.ones(4), adam.init(jnp.ones(4)), 1.0)
+    assert "nu" in caught(step, w, state, 1e25).report.origin.reaches
+
+
+def test_a_baseline_that_would_spoil_the_next_step_is_caught_in_jax():
+    @watch
+    @jax.jit
+    def step(state, x, y, reward):
+        w, loss = sgd(state["w"], x, y - state["baseline"])
+        return {"w": w, "baseline": state["baseline"] + jnp.log(reward)}, loss
+
+    state, _ = step({"w": jnp.ones(4), "baseline": jnp.zeros(())}, *data(), 1.0)
+    assert caught(step, state, *data(), -1.0).report.origin.op == "log"
+
+
+def test_weights_in_numpy_are_tested_and_restored():
+    w, (x, y) = np.ones(4, "f4"), data()
+
+    @watch
+    def step(x):
+        w[:] = sgd(jnp.array(w), x, y)[0]
+
+    step(x)
+    before = w.tolist()
+    caught(step, x * jnp.nan)
+    assert w.tolist() == before
+
+
+# PyTorch
+
+
+class KeepsMetrics(Run):
+    def __init__(self):
+        super().__init__()
+        self.model.register_buffer("recent", torch.full((8,), math.nan))
+        self.model.register_buffer("lowest", torch.zeros(2))
+        self.extra = [{"rare": 0.0}, torch.zeros(()), np.full(8, np.inf), []]
+
+    def loss(self, x, y):
+        loss, rare = super().loss(x, y), y[y > 100].mean()
+        self.model.recent[self.count] = self.extra[2][self.count] = loss.item()
+        self.model.lowest.fill_(math.inf)
+        self.extra[0]["rare"] += rare.item()
+        self.extra[1] += rare
+        self.extra[3].append(rare)
+        return loss
+
+    def state(self):
+        return {key: str(value) for key, value in super().state().items()}
+
+
+def test_metrics_and_placeholders_in_pytorch_are_no_alarm_and_change_nothing():
+    twin = KeepsMetrics()
+    expected, _ = trained(twin, twin.step, batches())
+    run = KeepsMetrics()
+    state, errors = trained(run, watch(run.step), batches())
+    assert not errors
+    assert state == expected
+
+
+@pytest.mark.parametrize("late", [0, 5])
+def test_statistics_that_overflow_are_caught_and_the_whole_step_is_undone(late):
+    run, data = Run(), batches(late + 1)
+    step = watch(run.step)
+    trained(run, step, data[:late])
+    before, (x, y) = run.state(), data[late]
+    error = caught(step, x * 1e20, y)
+    assert error.report.origin.reaches.endswith("running_var")
+    assert "The step was undone. " in str(error)
+    assert_same_bits(run.state(), before)
+
+
+def test_an_overflow_of_adams_second_moment_is_caught_and_undone():
+    weight = nn.Parameter(torch.ones(3))
+    optimizer = torch.optim.Adam([weight])
+
+    @watch
+    def step(scale):
+        optimizer.zero_grad()
+        (weight * scale).sum().backward()
+        optimizer.step()
+
+    step(1.0)
+    before = bits([weight, copy.deepcopy(optimizer.state_dict())])
+    assert "exp_avg_sq" in caught(step, 1e25).report.origin.reaches
+    assert_same_bits(bits([weight, optimizer.state_dict()]), before)
+
+
+@pytest.mark.parametrize("way", ["data", "replaced"])
+def test_an_average_that_goes_bad_after_the_update_is_caught(way):
+    run = Run()
+    averages = {name: x.detach().clone() for name, x in run.model.named_parameters()}
+
+    @watch
+    def step(x, y, rate):
+        run.step(x, y)
+        for name, weight in run.model.named_parameters():
+            if way == "data":
+                averages[name].data.lerp_(weight.data, rate)
+            else:
+                averages[name] = averages[name].lerp(weight.data, rate)
+
+    for batch in batches(5):
+        step(*batch, 0.1)
+    assert "averages['0.weight']" in str(caught(step, *batch, math.nan))
+
+
+def test_a_baseline_that_would_spoil_the_next_step_is_caught_in_pytorch():
+    class WithBaseline(Run):
+        baseline = 0.0
+
+        def rewarded(self, x, y, reward):
+            self.step(x, y + self.baseline)
+            self.baseline = 0.9 * self.baseline + reward
+
+    run = WithBaseline()
+    step, batch = watch(run.rewarded), batches(1)[0]
+    run.baseline = 0.0
+    step(*batch, 1.0)
+    assert caught(step, *batch, math.nan).step == 1
+    assert run.baseline == 1

@@ -1,0 +1,168 @@
+"""A diagnostic leaves the user's files as they were, or stops before it changes them."""
+
+import array
+import errno
+import gzip
+import io
+import itertools
+import logging
+import os
+import queue
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+
+import pytest
+import torch
+
+from edgewise import find_nonfinite
+from tests.core.diagnostics import assert_ok, each_eager_diagnostic
+from tests.core.digests import digest
+from tests.frameworks import check
+
+
+def x():
+    return torch.ones(2, requires_grad=True)
+
+
+@each_eager_diagnostic
+def test_rolling_checkpoints_keep_their_names_contents_and_times(diagnose, tmp_path):
+    def step(x):
+        older = sorted(tmp_path.glob("*.pt"))
+        torch.save(x, tmp_path / f"{time.time_ns()}.pt")
+        for path in older[:-1]:
+            path.unlink()
+        return x.sin()
+
+    def state():
+        return digest(None, tmp_path), {p: p.stat().st_mtime_ns for p in tmp_path.iterdir()}
+
+    for _ in range(3):
+        step(x())
+    before = state()
+    assert_ok(diagnose(step, x()))
+    assert state() == before
+
+
+def test_files_are_restored_when_fn_raises_and_no_backup_is_left(tmp_path, monkeypatch):
+    (tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+    (tmp_path / "best.pt").write_text("best")
+
+    def step(x):
+        with tempfile.NamedTemporaryFile(dir=tmp_path, delete=False) as file:
+            file.write(b"worse")
+        os.replace(file.name, tmp_path / "best.pt")  # noqa: PTH105
+        (tmp_path / "missing").unlink()
+
+    before = digest(None, tmp_path)
+    with pytest.raises(FileNotFoundError):
+        find_nonfinite(step, x())
+    assert digest(None, tmp_path) == before
+
+
+def test_a_write_that_cannot_be_backed_up_is_stopped(tmp_path, monkeypatch):
+    def full(*args, **kwargs):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def step(x):
+        try:
+            torch.save(x, tmp_path / "best.pt")
+        except Exception:
+            (tmp_path / "best.pt").unlink()
+
+    (tmp_path / "best.pt").write_text("best")
+    monkeypatch.setattr(shutil, "copy2", full)
+    with pytest.raises(
+        RuntimeError, match=r"stopped before it changed .*best.pt.*No space.*TMPDIR"
+    ):
+        find_nonfinite(step, x())
+    assert (tmp_path / "best.pt").read_text() == "best"
+
+
+def test_a_thread_that_fn_starts_is_part_of_the_run(tmp_path):
+    def save():
+        time.sleep(0.05)
+        (tmp_path / "last.pt").write_text("new")
+
+    def step(x):
+        threading.Thread(target=save).start()
+        return x
+
+    (tmp_path / "last.pt").write_text("old")
+    threads = set(threading.enumerate())
+    assert_ok(find_nonfinite(step, x()))
+    assert set(threading.enumerate()) <= threads
+    assert (tmp_path / "last.pt").read_text() == "old"
+
+
+def test_a_log_and_what_an_older_thread_writes_are_kept(tmp_path):
+    logger, is_running = logging.Logger("training"), threading.Event()
+    logger.addHandler(handler := logging.FileHandler(tmp_path / "log", delay=True))
+    thread = threading.Thread(target=lambda: is_running.wait(60) and (tmp_path / "theirs").touch())
+    thread.start()
+
+    def step(x):
+        logger.warning("a step")
+        is_running.set()
+        thread.join()
+        return x
+
+    assert find_nonfinite(step, x()).notes == ()
+    handler.close()
+    assert (tmp_path / "log").read_text() == "a step\n"
+    assert (tmp_path / "theirs").exists()
+
+
+def test_the_environment_and_the_working_directory_are_restored(tmp_path, monkeypatch):
+    monkeypatch.setenv("EDGEWISE_TEST_OLD", "old")
+    monkeypatch.chdir(tmp_path)
+
+    def step(x):
+        os.environ["EDGEWISE_TEST_NEW"] = os.environ.pop("EDGEWISE_TEST_OLD")
+        os.mkdir("run")  # noqa: PTH102
+        os.chdir("run")
+        return x.sin()
+
+    before = dict(os.environ)
+    assert_ok(check(step, x()))
+    assert (dict(os.environ), os.getcwd(), os.listdir()) == (before, str(tmp_path), [])  # noqa: PTH109, PTH208
+
+
+def test_another_program_is_started_once_and_the_report_says_so(tmp_path):
+    def step(x):
+        code = f"open({str(tmp_path / 'runs')!r}, 'a').write('x')"
+        subprocess.run([sys.executable, "-S", "-c", code], check=True)
+        return x.sin()
+
+    assert "as one plain call would" in " ".join(find_nonfinite(step, x()).notes)
+    with pytest.raises(RuntimeError, match=r"starts another program.*Move that call out of fn"):
+        check(step, x())
+    assert (tmp_path / "runs").read_text() == "xx"
+
+
+def test_text_in_memory_is_restored():
+    lines = io.StringIO("one\ntwo\n")
+    assert_ok(check(lambda x: x * len(lines.readline()) * lines.write("three\n"), x()))
+    assert (lines.tell(), lines.getvalue()) == (0, "one\ntwo\n")
+
+
+@pytest.mark.parametrize("kind", ["array", "queue", "gzip"])
+def test_state_that_cannot_be_restored_is_named(kind, tmp_path):
+    with gzip.open(tmp_path / "log.gz", "wb") as compressed:
+        sink, method, item = {
+            "array": (array.array("d"), "append", 1.0),
+            "queue": (queue.Queue(), "put", 1.0),
+            "gzip": (compressed, "write", b"1"),
+        }[kind]
+        runs = itertools.count()
+
+        def step(x):
+            getattr(sink, method)(item)
+            return x * (next(runs) >= 0)
+
+        notes = " ".join(find_nonfinite(step, x()).notes)
+    assert f"cannot restore the state of `sink` ({type(sink).__name__})" in notes
