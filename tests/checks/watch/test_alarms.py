@@ -2,6 +2,8 @@
 
 import copy
 import math
+import queue
+import re
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,7 @@ import torch
 from torch import nn
 
 from edgewise import watch
+from edgewise._checks.watch import roles
 from tests.checks.watch.runs import Run, batches, caught, trained
 from tests.core.diagnostics import Cases, each
 from tests.stacks.states import assert_same_bits, bits
@@ -62,6 +65,22 @@ def a_running_total_of_a_metric():
         return w, {"rare": totals["rare"] + mean_of_empty_class(y), "n": totals["n"] + 1}, loss
 
     return {"rare": jnp.zeros(()), "n": jnp.zeros(())}, step
+
+
+@HEALTHY.add
+def a_metric_in_the_shape_of_the_targets():
+    def step(w, extra, x, y):
+        return sgd(w, x, y)[0], extra, y / (y > 0)
+
+    return (), step
+
+
+@HEALTHY.add
+def a_running_accuracy_in_the_shape_of_the_weights():
+    def step(w, totals, x, y):
+        return sgd(w, x, y)[0], {"class_acc": totals["class_acc"] + mean_of_empty_class(y)}
+
+    return {"class_acc": jnp.zeros(4)}, step
 
 
 @HEALTHY.add
@@ -175,6 +194,27 @@ def test_weights_in_numpy_are_tested_and_restored():
     assert w.tolist() == before
 
 
+@pytest.mark.parametrize(("name", "shape"), [("log_std", (2,)), ("temperature", ())])
+def test_a_moment_of_optax_is_state_whatever_its_name_or_shape(name, shape):
+    adam, weights = optax.adam(0.1), {"w": jnp.ones(3), name: jnp.ones(shape)}
+
+    def step(weights, state):
+        gradients = jax.grad(lambda p: p["w"].sum() + 1e25 * p[name].sum())(weights)
+        updates, state = adam.update(gradients, state)
+        return optax.apply_updates(weights, updates), state
+
+    assert name in caught(watch(jax.jit(step)), weights, adam.init(weights)).report.origin.reaches
+
+
+def test_a_second_loss_is_caught_whatever_its_name():
+    def step(w, x, y, offset):
+        critic, _ = jax.value_and_grad(lambda w: w.sum() + jnp.log(offset))(w)
+        w, loss = sgd(w, x, y)
+        return w, {"loss": loss, "critic": critic}
+
+    assert caught(watch(jax.jit(step)), jnp.ones(4), *data(), -1.0).report.origin.op == "log"
+
+
 # PyTorch
 
 
@@ -268,3 +308,58 @@ def test_a_baseline_that_would_spoil_the_next_step_is_caught_in_pytorch():
     step(*batch, 1.0)
     assert caught(step, *batch, math.nan).step == 1
     assert run.baseline == 1
+
+
+def test_a_baseline_that_the_caller_feeds_back_is_caught():
+    run, batch, baseline = Run(), batches(1)[0], 0.0
+
+    @watch
+    def step(x, y, baseline, reward):
+        run.step(x, y + baseline)
+        return 0.9 * baseline + reward
+
+    for _ in range(2):
+        baseline = step(*batch, baseline, 1.0)
+    assert caught(step, *batch, baseline, math.nan).step == 2
+
+
+def test_what_a_metric_class_holds_is_no_alarm():
+    class Metric(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("value", torch.zeros(2))
+
+    run, metric = Run(), Metric()
+    step = watch(lambda x, y: (metric.value.add_(math.nan), run.step(x, y))[1])
+    assert not trained(run, step, batches(2))[1]
+    assert metric.value.isnan().all()
+
+
+def test_a_bad_loss_is_caught_in_autograd_grad_too():
+    run = Run()
+
+    def step(x, y):
+        loss, weights = run.loss(x, y) + math.nan, list(run.model.parameters())
+        for weight, gradient in zip(weights, torch.autograd.grad(loss, weights), strict=True):
+            weight.grad = gradient
+        run.update()
+
+    assert caught(watch(step), *batches(1)[0]).report.origin.reaches == "the loss"
+
+
+def test_a_healthy_step_that_reaches_a_queue_is_not_run_again():
+    run, totals, sent = Run(), {"recall": 0.0}, queue.Queue()
+
+    @watch
+    def step(x, y):
+        totals["recall"] += math.nan
+        sent.put(run.step(x, y))
+
+    assert not trained(run, step, batches(3))[1]
+    assert sent.qsize() == 3
+
+
+def test_the_reference_lists_the_words_that_decide(pytestconfig):
+    page = (pytestconfig.rootpath / "docs/reference/watch.md").read_text(encoding="utf-8")
+    listed = re.findall(r"^\| (?:a metric|otherwise state).*\| (.*) \|$", page, re.MULTILINE)
+    assert [set(x.split(", ")) for x in listed] == [roles.METRIC_WORDS, roles.STATE_WORDS]

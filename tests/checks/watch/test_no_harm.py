@@ -1,6 +1,7 @@
 """A watched step is still the user's step, and its error names whatever was not restored."""
 
 import copy
+import dataclasses
 import gc
 import math
 import pickle
@@ -206,6 +207,26 @@ def test_padded_rows_are_found(side):
     batch = {"ids": nn.utils.rnn.pad_sequence(chosen, True, padding_side=side)}
     error = caught(watch(lambda batch: (-1.0 * batch["ids"]).sqrt()), batch)
     assert error.find_rows(rows) == [1, 4]
+
+
+@dataclasses.dataclass
+class Batch:
+    ids: torch.Tensor
+
+
+ROWS = [[3, 5], [5, 3], [3, 5, 8], [3, 5, 8, 9], [7, 2, 4]]
+COLLATORS = {
+    "time first": nn.utils.rnn.pad_sequence,
+    "dataclass": lambda rows: Batch(nn.utils.rnn.pad_sequence(rows, True)),
+}
+
+
+@pytest.mark.parametrize("name", COLLATORS)
+def test_rows_are_told_from_their_prefixes_and_from_columns_that_were_dropped(name):
+    dataset = [{"ids": ids, "dropped": list(range(i, i + 9))} for i, ids in enumerate(ROWS)]
+    batch = COLLATORS[name]([torch.tensor(ROWS[i]) for i in (0, 3, 4)])
+    step = watch(lambda batch, best: (-1.0 * getattr(batch, "ids", batch)).sqrt())
+    assert caught(step, batch, torch.tensor([math.inf])).find_rows(dataset) == [0, 3, 4]
 
 
 def test_a_step_with_no_batch_has_no_rows():

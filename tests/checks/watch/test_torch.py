@@ -449,6 +449,7 @@ def test_weights_that_an_earlier_optimizer_wrote_are_said_not_to_be_put_back():
     error = caught(step, *batches(1, bad=[0])[0])
     assert_born_in(error.report, distance)
     assert "not put back: first.model.0.weight" in " ".join(error.report.notes)
+    assert "Nor was the state of the optimizer" in " ".join(error.report.notes)
 
 
 def test_a_step_of_torch_func_is_judged_by_its_results():

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from edgewise._checks.watch.outcome import Role
-from edgewise._checks.watch.replay import explained, new_search
+from edgewise._checks.watch.replay import explained, is_safe_to_repeat, new_search
+from edgewise._checks.watch.roles import Role
 from edgewise._checks.watch.steps import Suspect, WatchedStep
 from edgewise._core.backend import Backend
 from edgewise._core.call import Call
-from edgewise._core.objects import ATOMS
 from edgewise._core.running import run_call
 
 _THE_LOSS = re.compile(r"\bloss\W*$", re.IGNORECASE)
@@ -34,21 +33,20 @@ class Doubts:
 
     def __init__(self, backend: Backend, step: WatchedStep, call: Call) -> None:
         self._backend, self._step, self._call = backend, step, call
-        # Another run would take the next batch from a captured iterator.
-        self._can_run = not step.on_any_rank(bool(step.state.iterators))
+        self._can_run = is_safe_to_repeat(backend, step, call)
         self._can_rewind = self._can_run and not step.on_any_rank(bool(step.overwritten()))
 
     def those_that_matter(self) -> list[Suspect] | None:
         """None if the step is healthy. The list may be empty on a rank that is not to blame."""
         step, suspects = self._step, self._step.suspects
-        state = [x for x in suspects if x.value.role is Role.STATE and x.is_new]
+        state = [x for x in suspects if x.role is Role.STATE and x.is_new]
         if step.on_any_rank(bool(state)) and not self._were_put_there_on_purpose(state):
             return state
         others = [x for x in suspects if not any(x is other for other in state)]
         may_hold_loss = not step.has_tested_loss and step.on_any_rank(bool(others))
         if may_hold_loss and (blamed := self._bad_losses(others)) is not None:
             return blamed
-        carried = [x for x in others if x.value.role is Role.CARRIED and x.is_new]
+        carried = [x for x in others if x.role is Role.CARRIED and x.is_new]
         if step.on_any_rank(bool(carried)) and self._spoil_the_next_step(carried):
             return carried
         return None
@@ -56,11 +54,6 @@ class Doubts:
     def _bad_losses(self, suspects: list[Suspect]) -> list[Suspect] | None:
         """Those that may be the loss, or None if that is finite."""
         step = self._step
-        named = [x for x in suspects if "loss" in x.value.name.lower() and x.is_new]
-        losses = [x.new for x in step.values if _THE_LOSS.search(x.name)]
-        is_plainly_finite = losses and all(map(self._backend.arrays.is_finite, losses))
-        if not step.on_any_rank(bool(named) or not is_plainly_finite):
-            return None
         trial = _Trial()
         if self._can_rewind:
             with step.rewound():
@@ -68,8 +61,10 @@ class Doubts:
         if step.on_any_rank(trial.has_loss):
             is_bad = step.on_any_rank(trial.has_bad_loss)
             return ([x for x in suspects if x.is_new] or suspects) if is_bad else None
-        # Nothing shows what it differentiates, if anything, so any new NaN may be the loss.
-        blamed = named if losses else [x for x in suspects if x.is_new or x.is_all_nan]
+        # Nothing shows what it differentiates, if anything, so only a name can tell the loss.
+        blamed = [x for x in suspects if x.is_new or x.is_all_nan]
+        if any(_THE_LOSS.search(value.name) for value in step.values):
+            blamed = [x for x in blamed if "loss" in x.value.name.lower()]
         is_bad = step.on_any_rank(bool(blamed)) and not self._were_put_there_on_purpose(blamed)
         return blamed if is_bad else None
 
@@ -93,7 +88,7 @@ class Doubts:
         returned = {
             id(value.old): value.new
             for value in (suspect.value for suspect in suspects)
-            if value.is_returned and type(value.old) not in ATOMS
+            if value.is_returned
         }
         if step.on_any_rank(bool(returned)) and self._can_rewind:
             with step.rewound():

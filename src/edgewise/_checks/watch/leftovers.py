@@ -32,16 +32,18 @@ def of_bad_step(step: WatchedStep, overwritten: list[Any], replay: Journal | Non
         changed = [item for key, item in replay.ever_changed.items() if key not in known]
         names += replay.names_of(filter(step.has_missed, changed))
     if names:
+        optimizer = " Nor was the state of the optimizer that had run." if step.has_updated else ""
         yield (
             "These had been overwritten when the step went bad, and were not put back: "
-            f"{listed(list(dict.fromkeys(names)))}. The replay began with their new values."
+            f"{listed(list(dict.fromkeys(names)))}.{optimizer} The replay began with their new "
+            "values."
         )
     if too_large := [
         name for name in state.names_of(item for item, _ in state.too_large) if name not in names
     ]:
         yield (
             f"These are too large to save at each step: {listed(too_large)}. If the step edits "
-            "them, they are as it left them, apart from what it appended."
+            "them, those edits may have stayed."
         )
     yield from state.notes_on_threads()
     if replay and replay.handles:

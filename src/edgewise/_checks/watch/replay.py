@@ -56,9 +56,21 @@ def replayed(
     return explained(search, step), search.journal
 
 
+def is_safe_to_repeat(backend: Backend, step: WatchedStep, call: Call) -> bool:
+    """Whether a step that may be healthy can be run once more and undone, on every rank.
+
+    It cannot if it reaches a captured iterator or a queue, or more data than can be saved.
+    """
+    try:
+        is_safe = not backend.Journal(call).leaves_changes
+    except MemoryError:
+        is_safe = False
+    return not step.on_any_rank(not is_safe)
+
+
 def skips_at_any_scale(backend: Backend, step: WatchedStep, call: Call) -> bool:
     """False too if that cannot be tried without harm."""
-    if step.on_any_rank(bool(step.state.iterators)):
+    if not is_safe_to_repeat(backend, step, call):
         return False
     with step.at_lowest_scale():
         try:

@@ -47,6 +47,9 @@ class StepState(SavedState):
         is_long = size.objects > _MOST_OBJECTS or length > _MOST_ITEMS
         if is_long or size.nbytes > self._bytes_left:
             self.too_large.append((item, length))
+            if 0 < length <= _MOST_ITEMS:
+                # Which items it has is cheap to save, unlike what is in them.
+                self.snapshots[id(item)] = Snapshot(item)
             return False
         # An array that is read-only takes nothing, and short lists must not be starved.
         self._bytes_left = max(self._bytes_left - sizes.own_bytes(item), _MOST_BYTES // 64)
@@ -66,8 +69,10 @@ class StepState(SavedState):
         return list({id(x): x for x in found if id(x) not in self.unnamed}.values())
 
     def appended(self) -> list[tuple[Any, Any]]:
-        """Each item that the step added to a list that was too large to save, after that list."""
-        lists = [(item, length) for item, length in self.too_large if type(item) is list]
+        """Each item that the step added to a list that was too long to copy, after that list."""
+        lists = [
+            (x, length) for x, length in self.too_large if type(x) is list and length > _MOST_ITEMS
+        ]
         return [(item, value) for item, length in lists for value in item[length:]]
 
     def restore(self) -> None:

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from edgewise._checks.watch.outcome import History, Outcome, Role, Value
+from edgewise._checks.watch.outcome import History, Outcome
+from edgewise._checks.watch.roles import Role, Roles, Value
 from edgewise._checks.watch.state import StepState
 from edgewise._core.arrays import Arrays
 from edgewise._core.call import Call
@@ -48,6 +49,7 @@ class Suspect(NamedTuple):
     """A number of the step's outcome that is not finite."""
 
     value: Value
+    role: Role
     # Which of "nan", "inf" and "-inf" the step has put in it. None of them for a placeholder,
     # which was so before.
     new_kinds: frozenset[str]
@@ -86,7 +88,7 @@ class WatchedStep:
         self.updates: list[tuple[Any, list[Frame]]] = []
         # What the report must say, beyond what its replay finds.
         self.notes: list[str] = []
-        # If anything is not finite: all of the outcome, copies of the bad part, and what is in doubt.
+        # If anything is not finite: the outcome, copies of its bad part, and what is in doubt.
         self.values: list[Value] = []
         self.nonfinite: list[tuple[str, NDArray[Any]]] = []
         self.suspects: list[Suspect] = []
@@ -151,6 +153,11 @@ class WatchedStep:
 
     # In either framework
 
+    @property
+    def has_updated(self) -> bool:
+        """Whether an optimizer has written weights that `restore` cannot restore."""
+        return False
+
     def on_any_rank(self, condition: bool) -> bool:
         return any([condition, *self.of_all_ranks(condition).values()])
 
@@ -175,7 +182,8 @@ class WatchedStep:
         watcher.excused = []
         if not flagged:
             return Finding.HEALTHY
-        self.values, flagged_ids = list(outcome.described()), set(map(id, flagged))
+        roles = Roles(outcome)
+        self.values, flagged_ids = roles.values, set(map(id, flagged))
         is_certain = False
         for value in (x for x in self.values if id(x.new) in flagged_ids):
             # Once one weight is NaN, all may be, and need not all come to the host.
@@ -186,14 +194,15 @@ class WatchedStep:
             now = np.array(watcher.arrays.host(value.new))
             self.nonfinite.append((value.name, now))
             kinds = _kinds_in(now[self._newly_nonfinite(now, value.old)])
-            key = value.name, kinds, is_fed_back and value.role is Role.RESULT
+            role = roles.role_of(value)
+            key = value.name, kinds, is_fed_back and role is Role.RESULT
             # Minus infinity in an array is a mask, unless that array may be a weight or a gradient.
-            may_be_weight = not self.has_tested_loss and outcome.has_input_shaped_like(now)
+            may_be_weight = not self.has_tested_loss and roles.may_be_weight(now.shape)
             is_mask = kinds == {"-inf"} and now.ndim and not may_be_weight
             if not is_mask and key not in watcher.harmless:
-                self.suspects.append(Suspect(value, kinds, bool(np.isnan(now).all()), key))
-                is_certain |= value.role is Role.STATE and "nan" in kinds
-            if value.role is Role.RESULT:
+                self.suspects.append(Suspect(value, role, kinds, bool(np.isnan(now).all()), key))
+                is_certain |= role is Role.STATE and "nan" in kinds
+            if role is Role.RESULT:
                 with suppress(TypeError):
                     watcher.excused.append(weakref.ref(value.new))
         return Finding.DOUBTFUL if self.suspects else Finding.HEALTHY

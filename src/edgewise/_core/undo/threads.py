@@ -46,7 +46,9 @@ class OtherThreads:
         self._fn, self._threads = fn, []
         self.before = set(threading.enumerate())
         frames = sys._current_frames() if len(self.before) > 1 else {}
-        for thread in self.before - {threading.current_thread()}:
+        # This frame would hold itself, and with that the callers' arrays, until a collection.
+        frames.pop(threading.get_ident(), None)
+        for thread in self.before:
             if frame := frames.get(thread.ident or 0):
                 task = [vars(thread).get(name) for name in ("_target", "_args", "function", "args")]
                 now = _processor_time(thread.native_id)

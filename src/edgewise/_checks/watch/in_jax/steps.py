@@ -94,9 +94,9 @@ class JaxStep(WatchedStep):
         watcher.donates_at_times |= any(map(self._was_kept, donated))
         watcher.kept = {id(x): weakref.ref(x) for x in self._buffers if not x.is_deleted()}
 
-        written = [Written(ref, before, False) for ref, before in self._refs]
-        outcome = Outcome(self.state, arrays, watcher.history, written)
-        numbers = outcome.all_numbers(result)
+        written = [Written(ref, before) for ref, before in self._refs]
+        outcome = Outcome(self.state, arrays, watcher.history, written, result)
+        numbers = outcome.all_numbers()
         self.has_looked |= bool(numbers)
         return self.examine(outcome, _flagged(numbers))
 

@@ -171,6 +171,11 @@ class Copies:
             known = self.known[id(tensor)]
             known.changes, known.changes_early = True, known.changes_early or is_early
             self._memory.edits_batches |= id(tensor) not in self._earlier and not self._is_early
+        # A weight that was moved and moved back may by chance have the checksum that it had.
+        trained = [self.known[id(weight)] for weight in self.weights if weight.requires_grad]
+        if sum(known.changes_early for known in trained) > 1:
+            for known in trained:
+                known.changes = known.changes_early = True
 
     # What the step did
 
@@ -188,8 +193,7 @@ class Copies:
             is_buffer = key in self.buffers
             is_written = known.changes or compat.version_of(tensor) != version
             if is_written or (key in self._copies and not known.is_excused and is_buffer):
-                is_state = is_buffer or isinstance(tensor, torch.nn.Parameter)
-                found.append(Written(tensor, self._copies.get(key), is_state))
+                found.append(Written(tensor, self._copies.get(key)))
         return found
 
     def has_gone_bad(self, tensor: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """Ways to run a bad step again: as far as it got, its update alone, or at the lowest loss scale."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,6 +16,11 @@ from edgewise._core.call import Call
 
 # Each weight that an optimizer wrote, by id, with the gradient that it used.
 Used = dict[int, tuple[Tensor, Tensor]]
+
+
+def scalars_among(outputs: Iterable[Tensor]) -> list[Tensor]:
+    """The losses of a backward pass. Within ``torch.func`` they have no values to be read yet."""
+    return [x.detach() for x in outputs if x.numel() == 1 and compat.stored_values(x) is not None]
 
 
 class Position(NamedTuple):
@@ -47,8 +52,7 @@ class Ending:
         """A step that was stopped here is replayed up to the end of this pass."""
 
     def after_backward(self, outputs: list[Tensor], returned: list[Tensor] | None) -> None:
-        if returned is None:
-            self._seen["the loss"] += [x for x in outputs if x.numel() == 1]
+        self._seen["the loss"] += scalars_among(outputs)
         passes, updates = self._position
         self._advance(Position(passes + 1, updates), returned or [])
 
@@ -64,7 +68,7 @@ class Ending:
 
     def meet_freed_graph(self, outputs: list[Tensor]) -> None:
         """The step was handed a part of its graph, as in an episode, so only its loss is seen."""
-        self._seen["the loss"] += [x for x in outputs if x.numel() == 1]
+        self._seen["the loss"] += scalars_among(outputs)
         raise Stop
 
 

@@ -45,7 +45,7 @@ class Skips:
             return Finding.BAD
         return Finding.HEALTHY if self.in_a_row % _PATIENCE else Finding.SKIPS
 
-    def take_back(self, scaler: Any) -> None:
+    def take_back(self, scaler: Any, was_skipped: bool) -> None:
         """Once the last step has been undone."""
-        self.in_a_row -= self.is_last_skipped
-        self._scale, self.is_last_skipped = scaler.get_scale(), False
+        self.in_a_row -= was_skipped
+        self._scale = scaler.get_scale()

@@ -22,7 +22,7 @@ from edgewise._checks.watch.in_torch import gate, replays
 from edgewise._checks.watch.in_torch.copies import Copies, Memory
 from edgewise._checks.watch.in_torch.gradients import Gradients
 from edgewise._checks.watch.in_torch.optimizers import gradients_of, states_of, weights_of
-from edgewise._checks.watch.in_torch.replays import Position
+from edgewise._checks.watch.in_torch.replays import Position, scalars_among
 from edgewise._checks.watch.in_torch.scaling import Skips
 from edgewise._checks.watch.in_torch.totals import Reader
 from edgewise._checks.watch.in_torch.weights import Weights
@@ -85,7 +85,7 @@ class TorchStep(WatchedStep):
         state.add_generator(random_state, set_random_state)
         self._optimizers = state.instances_of(Optimizer)
         self._scalers = [x for x in state.instances_of(torch.amp.GradScaler) if x.is_enabled()]
-        self.has_scaler, watcher.skips.is_last_skipped = bool(self._scalers), False
+        self.has_scaler, self._was_skipped = bool(self._scalers), False
 
         modules = state.instances_of(nn.Module)
         self._copies, self._leaves_taken = Copies(watcher.memory, watcher.begun), 0
@@ -153,7 +153,7 @@ class TorchStep(WatchedStep):
         # With no copy of the accumulated gradients, a bad loss must not reach them. Ranks cannot
         # confer here, since another may have had the room.
         if self._reader.group is None:
-            losses = self._tested_losses([x.detach() for x in outputs if x.numel() == 1])
+            losses = self._tested_losses(scalars_among(outputs))
             if not all(map(arrays.is_finite, losses)):
                 self._stopped_at = Position(backward_passes=1)
                 raise Stop
@@ -165,6 +165,8 @@ class TorchStep(WatchedStep):
             return
         if returned is None:
             self.note_losses(outputs)
+        else:
+            self._losses += scalars_among(outputs)
         may_write_early = self.watcher.begun == 1 or self._copies.lacks_room
         if not self._is_by_hand and not may_write_early:
             return
@@ -184,7 +186,7 @@ class TorchStep(WatchedStep):
 
     def note_losses(self, outputs: Iterable[Tensor]) -> None:
         self.has_tested_loss = self._has_untested_gradients = True
-        self._losses += [x.detach() for x in outputs if x.numel() == 1]
+        self._losses += scalars_among(outputs)
 
     def before_update(self, optimizer: Any, is_past_scaler: bool = True) -> None:
         self._position = self._position._replace(updates=self._position.updates + 1)
@@ -248,9 +250,9 @@ class TorchStep(WatchedStep):
         essential = [*self._take_losses(), *gradients, *self._trained_state()]
 
         written = [x for x in copies.possibly_written() if id(x.array) not in self._scaler_tensors]
-        outcome = Outcome(self.state, arrays, self.watcher.history, written)
-        outcome.known_state = copies.buffers
-        numbers = outcome.carried_numbers() if self.has_tested_loss else outcome.all_numbers(result)
+        outcome = Outcome(self.state, arrays, self.watcher.history, written, result)
+        outcome.known_state = {*copies.buffers, *map(id, copies.weights)}
+        numbers = outcome.carried_numbers() if self.has_tested_loss else outcome.all_numbers()
         tensors = list(filter(arrays.is_array, numbers))
         on_host = [x for x in numbers if not arrays.is_array(x) and not arrays.is_finite(x)]
         self.has_looked |= bool(essential or numbers)
@@ -295,6 +297,7 @@ class TorchStep(WatchedStep):
                 f"GradScaler has skipped {skips.in_a_row} steps in a row, and no lower scale would "
                 "help."
             )
+        self._was_skipped = skips.is_last_skipped
         return finding
 
     # If it is bad
@@ -311,9 +314,14 @@ class TorchStep(WatchedStep):
         is_optimizers = any(item is x for x in self._optimizer_state(self._optimizers))
         return not self._copies.has_copy(item) and not is_optimizers
 
+    @property
+    def has_updated(self) -> bool:
+        is_gone = any(not self._copies.has_copy(weight) for weight, _ in self._used.values())
+        return is_gone and not self._was_skipped
+
     def overwritten(self) -> list[Any]:
         lost = self._copies.written()
-        if not self.watcher.skips.is_last_skipped:
+        if not self._was_skipped:
             lost += [weight for weight, _ in self._used.values()]
         else:
             fused = [optimizer for optimizer, _ in self.updates if optimizer.defaults.get("fused")]
@@ -346,7 +354,7 @@ class TorchStep(WatchedStep):
                 "back: the bad gradient had been added to them, and there was no room for a copy."
             )
         if self._scalers:
-            self.watcher.skips.take_back(self._scalers[0])
+            self.watcher.skips.take_back(self._scalers[0], self._was_skipped)
 
     def prepare_redo(self, redo: ExitStack) -> None:
         super().prepare_redo(redo)

@@ -15,8 +15,9 @@ from edgewise._core.call import Call
 _MOST_BATCHES = 1024
 _GOING_ON = (
     "To go on, call `trainer.save_checkpoint(path)`, fix or drop the bad rows, and pass "
-    "`ckpt_path=path` to the `fit` of a new Trainer. Calling `fit` without a checkpoint keeps the "
-    "weights, but starts the optimizer and the learning-rate schedule afresh."
+    "`ckpt_path=path` to the `fit` of a new Trainer. The loader then starts at its first batch. "
+    "A plain `fit` keeps the weights, but starts the optimizer and the learning-rate schedule "
+    "afresh."
 )
 
 

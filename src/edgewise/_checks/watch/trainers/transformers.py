@@ -11,9 +11,9 @@ from edgewise._core.objects import Wrapper
 from edgewise._core.undo.journal import is_diagnosing
 
 _GOING_ON = (
-    "To go on, fix or drop the bad rows, and call `trainer.train(resume_from_checkpoint=True)`. "
-    "Calling `train()` without a checkpoint keeps the weights, but restarts the learning-rate "
-    "schedule, the step count and the data."
+    "To go on, fix or drop the bad rows, and call `trainer.train(resume_from_checkpoint=True)`, "
+    "or start the run again if it has saved no checkpoint yet. A plain `train()` keeps the "
+    "weights, but restarts the learning-rate schedule, the step count and the data."
 )
 
 
