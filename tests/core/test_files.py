@@ -1,6 +1,8 @@
 """A diagnostic leaves the user's files as they were, or stops before it changes them."""
 
 import array
+import contextvars
+import csv
 import errno
 import gzip
 import io
@@ -9,6 +11,7 @@ import logging
 import os
 import queue
 import shutil
+import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -86,7 +89,7 @@ def test_a_write_that_cannot_be_backed_up_is_stopped(tmp_path, monkeypatch):
 def test_a_thread_that_fn_starts_is_part_of_the_run(tmp_path):
     def save():
         time.sleep(0.05)
-        (tmp_path / "last.pt").write_text("new")
+        torch.save(1, tmp_path / "last.pt")
 
     def step(x):
         threading.Thread(target=save).start()
@@ -111,7 +114,7 @@ def test_a_log_and_what_an_older_thread_writes_are_kept(tmp_path):
         thread.join()
         return x
 
-    assert find_nonfinite(step, x()).notes == ()
+    assert_ok(find_nonfinite(step, x()))
     handler.close()
     assert (tmp_path / "log").read_text() == "a step\n"
     assert (tmp_path / "theirs").exists()
@@ -144,6 +147,60 @@ def test_another_program_is_started_once_and_the_report_says_so(tmp_path):
     assert (tmp_path / "runs").read_text() == "xx"
 
 
+def test_folders_keep_their_times_and_files_their_permissions(tmp_path):
+    for age in range(2):
+        (tmp_path / f"{age}").mkdir()
+        (tmp_path / f"{age}/weights").touch(0o600)
+        os.utime(tmp_path / f"{age}", (age, age))
+
+    def step(x):
+        shutil.rmtree(tmp_path / "0")
+        (tmp_path / "1/weights").chmod(0o644)
+        (tmp_path / "1/more").touch()
+        return x
+
+    def state():
+        return {
+            path: (path.stat().st_mtime_ns, path.stat().st_mode) for path in tmp_path.rglob("*")
+        }
+
+    before = state()
+    assert_ok(find_nonfinite(step, x()))
+    assert state() == before
+
+
+def test_the_file_behind_a_csv_writer_is_restored_and_may_not_be_closed(tmp_path):
+    with (tmp_path / "metrics.csv").open("w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["loss"])
+        assert_ok(check(lambda x: x * writer.writerow([1]), x()))
+        with pytest.raises(RuntimeError, match="stopped before it closed `file`"):
+            find_nonfinite(lambda x: file.close(), x())
+        writer.writerow([2])
+    assert (tmp_path / "metrics.csv").read_text() == "loss\n2\n"
+
+
+def test_a_database_a_raw_write_and_the_order_of_a_set_are_named(tmp_path):
+    descriptor, free = os.open(tmp_path / "raw", os.O_WRONLY | os.O_CREAT), set(range(0, 3000, 7))
+    free -= set(range(0, 2000, 7))
+
+    def step(x):
+        sqlite3.connect(tmp_path / "runs.db").close()
+        os.write(descriptor, b"x")
+        free.pop()
+        return x
+
+    notes = " ".join(find_nonfinite(step, x()).notes)
+    os.close(descriptor)
+    assert all(name in notes for name in ("runs.db", "`os.write`", "The set `free`")), notes
+
+
+def test_a_context_variable_is_restored():
+    steps = contextvars.ContextVar("steps", default=0)
+    assert_ok(check(lambda x: x * (steps.set(steps.get() + 1) and steps.get()), x()))
+    assert steps.get() == 0
+
+
 def test_text_in_memory_is_restored():
     lines = io.StringIO("one\ntwo\n")
     assert_ok(check(lambda x: x * len(lines.readline()) * lines.write("three\n"), x()))
@@ -152,11 +209,11 @@ def test_text_in_memory_is_restored():
 
 @pytest.mark.parametrize("kind", ["array", "queue", "gzip"])
 def test_state_that_cannot_be_restored_is_named(kind, tmp_path):
-    with gzip.open(tmp_path / "log.gz", "wb") as compressed:
+    with gzip.open(tmp_path / "log.gz", "wt") as compressed:
         sink, method, item = {
             "array": (array.array("d"), "append", 1.0),
             "queue": (queue.Queue(), "put", 1.0),
-            "gzip": (compressed, "write", b"1"),
+            "gzip": (compressed, "write", "1"),
         }[kind]
         runs = itertools.count()
 

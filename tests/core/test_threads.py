@@ -10,7 +10,7 @@ import torch
 
 from edgewise import find_nonfinite, watch
 from tests.checks.watch.runs import caught
-from tests.core.diagnostics import assert_ok, each_eager_diagnostic
+from tests.core.diagnostics import assert_ok, each, each_eager_diagnostic
 
 
 @contextmanager
@@ -66,7 +66,7 @@ def test_an_actor_and_a_learner_that_share_a_buffer_each_keep_their_own(diagnose
     )
     assert (buffer.counts, buffer.samples, buffer.losses) == ({"frames": 1, "updates": 0}, 0, [])
     assert_ok(report)
-    assert "Another thread writes to" in str(report)
+    assert "changes there were kept as its work" in " ".join(report.notes)
 
 
 def test_watch_keeps_the_actors_work_and_names_what_they_share():
@@ -114,3 +114,71 @@ def test_both_may_add_to_one_container(kind):
     with meanwhile(add, 2) as let_actor_run:
         find_nonfinite(step, -torch.ones(2))
     assert list(shared) == [2]
+
+
+def through_a_helper(rows, array):
+    def push(into):
+        into.append(1)
+
+    return lambda: push(rows)
+
+
+def through_a_bound_method(rows, array):
+    append = rows.append
+    return lambda: append(1)
+
+
+def through_a_view(rows, array):
+    column = array[:, 0]
+    return lambda: column[:1].fill(1)
+
+
+@each([through_a_helper, through_a_bound_method, through_a_view])
+def test_a_write_that_the_other_threads_code_hides_is_kept(case):
+    rows, array = [], np.zeros((2, 2))
+
+    def step(x):
+        let_actor_run()
+        return x * float(len(rows) + array.sum())
+
+    with meanwhile(case(rows, array)) as let_actor_run:
+        find_nonfinite(step, torch.ones(2))
+    assert len(rows) + array.sum() == 1
+
+
+@each_eager_diagnostic
+def test_what_an_actor_writes_to_a_tensor_and_to_an_open_file_is_kept(diagnose, tmp_path):
+    observations = torch.zeros(4)
+
+    def act():
+        observations[3] = 1
+        log.write("actor\n")
+
+    def step(x):
+        let_actor_run()
+        log.flush()
+        return x.sin() + observations[:2]
+
+    with (tmp_path / "log").open("a") as log, meanwhile(act) as let_actor_run:
+        diagnose(step, torch.ones(2, requires_grad=True))
+    assert (observations[3], (tmp_path / "log").read_text()) == (1, "actor\n")
+
+
+def test_a_thread_that_edits_only_a_copy_or_another_object_does_not_block_the_undo():
+    average, learner, player = np.zeros(2), Buffer(), Buffer()
+
+    def monitor():
+        shown = average.copy()
+        shown /= 2
+        player.size += 1 + learner.size
+
+    def step(x):
+        let_monitor_run()
+        average[:] += 1
+        learner.size += 1
+        return x
+
+    with meanwhile(monitor) as let_monitor_run:
+        report = find_nonfinite(step, torch.ones(2))
+    assert (average.any(), learner.size, player.size) == (False, 0, 1)
+    assert "uses average, but its code shows no write" in " ".join(report.notes)

@@ -12,6 +12,7 @@ import types
 
 import numpy as np
 import pytest
+import torch
 
 from tests.core.diagnostics import EAGER, Cases, assert_ok, each, in_each_framework_each_diagnostic
 from tests.core.snapshots import assert_harmless, differences, snapshot
@@ -328,6 +329,16 @@ def test_each_case_really_changes_its_state():
         before = snapshot(state)
         change()
         assert differences(before, snapshot(state)), state
+
+
+def test_code_that_a_template_engine_runs_as_a_module_with_no_name_is_followed():
+    code = compile("value = 2", "template", "exec")
+
+    def step(x):
+        exec(code, names := {"__file__": "template"})
+        return x * names["value"]
+
+    assert_ok(EAGER["find_nonfinite"](step, torch.ones(2)))
 
 
 @pytest.mark.parametrize("name", EAGER)

@@ -34,7 +34,7 @@ ATOMS = {str, bytes, int, bool, float, complex, type(None), range, slice, object
 
 # What these packages write is a log, and is left as it is.
 LOGGERS = {
-    *("logging", "loguru", "absl", "rich", "tqdm", "IPython", "ipykernel", "zmq"),
+    *("logging", "loguru", "absl", "rich", "tqdm", "IPython", "ipykernel", "tornado", "zmq"),
     *("aim", "clearml", "comet_ml", "mlflow", "neptune", "tensorboard", "tensorboardX", "wandb"),
     *("_pytest", "coverage", "debugpy", "execnet"),
 }
@@ -204,7 +204,9 @@ def wrapped(item: Any) -> list[Any]:
         # It may hand out a model of the user's. A package's cache holds no such state.
         code = getattr(inspect.unwrap(item), "__code__", None)
         return gc.get_referents(item) if code and is_own(code.co_filename) else []
-    return gc.get_referents(item) if issubclass(kind, _WRAPPERS) else []
+    # A writer of the module `csv` holds the `write` of its file.
+    is_wrapper = issubclass(kind, _WRAPPERS) or kind.__module__ == "_csv"
+    return gc.get_referents(item) if is_wrapper else []
 
 
 def variables(function: FunctionType) -> Iterator[tuple[str, Any]]:

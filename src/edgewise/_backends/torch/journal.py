@@ -129,6 +129,10 @@ class TorchJournal(TensorJournal):
     def restore_memory(self) -> None:
         tensors = (self.tensors | self._passing).values()
         with compat.unobserved():
+            for key in self.threads.edited & self.tensors.keys():
+                saved = self.tensors[key]
+                if not saved.requires_grad and self.threads.own_contents_of(saved.tensor, self):
+                    self.storages.forget(saved.storage)
             self.storages.restore()
             for saved in tensors:
                 saved.restore()

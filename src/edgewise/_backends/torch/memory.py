@@ -142,6 +142,9 @@ class Storages:
         require_room_on_host(storage.nbytes())
         return _as_tensor(storage, torch.uint8).cpu().untyped_storage()
 
+    def forget(self, key: int) -> None:
+        self._copies.pop(key, None)
+
     def has_copy(self, key: int) -> bool:
         return key in self._copies
 

@@ -5,6 +5,7 @@ go bad. Where the outcome alone does not tell, the step is run again, and that r
 """
 
 import re
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,13 +91,12 @@ class Doubts:
             for value in (suspect.value for suspect in suspects)
             if value.is_returned
         }
-        if step.on_any_rank(bool(returned)) and self._can_rewind:
-            with step.rewound():
-                trial = self._trial(returned)
-        elif self._can_run:
-            trial = self._trial({})
-        else:
+        if not self._can_run:
             return False
+        # In JAX, the arguments may have been donated. In PyTorch, the old weights may be gone.
+        rewinds = step.on_any_rank(bool(returned)) and self._can_rewind
+        with step.rewound() if rewinds else nullcontext():
+            trial = self._trial(returned)
         bad_already = {values.shape for _, values in step.nonfinite}
         return step.on_any_rank(trial.has_bad_loss or bool(trial.bad_shapes - bad_already - {()}))
 

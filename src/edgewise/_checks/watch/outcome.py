@@ -61,7 +61,6 @@ class Outcome:
         self.stored = [
             Stored(snapshot.item, new, old)
             for snapshot in state.changed()
-            if not state.threads.own_contents_of(snapshot.item, state)
             for new, old in snapshot.replacements()
         ]
         self.stored += [Stored(holder, new, None) for holder, new in state.appended()]
@@ -83,7 +82,7 @@ class Outcome:
         return self._numbers([x.new for x in self.stored])
 
     def carried_numbers(self) -> list[Any]:
-        """Without what was only logged, and without the result unless the caller feeds that back."""
+        """Without what was only logged, and without the result unless that is fed back."""
         given = [item for _, item in self.state.roots]
         given += [part for item in given for part in self._parts_before(item)]
         if self.fed_back.isdisjoint(self.state.found) and self.fed_back.isdisjoint(map(id, given)):

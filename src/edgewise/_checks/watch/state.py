@@ -81,7 +81,8 @@ class StepState(SavedState):
         self.restore_generators()
         for item, length in self.too_large:
             container = traits(type(item)).container
-            if container not in (None, set) and not self.threads.own_contents_of(item, self):
+            has_grown = container not in (None, set) and sizes.length_of(item) > length
+            if has_grown and not self.threads.own_contents_of(item, self):
                 while container.__len__(item) > length:
                     getattr(container, "popitem", container.pop)(item)
 

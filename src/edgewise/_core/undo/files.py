@@ -13,12 +13,13 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
+from itertools import islice
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
 from edgewise._core.call import CannotUndo, stopping_the_run
-from edgewise._core.location import is_library, is_own, live_frames
+from edgewise._core.location import is_own, live_frames
 from edgewise._core.objects import LOGGERS
 
 # What these write is a log or a cache. They remember it, so it must stay.
@@ -41,26 +42,33 @@ _WRITING = os.O_WRONLY | os.O_RDWR
 class Files:
     """What one run has done so far, and how to take it back."""
 
-    def __init__(self) -> None:
+    def __init__(self, other_threads: set[threading.Thread]) -> None:
         self._undo, self._folder = ExitStack(), ""
-        self._other_threads: set[threading.Thread] = set()
+        self._other_threads = other_threads
         self._is_busy = threading.local()
         # Those that get their old contents back whatever else happens to them, and need no more.
         self._covered: set[Path] = set()
+        # Those that another thread has opened for writing, and those whose times are saved.
+        self._theirs: set[Path] = set()
+        self._dated: set[Path] = set()
         # Of all runs so far.
         self.touched: dict[Path, None] = {}
-        self.commands: list[str] = []
         self.allows_commands = True
+        self._has_run_command = False
+        # What was not undone, each as the end of a sentence that starts with "fn".
+        self._lasting: dict[str, None] = {}
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         """For this thread, and for those that start within the block."""
         _listen()
-        self._other_threads = set(threading.enumerate()) - {threading.current_thread()}
+        profiler = threading.getprofile()
         _recording.append(self)
         try:
+            threading.setprofile(_profile_new_thread)
             yield
         finally:
+            threading.setprofile(profiler)
             _recording.remove(self)
 
     @contextmanager
@@ -72,14 +80,21 @@ class Files:
             self._is_busy.now = was_busy
 
     def restore(self) -> None:
-        self._covered, self._folder = set(), ""
-        self.allows_commands &= not self.commands
+        self._covered, self._dated, self._folder = set(), set(), ""
+        self.allows_commands &= not self._has_run_command
         with self.paused():
             self._undo.close()
 
+    def notes(self) -> Iterator[str]:
+        return (f"fn {what}. That was not undone." for what in self._lasting)
+
     def audit(self, handler: Callable[..., None], arguments: tuple[Any, ...]) -> None:
-        is_ours = threading.current_thread() not in self._other_threads
-        if is_ours and not getattr(self._is_busy, "now", False) and not _is_exempt():
+        if threading.current_thread() in self._other_threads:
+            if handler is Files._open and (path := _opened_for_writing(*arguments)):
+                self._theirs.add(path)
+        elif not getattr(self._is_busy, "now", False) and (
+            handler is Files._fork or not _is_exempt()
+        ):
             with self.paused(), stopping_the_run():
                 handler(self, *arguments)
 
@@ -91,13 +106,16 @@ class Files:
                 if isinstance(scope.get(name), str | os.PathLike):
                     self.audit(Files._overwrite, (scope[name],))
 
+    def meet_raw_write(self) -> None:
+        if _is_called_by_own_code():
+            self._lasting["called `os.write` in each run, perhaps on a file that was open"] = None
+
     # What is about to happen
 
     def _open(self, file: Any, mode: str | None, flags: int) -> None:
-        if flags & _WRITING and not isinstance(file, int):
-            path = Path(os.path.realpath(os.fsdecode(file)))
+        if path := _opened_for_writing(file, mode, flags):
             if flags & os.O_APPEND and not flags & os.O_TRUNC and path.is_file():
-                self._note(path, partial(_cut_back, path, path.stat()))
+                self._note(path, partial(self._cut_back, path, path.stat()))
             else:
                 self._overwrite(path)
 
@@ -118,6 +136,7 @@ class Files:
 
     def _create(self, file: Any, *_: object) -> None:
         if not os.path.lexists(path := _absolute(file)):
+            self._save_times(path.parent)
             self._undo.callback(self._delete, path)
 
     def _link(self, source: Any, target: Any, *_: object) -> None:
@@ -128,7 +147,9 @@ class Files:
         if directory not in (None, -1) or not os.path.lexists(path := _absolute(file)):
             return
         self._covered.clear()
+        self._save_times(path.parent)
         if path.is_dir() and not path.is_symlink():
+            self._save_times(path)
             self._note(path, partial(path.mkdir, path.stat().st_mode, exist_ok=True))
         elif path.is_file() or path.is_symlink():
             self._note(path, partial(_move_back, self._backup(path, may_link=True), path))
@@ -142,9 +163,21 @@ class Files:
     def _rename(self, source: Any, target: Any, *_: object) -> None:
         old, new = _absolute(source), _absolute(target)
         if os.path.lexists(old) and old != new:
+            self._save_times(old.parent)
+            self._save_times(new.parent)
             self._remove(new)
             self._covered.clear()
             self._note(new, partial(_move_back, new, old))
+
+    def _change_metadata(self, file: Any, *_: object) -> None:
+        if not isinstance(file, int) and (path := _absolute(file)).exists():
+            self._undo.callback(_set_metadata, path, path.stat())
+
+    def _save_times(self, folder: Path) -> None:
+        """Checkpoints are often sorted by when their folders were last changed."""
+        if folder not in self._dated:
+            self._dated.add(folder)
+            self._change_metadata(folder)
 
     def _set_variable(self, name: Any, *_: object) -> None:
         name = os.fsdecode(name)
@@ -158,16 +191,26 @@ class Files:
 
     def _start_program(self, program: Any, *_: object) -> None:
         """What another program does cannot be seen, so only the first run may start one."""
-        callers = (frame for frame in live_frames() if not is_library(_module_of(frame)))
-        # A package may ask a compiler or a driver for its version.
-        if (caller := next(callers, None)) and is_own(caller.f_code.co_filename):
+        if _is_called_by_own_code():
             command = os.fsdecode(program)
             if not self.allows_commands:
                 raise CannotUndo(
                     f"fn starts another program, `{command}`, whose effects edgewise cannot undo. "
                     "It was stopped before it did so again. Move that call out of fn"
                 )
-            self.commands.append(command)
+            self._has_run_command = True
+            self._lasting[f"started `{command}`, as one plain call would"] = None
+
+    def _open_database(self, name: Any) -> None:
+        # Other connections may be open, so its file must not be overwritten.
+        if _is_called_by_own_code() and name != ":memory:":
+            self._lasting[f"opened the database {name}, and may have written to it in each run"] = (
+                None
+            )
+
+    def _fork(self) -> None:
+        if _is_called_by_own_code():
+            self._lasting["started a process in each run, which may have written files"] = None
 
     # Taking it back
 
@@ -183,6 +226,17 @@ class Files:
             # A folder stays if a logger or another process has put something in it.
             with suppress(OSError):
                 path.rmdir()
+            if os.path.isdir(path):  # noqa: PTH112
+                self._lasting[f"made the folder {path}, and something else has written to it"] = (
+                    None
+                )
+
+    def _cut_back(self, path: Path, before: os.stat_result) -> None:
+        if path in self._theirs:
+            self._lasting[f"appended to {path}, as another thread did"] = None
+        elif path.exists() and path.stat().st_size > before.st_size:
+            os.truncate(path, before.st_size)
+            _set_metadata(path, before)
 
     def _backup(self, path: Path, may_link: bool = False) -> Path:
         """A second name for a file takes no room, and is enough if the file is only removed."""
@@ -226,10 +280,17 @@ def _move_back(source: Path, target: Path) -> None:
         shutil.move(source, target)
 
 
-def _cut_back(path: Path, before: os.stat_result) -> None:
-    if path.exists() and path.stat().st_size > before.st_size:
-        os.truncate(path, before.st_size)
+def _set_metadata(path: Path, before: os.stat_result) -> None:
+    # Only its owner may, which fn then could not either.
+    with suppress(OSError):
+        if path.stat().st_mode != before.st_mode:
+            path.chmod(before.st_mode)
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def _opened_for_writing(file: Any, mode: str | None, flags: int) -> Path | None:
+    is_writing = flags & _WRITING and not isinstance(file, int)
+    return Path(os.path.realpath(os.fsdecode(file))) if is_writing else None
 
 
 def _absolute(file: Any) -> Path:
@@ -239,10 +300,10 @@ def _absolute(file: Any) -> Path:
 
 
 def may_write(code: CodeType) -> bool:
-    """Whether a function of a package takes a path, and has a name or a `mode` for writing."""
+    """Whether a function takes a path, and has a name or a `mode` for writing."""
     names = _parameters(code)
     is_writer = bool(_WRITER.search(code.co_name)) or "mode" in names
-    return is_writer and any(map(_PATH_PARAMETER.search, names)) and not is_own(code.co_filename)
+    return is_writer and any(map(_PATH_PARAMETER.search, names))
 
 
 def _parameters(code: CodeType) -> tuple[str, ...]:
@@ -251,6 +312,13 @@ def _parameters(code: CodeType) -> tuple[str, ...]:
 
 def _module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
+
+
+def _is_called_by_own_code() -> bool:
+    """A package may ask a compiler for its version, and a DataLoader starts its workers."""
+    skipped = (*sys.stdlib_module_names, "edgewise")
+    callers = (x for x in live_frames() if _module_of(x).partition(".")[0] not in skipped)
+    return any(is_own(caller.f_code.co_filename) for caller in islice(callers, 1))
 
 
 def _is_exempt() -> bool:
@@ -273,6 +341,10 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     "os.rmdir": Files._remove,
     "shutil.rmtree": Files._remove_tree,
     "os.rename": Files._rename,
+    "os.chmod": Files._change_metadata,
+    "os.utime": Files._change_metadata,
+    "sqlite3.connect": Files._open_database,
+    "os.fork": Files._fork,
     "os.putenv": Files._set_variable,
     "os.unsetenv": Files._set_variable,
     "os.chdir": Files._change_directory,
@@ -280,6 +352,14 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     "subprocess.Popen": Files._start_program,
 }
 _recording: list[Files] = []
+
+
+def _profile_new_thread(frame: FrameType, event: str, _: object) -> None:
+    """The journal's own hook sees only the thread that calls the diagnostic."""
+    if not _recording:
+        sys.setprofile(None)
+    elif event == "call" and may_write(frame.f_code):
+        _recording[-1].meet_writer(frame)
 
 
 def on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:

@@ -4,6 +4,7 @@ The walk before the run reads the code that it can find. This adds the code that
 as that of installed packages, and refuses data that is too large to be saved.
 """
 
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,11 +21,12 @@ from edgewise._core.location import is_library, is_own, is_users
 from edgewise._core.memory import in_units
 from edgewise._core.objects import ATOMS, is_library_code, traits, variables, wrapped
 from edgewise._core.undo import sizes
+from edgewise._core.undo.edits import Edit
 from edgewise._core.undo.files import Files, may_write
 from edgewise._core.undo.snapshot import Snapshot
 from edgewise._core.undo.state import SavedState
-from edgewise._core.undo.threads import EDITING_METHODS, Edit
 from edgewise._core.undo.walk import is_users_module
+from edgewise._core.undo.writes import EDITING_METHODS
 
 # Saving this many objects takes about ten seconds, and comparing them two more after each run.
 MOST_OBJECTS = 2_000_000
@@ -38,7 +40,7 @@ class FollowedState(SavedState):
 
     def __init__(self, fn: Any) -> None:
         super().__init__(fn)
-        self.interrupts, self.files = Interrupts(), Files()
+        self.interrupts, self.files = Interrupts(), Files(self.threads.older)
         # What this run did to containers that another thread writes to as well.
         self.edits: list[Edit] = []
         self._open_edit: tuple[Any, Edit] | None = None
@@ -57,6 +59,9 @@ class FollowedState(SavedState):
 
     def meet_builtin(self, function: Any) -> None:
         """Called before each call of a built-in or extension function."""
+
+    def meet_close(self, item: Any) -> None:
+        """Called before a built-in `close` or `__exit__` of an object."""
 
     # Refusing
 
@@ -134,9 +139,13 @@ class FollowedState(SavedState):
             if self._computing and id(frame.f_code) in self._computing:
                 with stopping_the_run():
                     self._follow_computed_names(frame)
-        elif self.threads.edited and id(container := function.__self__) in self.threads.edited:
+        elif function is os.write:
+            self.files.meet_raw_write()
+        elif function.__name__ in _CLOSING:
+            self.meet_close(function.__self__)
+        elif self.threads.used and id(container := function.__self__) in self.threads.used:
             kind: type = type(container)
-            if traits(kind).container:
+            if traits(kind).container and function.__name__ in EDITING_METHODS:
                 self.edits.append(Edit(container))
                 self._open_edit = function, self.edits[-1]
 
@@ -191,7 +200,7 @@ class FollowedState(SavedState):
         if frame is importing and event == "return":
             exits.close()
             with stopping_the_run():
-                self.add([sys.modules.get(frame.f_globals["__name__"])])
+                self.add([sys.modules.get(frame.f_globals.get("__name__", ""))])
             sys.setprofile(self.hook)
 
     @contextmanager
@@ -213,4 +222,5 @@ def _is_packages(kind: type) -> bool:
     return is_library_code(kind) and not is_library(kind.__module__)
 
 
-_WATCHED_BUILTINS = BY_STRING | EDITING_METHODS
+_CLOSING = {"close", "__exit__"}
+_WATCHED_BUILTINS = BY_STRING | EDITING_METHODS | _CLOSING | {"write"}

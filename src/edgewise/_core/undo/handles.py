@@ -4,6 +4,7 @@ import io
 import os
 import stat
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +23,7 @@ def saved_handle(item: Any) -> "SavedFile | SavedText | None":
     try:
         if isinstance(item, _IN_MEMORY):
             return SavedText(item)
-        raw = getattr(item, "buffer", item)
-        is_plain = type(item) in _ON_DISK and type(getattr(raw, "raw", raw)) is io.FileIO
-        if is_plain and stat.S_ISREG(os.fstat(item.fileno()).st_mode):
+        if _is_regular_file(item):
             return SavedFile(item)
     except (OSError, ValueError):
         # It is closed, or is a text file in the middle of a `for` loop, which has no position.
@@ -33,9 +32,20 @@ def saved_handle(item: Any) -> "SavedFile | SavedText | None":
 
 
 def bytes_to_save(item: Any) -> int:
-    if type(item) in _ON_DISK and not item.closed and _may_overwrite(item):
+    if _is_regular_file(item) and _may_overwrite(item):
         return os.fstat(item.fileno()).st_size
     return 0
+
+
+def _is_regular_file(item: Any) -> bool:
+    if type(item) not in _ON_DISK:
+        return False
+    # A wrapper that has been detached from its buffer refuses any question.
+    with suppress(ValueError):
+        binary = getattr(item, "buffer", item)
+        is_plain = type(getattr(binary, "raw", binary)) is io.FileIO
+        return is_plain and stat.S_ISREG(os.fstat(item.fileno()).st_mode)
+    return False
 
 
 def _may_overwrite(handle: Any) -> bool:

@@ -9,16 +9,20 @@ each backend adds the memory of its own arrays.
 """
 
 import array
+import contextvars
 import io
+import pickle
+import subprocess
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from edgewise._core import guards
 from edgewise._core.bytecode import mentions
-from edgewise._core.call import Call, Stopped, stopping_the_run
+from edgewise._core.call import Call, CannotUndo, Stopped, stopping_the_run
 from edgewise._core.gpu import GpuEffects
 from edgewise._core.guards import Result
 from edgewise._core.location import is_library, is_own
@@ -33,7 +37,11 @@ from edgewise._core.undo.iterators import END, Drawn, Recording
 from edgewise._core.undo.snapshot import Snapshot
 
 # The objects of these modules lead out of the process, or to another thread.
-_CONNECTIONS = ("queue", "_queue", "multiprocessing", "socket", "sqlite3", "subprocess")
+_CONNECTIONS = ("queue", "_queue", "multiprocessing", "concurrent", "socket", "sqlite3")
+_OPAQUE = (
+    *(array.array, pickle.Pickler, subprocess.Popen, threading.Event),
+    *(weakref.WeakKeyDictionary, weakref.WeakValueDictionary),
+)
 # How many seconds a thread that the run started may take to end, as one that saves a checkpoint.
 _THREAD_PATIENCE = 5.0
 
@@ -106,7 +114,8 @@ class Journal(FollowedState):
 
     def changed_arrays(self) -> Iterable[Any]:
         """Those that existed before the run, and hold other values now."""
-        return [saved.item for saved in self.changed_numpy_arrays()]
+        changed = (saved.item for saved in self.changed_numpy_arrays())
+        return [array for array in changed if not self.threads.own_contents_of(array, self)]
 
     def gradients(self) -> Iterable[tuple[Any, Any]]:
         """Each array for which the run left a gradient behind, with that gradient."""
@@ -132,7 +141,7 @@ class Journal(FollowedState):
     def save_memory(self, found: list[Any]) -> Iterable[Any]:
         for item in found:
             kind: type = type(item)
-            if traits(kind).is_left_alone or traits(kind).is_extension or kind is array.array:
+            if traits(kind).is_left_alone or traits(kind).is_extension or kind in _OPAQUE:
                 self._save_outside_of_python(item)
         return super().save_memory(found)
 
@@ -147,8 +156,17 @@ class Journal(FollowedState):
                     self.handles[id(item)] = saved
                 else:
                     self._out_of_reach[id(item)] = item
-        elif not traits(kind).is_left_alone or kind.__module__.startswith(_CONNECTIONS):
+        elif not traits(kind).is_left_alone or _keeps_state_outside(kind):
             self._out_of_reach[id(item)] = item
+
+    def meet_close(self, item: Any) -> None:
+        if id(item) in self.handles:
+            (name,) = self.names_of([item])
+            with stopping_the_run():
+                raise CannotUndo(
+                    f"fn was stopped before it closed `{name}`, a file that edgewise could not "
+                    "have opened again. Close it outside of fn"
+                )
 
     # Running
 
@@ -176,10 +194,15 @@ class Journal(FollowedState):
         changed = self.changed()
         self.ever_changed |= {id(snapshot.item): snapshot.item for snapshot in changed}
         self.restore_objects(changed)
+        sets = [x.item for x in changed if issubclass(x.kind, set) and not x.has_its_contents()]
+        for name in self.names_of(x for x in sets if id(x) not in self.threads.kept):
+            self.note(f"The set `{name}` has its old items again, but iterates in another order.")
 
     def _restore_handles(self) -> None:
         for key, saved in reversed(self.handles.items()):
-            if not saved.restore():
+            if self.threads.use(self.found[key]):
+                self.threads.kept[key] = self.found[key]
+            elif not saved.restore():
                 self._out_of_reach[key] = self.found[key]
 
     def execute(self, function: Callable[[], Result], observer: Observer | None = None) -> Result:
@@ -192,7 +215,8 @@ class Journal(FollowedState):
         self.progress.tick()
         try:
             with self.files.recording(), self._joining_threads(), self.streaming(observer):
-                return guards.profiled(self.hook, interruptible)
+                # In a copy of the context, so that what fn sets in a ContextVar ends with the run.
+                return contextvars.copy_context().run(guards.profiled, self.hook, interruptible)
         except Stopped as stopped:
             raise stopped.args[0] from None
         except Exception as error:
@@ -225,7 +249,8 @@ class Journal(FollowedState):
 
     def substitute(self, by_id: dict[int, Any]) -> None:
         """Until the undoing, puts other objects in every place where the call finds these."""
-        self._substitutes |= by_id
+        # What another thread writes to a stand-in would be lost with it.
+        self._substitutes |= {k: x for k, x in by_id.items() if k not in self.threads.edited}
         if not by_id:
             return
         # A tuple is rebuilt, so it goes before whatever holds it, and inner ones go first.
@@ -273,7 +298,7 @@ class Journal(FollowedState):
         stand_ins = set(map(id, self._substitutes.values()))
         added_to_shared = {id(value) for edit in self.edits for _, value in edit.added}
         for old in self.changed():
-            is_shared = self.threads.own_contents_of(old.item, self)
+            is_shared = not old.has_its_contents() and self.threads.own_contents_of(old.item, self)
             for step, value in Snapshot(old.item).parts():
                 if not step or id(value) in old.held or id(value) in stand_ins:
                     continue
@@ -328,9 +353,7 @@ class Journal(FollowedState):
                 "that state, each of those runs has changed it."
             )
         yield from self.notes_on_threads()
-        if self.files.commands:
-            programs = listed([f"`{name}`" for name in dict.fromkeys(self.files.commands)])
-            yield f"fn started {programs}, as one plain call would. That was not undone."
+        yield from self.files.notes()
 
     def _named_by_own_code(self, items: Iterable[Any]) -> list[str]:
         """What only a package's code gets at, such as the core of a tokenizer, is its business."""
@@ -343,6 +366,10 @@ class Journal(FollowedState):
             for place, item in placed
             if _last_name(place) in names | {""}
         ]
+
+
+def _keeps_state_outside(kind: type) -> bool:
+    return kind in _OPAQUE or kind.__module__.startswith(_CONNECTIONS)
 
 
 def _last_name(place: Place) -> str:

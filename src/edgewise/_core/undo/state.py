@@ -100,6 +100,8 @@ class SavedState(Walk):
     def restore_objects(self, snapshots: list[Snapshot]) -> None:
         for snapshot in snapshots:
             snapshot.restore_attributes(partial(self.is_our_attribute, snapshot))
+            if snapshot.has_its_contents():
+                continue
             if self.threads.own_contents_of(snapshot.item, self):
                 self.threads.restore_our_keys(snapshot, self)
             else:
@@ -109,12 +111,12 @@ class SavedState(Walk):
         # Last to first, since a view may have been saved after a write to its base.
         buffers: list[SavedMap | SavedArray] = [*self.maps.values(), *self.arrays.values()]
         for saved in reversed(buffers):
-            if not self.threads.own_contents_of(saved.item, self):
+            may_be_theirs = self.threads.used and not saved.is_current()
+            if not (may_be_theirs and self.threads.own_contents_of(saved.item, self)):
                 saved.restore()
 
     def changed_numpy_arrays(self) -> list[SavedArray]:
-        changed = (saved for saved in self.arrays.values() if not saved.is_current())
-        return [saved for saved in changed if not self.threads.own_contents_of(saved.item, self)]
+        return [saved for saved in self.arrays.values() if not saved.is_current()]
 
     def is_our_attribute(self, snapshot: Snapshot, name: str) -> bool:
         """Whether it was the run that changed an attribute, and not a compiler or a thread."""
@@ -129,10 +131,21 @@ class SavedState(Walk):
         return name in self.stored and not name.startswith("__") and not is_module
 
     def notes_on_threads(self) -> Iterator[str]:
-        if names := self.names_of(self.threads.shared_with(self)):
+        threads = self.threads
+        if names := self.names_of(threads.kept.values()):
             yield (
-                f"Another thread writes to {listed(names)}, and its changes were kept. If your "
-                "function changes the same data, some of its changes may have been kept too."
+                f"Another thread uses {listed(names)}, so changes there were kept as its work. "
+                "If your function assigns to the same data, those changes were kept too."
+            )
+        if names := self.names_of(threads.overruled.values()):
+            yield (
+                f"Another thread uses {listed(names)}, but its code shows no write there, so that "
+                "data was restored. If that thread does change it, a change may have been lost."
+            )
+        if threads.mention("random", "rand", "randn", "randint", "sample"):
+            yield (
+                "The random generators were restored while another thread was using them, so that "
+                "thread may have drawn the same numbers twice."
             )
 
     # Naming

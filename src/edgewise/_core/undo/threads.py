@@ -1,34 +1,28 @@
 """Tells what another thread changed during a run from what the run changed.
 
-Python cannot say which thread wrote to an object. So this reads the code of the other threads, to
-learn what they write to. Those objects are not restored from their snapshots, which would erase
-that thread's work. What the run itself added to them or took from them is undone item by item.
+Python cannot say which thread wrote to an object, so this reads the code of both. A change is taken
+to be the other thread's if its code writes to that object, or if it uses the object and the run's
+code shows no write. Such an object is not restored from its snapshot, which would erase that
+thread's work. Either way, the report names what both use.
 """
 
-import dis
 import sys
 import threading
 import time
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cached_property, lru_cache
-from types import CellType, CodeType, FrameType
+from functools import cached_property
+from types import BuiltinMethodType, CellType, FrameType
 from typing import Any, NamedTuple
 
-from edgewise._core import bytecode
-from edgewise._core.location import is_users
-from edgewise._core.objects import ATOMS, Namespace, attributes, contents, traits
+import numpy as np
+
+from edgewise._core.bytecode import mentions
+from edgewise._core.location import is_frameworks, is_users
+from edgewise._core.objects import ATOMS, Namespace, contents, traits
 from edgewise._core.undo.snapshot import Snapshot
 from edgewise._core.undo.walk import Walk, is_users_module
-
-_EDITING_OPCODES = {"STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"}
-# These edit the object that they are looked up on, and the next ones edit an argument.
-EDITING_METHODS = {
-    *("add", "append", "appendleft", "clear", "discard", "extend", "extendleft", "fill", "insert"),
-    *("pop", "popitem", "popleft", "put", "remove", "setdefault", "update"),
-}
-_EDITING_CALLS = {"at", "copyto", "heappop", "heappush", "insort", "out", "shuffle"}
+from edgewise._core.undo.writes import writes_of
 
 
 class _Thread(NamedTuple):
@@ -44,54 +38,80 @@ class OtherThreads:
 
     def __init__(self, fn: Any) -> None:
         self._fn, self._threads = fn, []
-        self.before = set(threading.enumerate())
-        frames = sys._current_frames() if len(self.before) > 1 else {}
+        self.older = set(threading.enumerate()) - {threading.current_thread()}
+        frames = sys._current_frames() if self.older else {}
         # This frame would hold itself, and with that the callers' arrays, until a collection.
         frames.pop(threading.get_ident(), None)
-        for thread in self.before:
+        for thread in self.older:
             if frame := frames.get(thread.ident or 0):
                 task = [vars(thread).get(name) for name in ("_target", "_args", "function", "args")]
                 now = _processor_time(thread.native_id)
                 self._threads.append(_Thread(frame, [*task, thread.run], thread.native_id, now))
-        # By id: the objects in which a change was left, since another thread may have made it.
+        # By id, of the objects that both use and that changed: those that were left as they were
+        # found, and those that were restored.
         self.kept: dict[int, Any] = {}
-        self._have_run = False
+        self.overruled: dict[int, Any] = {}
+        # What the run's code may edit, and how many functions that was worked out from.
+        self._our_edits: tuple[int, set[int]] = (0, set())
 
     @cached_property
-    def _writes(self) -> list[tuple[_Thread, "_Writes"]]:
-        writes = [(thread, _Writes(thread, self._fn)) for thread in self._threads]
-        return [(thread, found) for thread, found in writes if found.codes]
+    def _uses(self) -> list[tuple[_Thread, "_Uses"]]:
+        uses = [(thread, _Uses(thread, self._fn)) for thread in self._threads]
+        return [(thread, found) for thread, found in uses if found.codes]
 
-    def _active(self) -> Iterator["_Writes"]:
+    def _active(self) -> Iterator["_Uses"]:
         """A thread that has slept all along has changed nothing, whatever its code says."""
-        for thread, writes in self._writes:
+        for thread, uses in self._uses:
             now = _processor_time(thread.native_id)
             if now is None or now != thread.processor_time:
-                yield writes
+                yield uses
+
+    @cached_property
+    def used(self) -> set[int]:
+        """The ids of the containers and arrays that the code of any of them names."""
+        return {key for _, uses in self._uses for key in uses.used}
 
     @cached_property
     def edited(self) -> set[int]:
-        """The ids of the containers and arrays that any of them may write to."""
-        return {key for _, writes in self._writes for key in writes.edited}
+        """Those of them that it visibly writes to."""
+        return {key for _, uses in self._uses for key in uses.edited}
 
     def own_contents_of(self, item: Any, ours: Walk) -> bool:
-        if not self._writes:
+        """For a container or an array whose contents have changed."""
+        if not self._uses:
             return False
-        return any(
-            id(item) in writes.edited or (writes.is_named(item) and not ours.is_named(item))
-            for writes in self._active()
-        )
+        key, active = _memory_id(item), list(self._active())
+        if not ours.is_named(item):
+            return any(uses.is_named(item) or key in uses.used for uses in active)
+        if not any(key in uses.used for uses in active):
+            return False
+        is_theirs = any(key in uses.edited for uses in active) or key not in self._edited_by(ours)
+        (self.kept if is_theirs else self.overruled)[id(item)] = item
+        return is_theirs
+
+    def _edited_by(self, ours: Walk) -> set[int]:
+        if self._our_edits[0] != len(ours.codes):
+            names = {n for code in ours.codes.values() for n in writes_of(code).possibly_edited}
+            self._our_edits = len(ours.codes), _data_in(_held_under(names, ours))
+        return self._our_edits[1]
 
     def own_attribute(self, holder: Any, name: str, ours: Walk) -> bool:
-        is_theirs = any(writes.assigns(holder, name) for writes in self._active())
+        is_theirs = any(uses.assigns(holder, name) for uses in self._active())
         if is_theirs and ours.cell_names.get(id(holder), name) in ours.stored:
             self.kept[id(holder)] = holder
         return is_theirs
 
+    def use(self, item: Any) -> bool:
+        """Whether one that has run can reach it."""
+        return any(uses.is_named(item) for uses in self._active())
+
+    def mention(self, *names: str) -> bool:
+        return any(not uses.names.isdisjoint(names) for uses in self._active())
+
     def restore_our_keys(self, snapshot: Snapshot, ours: Walk) -> None:
         """In a dict that both write to, the run owns the keys that only its code spells out."""
         if snapshot.keys is not None:
-            own = ours.names.difference(*(writes.names for writes in self._active()))
+            own = ours.names.difference(*(uses.names for uses in self._active()))
             before, item = dict(zip(snapshot.keys, snapshot.values, strict=False)), snapshot.item
             container = traits(snapshot.kind).container
             for key in own.intersection([*before, *container.keys(item)]):
@@ -99,12 +119,6 @@ class OtherThreads:
                     container.__setitem__(item, key, before[key])
                 else:
                     container.pop(item, key, None)
-
-    def shared_with(self, ours: Walk) -> list[Any]:
-        """What the run names too, and so may have changed in a way that was not undone."""
-        edited = {key for writes in self._active() for key in writes.edited}
-        shared = [ours.found[key] for key in edited & ours.found.keys() - ours.unnamed]
-        return [*shared, *self.kept.values()]
 
 
 def _processor_time(native_id: int | None) -> int | None:
@@ -116,7 +130,7 @@ def _processor_time(native_id: int | None) -> int | None:
     return None
 
 
-class _Writes(Walk):
+class _Uses(Walk):
     """What the code of one thread reaches, and which of that it writes to."""
 
     def __init__(self, thread: _Thread, fn: Any) -> None:
@@ -129,100 +143,61 @@ class _Writes(Walk):
                 self.add(self.enter(frame.f_code, frame.f_globals))
             frame = frame.f_back
         self.add([*thread.task, *(value for _, value in self.variables)])
+        self._arguments = [x for task in thread.task if type(task) in (list, tuple) for x in task]
 
     def admits(self, item: Any) -> bool:
         return False
 
-    def assigns(self, holder: Any, name: str) -> bool:
-        if isinstance(holder, Namespace):
-            return self.has_namespace(vars(holder)) and name in self.stored
-        name = self.cell_names.get(id(holder), name) if type(holder) is CellType else name
-        return self.is_named(holder) and name in self.stored
+    @cached_property
+    def used(self) -> set[int]:
+        names = {name for code in self.codes.values() for name in mentions(code).names}
+        local_variables = (value for _, value in self.variables)
+        return _data_in([*_held_under(names, self), *local_variables, *self._arguments])
 
     @cached_property
     def edited(self) -> set[int]:
-        names = {name for code in self.codes.values() for name in _edited_names(code)}
-        held = [pair for item in self.named() for pair in attributes(item).items()]
-        stack = [value for name, value in (*self.variables, *held) if name in names]
-        edited: set[int] = set()
-        while stack:
-            item = stack.pop()
-            kind: type = type(item)
-            has_items = traits(kind).container or hasattr(kind, "__array_interface__")
-            if kind not in ATOMS and has_items and id(item) not in edited:
-                edited.add(id(item))
-                # As in ``self.columns["reward"][row] = reward``.
-                stack += contents(item)[1]
-        return edited
+        names = {name for code in self.codes.values() for name in writes_of(code).edited}
+        return _data_in(_held_under(names, self))
+
+    def assigns(self, holder: Any, name: str) -> bool:
+        if isinstance(holder, Namespace):
+            return self.has_namespace(vars(holder)) and name in self.stored
+        if type(holder) is CellType:
+            return self.cell_names.get(id(holder)) in self.stored
+        assigned = (pair for code in self.codes.values() for pair in writes_of(code).assigned)
+        return self.is_named(holder) and any(
+            not way or any(holder is item for item in _held_under(way, self))
+            for attribute, way in assigned
+            if attribute == name
+        )
 
 
-@lru_cache(1024)
-def _edited_names(code: CodeType) -> set[str]:
-    """The names that lead to what it edits in place: `self` and `rows` in ``self.rows[i] = 0``."""
-    instructions = bytecode.instructions_of(code)
-    # Expressions that start at one place are a chain: `self`, `self.rows`, `self.rows[i]`.
-    chains: dict[object, set[str]] = defaultdict(set)
-    for instruction in instructions:
-        chains[_start(instruction)].update(bytecode.names_in(instruction))
-    edited = {name for i in instructions if _edits(i) for name in chains[_start(i)]}
-    for names in bytecode.names_by_line(instructions).values():
-        edited |= names if names & _EDITING_CALLS else set()
-    return bytecode.with_sources(edited, instructions)
-
-
-def _start(instruction: dis.Instruction) -> tuple[int | None, int | None]:
-    positions = instruction.positions or dis.Positions()
-    return positions.lineno, positions.col_offset
-
-
-def _edits(instruction: dis.Instruction) -> bool:
-    is_in_place = instruction.opname == "BINARY_OP" and instruction.argrepr.endswith("=")
-    is_method = instruction.opcode in dis.hasname and instruction.argval in EDITING_METHODS
-    return is_in_place or is_method or instruction.opname in _EDITING_OPCODES
-
-
-class Edit:
-    """What one call of a method, such as ``append``, does to a container that a thread shares."""
-
-    def __init__(self, container: Any) -> None:
-        self._before = Snapshot(container)
-        self.added: list[tuple[Any, Any]] = []
-        self._removed: list[tuple[Any, Any]] = []
-
-    def finish(self) -> None:
-        """When that call has returned."""
-        before, after = self._before, Snapshot(self._before.item)
-        self.added, self._removed = _only_in(after, before), _only_in(before, after)
-        before.keys, before.values = None, []
-
-    def undo(self) -> None:
-        """Each step is one call of a built-in, so the other thread may go on meanwhile."""
-        item, container = self._before.item, traits(self._before.kind).container
-        for key, value in reversed(self.added):
-            if issubclass(container, dict):
-                container.pop(item, key, None)
-            elif container is set:
-                container.discard(item, value)
-            elif places := [i for i, x in enumerate(contents(item)[1]) if x is value]:
-                container.__delitem__(item, min(places, key=lambda i: abs(i - key)))
-        for key, value in self._removed:
-            if issubclass(container, dict):
-                container.__setitem__(item, key, value)
-            elif container is set:
-                container.add(item, value)
-            elif container.__len__(item) != getattr(item, "maxlen", None):
-                container.insert(item, key, value)
-
-
-def _only_in(first: Snapshot, second: Snapshot) -> list[tuple[Any, Any]]:
-    """The items that `second` lacks, each with its key or position."""
-    if first.keys is not None and second.keys is not None:
-        others = set(zip(map(id, second.keys), map(id, second.values), strict=False))
-        pairs = zip(first.keys, first.values, strict=False)
-        return [(key, value) for key, value in pairs if (id(key), id(value)) not in others]
-    left, found = Counter(map(id, second.values)), []
-    for position, value in enumerate(first.values):
-        left[id(value)] -= 1
-        if left[id(value)] < 0:
-            found.append((position, value))
+def _held_under(names: set[str], walk: Walk) -> list[Any]:
+    """The variables and attributes of these names. A framework's own attributes do not count."""
+    found = [value for name, value in walk.variables if name in names]
+    for snapshot in walk.snapshots.values():
+        if snapshot.attributes and not is_frameworks(snapshot.kind.__module__):
+            found += [snapshot.attributes[name] for name in names & snapshot.attributes.keys()]
     return found
+
+
+def _data_in(items: Iterable[Any]) -> set[int]:
+    """The ids of the containers and arrays among them, and of those within these."""
+    found: set[int] = set()
+    stack = list(items)
+    while stack:
+        item = stack.pop()
+        # As in ``append = rows.append``.
+        item = item.__self__ if type(item) is BuiltinMethodType else item
+        kind: type = type(item)
+        is_data = kind not in ATOMS and (traits(kind).container or hasattr(kind, "__array__"))
+        if is_data and _memory_id(item) not in found:
+            found.add(_memory_id(item))
+            stack += contents(item)[1]
+    return found
+
+
+def _memory_id(item: Any) -> int:
+    """All views of one NumPy array have the same."""
+    is_view = issubclass(type(item), np.ndarray) and isinstance(item.base, np.ndarray)
+    return id(item.base if is_view else item)

@@ -219,6 +219,9 @@ class Copies:
     def has_copy(self, tensor: Tensor) -> bool:
         return id(tensor) in self._copies or id(tensor) in self._lazy
 
+    def forget(self, tensor: Tensor) -> None:
+        self._saved.pop(id(tensor), None)
+
     def restore(self) -> None:
         for snapshot, saved in self._lazy.values():
             with compat.unobserved():

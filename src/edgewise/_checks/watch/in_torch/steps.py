@@ -345,6 +345,11 @@ class TorchStep(WatchedStep):
             if id(weight) not in self._copies.known:
                 weight.grad = None
         super().restore()
+        threads = self.state.threads
+        for tensor, _ in self._copies.versions:
+            is_data = id(tensor) in threads.edited and not tensor.requires_grad
+            if is_data and threads.own_contents_of(tensor, self.state):
+                self._copies.forget(tensor)
         self._copies.restore()
         torch.clear_autocast_cache()
         if self._gradients.restore() and not self.has_lost_gradients:
