@@ -49,6 +49,11 @@ _WRAPPERS = (partial, property, staticmethod, classmethod, MappingProxyType, mem
 _CACHE = type(lru_cache(len))
 # Their objects describe code, and lead only to more descriptions.
 _DESCRIPTIONS = ("typing", "typing_extensions", "dataclasses", "inspect")
+# A DataFrame keeps its columns in these fields of extension types. They can be set like slots.
+_PANDAS_FIELDS = (
+    *("axes", "blocks", "_blknos", "_blklocs", "_is_consolidated", "_known_consolidated"),
+    *("values", "_mgr_locs"),
+)
 
 
 def is_left_alone(module_name: object) -> bool:
@@ -69,7 +74,7 @@ class Traits(NamedTuple):
     is_extension: bool
     # The attributes that code of a framework works on. None stands for all of them.
     inherited: frozenset[str] | None
-    # Those of a base that is left alone, as `Thread` is in the user's subclass of it.
+    # Those that are not saved, such as the attributes of `Thread` in the user's subclass of it.
     hidden: frozenset[str]
 
 
@@ -77,18 +82,23 @@ def _find_traits(kind: type) -> Traits:
     bases = kind.__mro__[:-1]
     left_alone = [base for base in bases if is_left_alone(base.__module__)]
     is_users = not is_library(kind.__module__) and kind not in left_alone
+    methods = [code for base in left_alone if is_users for code in _methods_of(base).values()]
+    hidden = {name for code in methods for name in mentions(code).stored}
+    # pandas caches facts about objects that never change, such as the NaN that fills a column.
+    hidden |= {"_cache"} if str(kind.__module__).startswith("pandas") else set()
+    is_dtype = any(base.__module__ == "pandas.core.dtypes.base" for base in bases)
+    is_description = is_dtype or kind.__module__ in _DESCRIPTIONS
     return Traits(
         container=next((container for container in _CONTAINERS if container in bases), None),
         slots={
             name: slot
             for base in bases
-            if "__slots__" in vars(base)
             for name, slot in vars(base).items()
-            if type(slot) is MemberDescriptorType
+            if _is_field(base, name, slot)
         },
         has_dict=any("__dict__" in vars(base) for base in bases),
         is_iterator=_is_iterator(kind),
-        is_left_alone=(bool(left_alone) and not is_users) or kind.__module__ in _DESCRIPTIONS,
+        is_left_alone=(bool(left_alone) and not is_users) or is_description,
         # ml_dtypes adds scalars and dtypes to NumPy, which hold no state.
         is_extension=not any(base.__module__ == "numpy" for base in bases)
         and any(
@@ -96,16 +106,17 @@ def _find_traits(kind: type) -> Traits:
             for base in bases
         ),
         inherited=_inherited(kind),
-        hidden=frozenset(
-            name
-            for base in (left_alone if is_users else ())
-            for code in _methods_of(base).values()
-            for name in mentions(code).stored
-        ),
+        hidden=frozenset(hidden),
     )
 
 
 traits: Callable[[type], Traits] = lru_cache(4096)(_find_traits)
+
+
+def _is_field(base: type, name: str, slot: object) -> bool:
+    if base.__module__ == "pandas._libs.internals":
+        return name in _PANDAS_FIELDS
+    return "__slots__" in vars(base) and type(slot) is MemberDescriptorType
 
 
 def _is_iterator(kind: type) -> bool:

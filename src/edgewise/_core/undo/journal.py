@@ -157,7 +157,8 @@ class Journal(FollowedState):
                 else:
                     self._out_of_reach[id(item)] = item
         elif not traits(kind).is_left_alone or _keeps_state_outside(kind):
-            self._out_of_reach[id(item)] = item
+            # A descriptor is a part of its class, and holds no state.
+            self._out_of_reach |= {} if hasattr(kind, "__get__") else {id(item): item}
 
     def meet_close(self, item: Any) -> None:
         if id(item) in self.handles:
