@@ -1,3 +1,5 @@
+import ast
+import graphlib
 import subprocess
 import sys
 
@@ -31,3 +33,19 @@ def test_every_public_name_can_be_had_and_no_other():
     assert set(edgewise.__all__) <= set(dir(edgewise))
     with pytest.raises(AttributeError, match="'check_grads'"):
         edgewise.check_grads  # noqa: B018
+
+
+def test_no_module_imports_itself_by_way_of_others(pytestconfig):
+    """Imports that are only for a type checker count too."""
+    source = pytestconfig.rootpath / "src"
+    files = {
+        ".".join(path.relative_to(source).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in source.rglob("*.py")
+    }
+    imports = {module: set() for module in files}
+    for module, path in files.items():
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            for alias in node.names if isinstance(node, ast.ImportFrom) else ():
+                inner = f"{node.module}.{alias.name}"
+                imports[module] |= {inner if inner in files else node.module} & files.keys()
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(files) > 100

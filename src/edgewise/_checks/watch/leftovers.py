@@ -46,8 +46,8 @@ def of_bad_step(step: WatchedStep, overwritten: list[Any], replay: Journal | Non
             "them, those edits may have stayed."
         )
     yield from state.notes_on_threads()
-    if replay and replay.handles:
-        names = replay.names_of(replay.found[key] for key in replay.handles)
+    if replay and (open_files := replay.outside_state.open_files):
+        names = replay.names_of(replay.found[key] for key in open_files)
         yield f"These open files are as the step left them: {listed(names)}."
     if replay and replay.files.touched:
         paths = listed([str(path) for path in replay.files.touched])

@@ -79,9 +79,8 @@ class FollowedState(SavedState):
             # The other half is for the step itself.
             room = psutil.virtual_memory().available // 2 - self._promised
             if nbytes > room:
-                self.refuse(
-                    item, f"{in_units(nbytes)}, and there is room for {in_units(max(room, 0))}"
-                )
+                sizes_told = f"{in_units(nbytes)}, and there is room for {in_units(max(room, 0))}"
+                self.refuse(item, sizes_told)
 
     def refuse(self, item: Any, size: str) -> None:
         (name,) = self.names_of([item])
@@ -174,10 +173,8 @@ class FollowedState(SavedState):
                     self._named_throughout.add(id(snapshot))
                     parts += self._all_parts_of(snapshot)
             self.add(parts)
-            holders, is_first = (
-                [x for x in parts if not issubclass(type(x), type | ModuleType)],
-                False,
-            )
+            holders = [x for x in parts if not issubclass(type(x), type | ModuleType)]
+            is_first = False
 
     def _all_parts_of(self, snapshot: Snapshot) -> list[Any]:
         item = snapshot.item

@@ -8,40 +8,27 @@
 each backend adds the memory of its own arrays.
 """
 
-import array
 import contextvars
-import io
-import pickle
-import subprocess
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from edgewise._core import guards
-from edgewise._core.bytecode import mentions
-from edgewise._core.call import Call, CannotUndo, Stopped, stopping_the_run
+from edgewise._core.call import Call, Stopped, stopping_the_run
 from edgewise._core.gpu import GpuEffects
 from edgewise._core.guards import Result
-from edgewise._core.location import is_library, is_own
 from edgewise._core.objects import traits
 from edgewise._core.ops import Observer
 from edgewise._core.places import Place, roots
 from edgewise._core.progress import Progress
 from edgewise._core.report import Unchecked, count, listed
-from edgewise._core.undo import handles
 from edgewise._core.undo.following import FollowedState
 from edgewise._core.undo.iterators import END, Drawn, Recording
+from edgewise._core.undo.outside import OutsideState
 from edgewise._core.undo.snapshot import Snapshot
 
-# The objects of these modules lead out of the process, or to another thread.
-_CONNECTIONS = ("queue", "_queue", "multiprocessing", "concurrent", "socket", "sqlite3")
-_OPAQUE = (
-    *(array.array, pickle.Pickler, subprocess.Popen, threading.Event),
-    *(weakref.WeakKeyDictionary, weakref.WeakValueDictionary),
-)
 # How many seconds a thread that the run started may take to end, as one that saves a checkpoint.
 _THREAD_PATIENCE = 5.0
 
@@ -82,9 +69,7 @@ class Journal(FollowedState):
         self.ever_changed: dict[int, Any] = {}
         self._notes: dict[str, None] = {}
         self._substitutes: dict[int, Any] = {}
-        self.handles: dict[int, handles.SavedFile | handles.SavedText] = {}
-        # By id: what the call names, and whose state cannot be restored.
-        self._out_of_reach: dict[int, Any] = {}
+        self.outside_state = OutsideState(self)
         with guards.TURN:
             self.roots = roots(call)
             self.add([call.args, call.kwargs, call.fn])
@@ -140,34 +125,11 @@ class Journal(FollowedState):
 
     def save_memory(self, found: list[Any]) -> Iterable[Any]:
         for item in found:
-            kind: type = type(item)
-            if traits(kind).is_left_alone or traits(kind).is_extension or kind in _OPAQUE:
-                self._save_outside_of_python(item)
+            self.outside_state.save(item)
         return super().save_memory(found)
 
-    def _save_outside_of_python(self, item: Any) -> None:
-        kind: type = type(item)
-        if id(item) in self.handles or not self.is_named(item):
-            return
-        if issubclass(kind, io.IOBase):
-            if is_library(kind.__module__) and not handles.is_console(item):
-                self.require_room(item, handles.bytes_to_save(item))
-                if saved := handles.saved_handle(item):
-                    self.handles[id(item)] = saved
-                else:
-                    self._out_of_reach[id(item)] = item
-        elif not traits(kind).is_left_alone or _keeps_state_outside(kind):
-            # A descriptor is a part of its class, and holds no state.
-            self._out_of_reach |= {} if hasattr(kind, "__get__") else {id(item): item}
-
     def meet_close(self, item: Any) -> None:
-        if id(item) in self.handles:
-            (name,) = self.names_of([item])
-            with stopping_the_run():
-                raise CannotUndo(
-                    f"fn was stopped before it closed `{name}`, a file that edgewise could not "
-                    "have opened again. Close it outside of fn"
-                )
+        self.outside_state.refuse_to_close(item)
 
     # Running
 
@@ -179,7 +141,7 @@ class Journal(FollowedState):
             # is flushed as it is closed, so the files come after the objects.
             undo.callback(self.restore_generators)
             undo.callback(self.files.restore)
-            undo.callback(self._restore_handles)
+            undo.callback(self.outside_state.restore)
             undo.callback(self.restore_memory)
             undo.callback(self._restore_objects)
             undo.callback(self._substitutes.clear)
@@ -198,13 +160,6 @@ class Journal(FollowedState):
         sets = [x.item for x in changed if issubclass(x.kind, set) and not x.has_its_contents()]
         for name in self.names_of(x for x in sets if id(x) not in self.threads.kept):
             self.note(f"The set `{name}` has its old items again, but iterates in another order.")
-
-    def _restore_handles(self) -> None:
-        for key, saved in reversed(self.handles.items()):
-            if self.threads.use(self.found[key]):
-                self.threads.kept[key] = self.found[key]
-            elif not saved.restore():
-                self._out_of_reach[key] = self.found[key]
 
     def execute(self, function: Callable[[], Result], observer: Observer | None = None) -> Result:
         """Calls `function`, and saves what it touches. Only within `undoing`."""
@@ -348,33 +303,10 @@ class Journal(FollowedState):
                 f"{ran}, and `{name}`, an iterator that it can reach, was not rewound. To keep its "
                 "items, draw them outside of fn."
             )
-        if names := self._named_by_own_code(self._out_of_reach.values()):
+        if names := self.outside_state.not_restored():
             yield (
                 f"{ran}, and edgewise cannot restore the state of {listed(names)}. If fn changes "
                 "that state, each of those runs has changed it."
             )
         yield from self.notes_on_threads()
         yield from self.files.notes()
-
-    def _named_by_own_code(self, items: Iterable[Any]) -> list[str]:
-        """What only a package's code gets at, such as the core of a tokenizer, is its business."""
-        if not (placed := [(place, item) for item in items if (place := self.place_of(item))]):
-            return []
-        own = [code for code in self.codes.values() if is_own(code.co_filename)]
-        names = {name for code in own for name in mentions(code).names}
-        return [
-            f"`{place}` ({type(item).__name__})"
-            for place, item in placed
-            if _last_name(place) in names | {""}
-        ]
-
-
-def _keeps_state_outside(kind: type) -> bool:
-    return kind in _OPAQUE or kind.__module__.startswith(_CONNECTIONS)
-
-
-def _last_name(place: Place) -> str:
-    """Of the last attribute or variable on the way. Empty within an argument."""
-    while place.parent and not place.step.startswith("."):
-        place = place.parent
-    return place.step.removeprefix(".") if place.parent or place.is_captured else ""

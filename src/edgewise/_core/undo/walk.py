@@ -75,6 +75,7 @@ class Walk:
         self.computes_names = False
         # The values of attributes that no code has mentioned yet, by name.
         self._waiting: dict[str, list[Any]] = defaultdict(list)
+        # Those of them that are data, by id, and those that have yet to try the spare budget.
         self._passed_over: dict[int, Any] = {}
         self._spare: deque[Any] = deque()
         self._namespaces: dict[int, Snapshot] = {}
@@ -159,7 +160,7 @@ class Walk:
         return opened
 
     def _fits_in_spare(self, item: Any) -> bool:
-        # Code that turns out to run is entered then, and leads to too much for a guess.
+        # A function leads to much of the program. If it does run, it is entered then.
         if self.spare_bytes < sizes.OBJECT_BYTES or objects.is_code(item):
             return False
         # A container that only partly fits would leave no room for its neighbours.
@@ -175,7 +176,7 @@ class Walk:
         return is_buffer or sizes.length_of(item) >= sizes.MANY_ITEMS
 
     def _open(self, item: Any, way: _Way, is_named: bool, opened: list[Any]) -> Iterable[Any]:
-        """Takes the snapshot, and returns what is as well named as `item` is."""
+        """Takes the snapshot. Returns its parts that count as named if `item` does."""
         if way is _Way.MODULE or (type(item) is dict and "__spec__" in item):
             return self._open_module(item)
         if way is _Way.CLASS:

@@ -24,37 +24,16 @@ from edgewise._checks.watch.in_torch.gradients import Gradients
 from edgewise._checks.watch.in_torch.optimizers import gradients_of, states_of, weights_of
 from edgewise._checks.watch.in_torch.replays import Position, scalars_among
 from edgewise._checks.watch.in_torch.scaling import Skips
+from edgewise._checks.watch.in_torch.state import TorchState
 from edgewise._checks.watch.in_torch.totals import Reader
 from edgewise._checks.watch.in_torch.weights import Weights
 from edgewise._checks.watch.outcome import Outcome
-from edgewise._checks.watch.state import StepState
 from edgewise._checks.watch.steps import Finding, Roots, Stop, WatchedStep, Watcher
 from edgewise._core.call import Call
 from edgewise._core.location import Frame, live_frames
 
 # The square of a larger gradient, which Adam keeps, is close to overflowing in float32.
 _HUGE_GRADIENT = 1e18
-
-
-class TorchState(StepState):
-    @classmethod
-    def is_leaf(cls, kind: type) -> bool:
-        return issubclass(kind, Tensor | torch.Generator)
-
-    @classmethod
-    def is_read_whole(cls, kind: type) -> bool:
-        return issubclass(kind, nn.Module | Optimizer)
-
-    @classmethod
-    def holds_weights(cls, container: Any, first: Any) -> bool:
-        is_trained = isinstance(first, Tensor) and first.requires_grad and first.is_leaf
-        # An optimizer's state has the weights as its keys.
-        is_optimizers = isinstance(container, dict) and isinstance(next(iter(container)), Tensor)
-        return is_trained or is_optimizers or isinstance(first, nn.Module | nn.Parameter)
-
-    def bytes_of_array(self, item: Any) -> int:
-        is_dense = isinstance(item, Tensor) and not nn.parameter.is_lazy(item)
-        return item.nbytes if is_dense and compat.storage_id(item) and not item.is_nested else 0
 
 
 class TorchWatcher(Watcher):
