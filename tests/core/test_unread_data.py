@@ -66,6 +66,46 @@ def test_a_literal_or_a_forwarded_name_does_not_count_as_naming_all_data(records
     assert extra_bytes(find_nonfinite, step, records, None) < 4 * MIB
 
 
+def from_a_package(source):
+    names = {"__name__": "package"}
+    exec(compile(source, "/site-packages/package.py", "exec"), names)
+    return names["function"]
+
+
+def test_a_package_that_means_other_data_of_the_same_name_costs_nothing(records):
+    values_of = from_a_package("def function(tensor):\n    return tensor.data")
+    step = lambda self, x: values_of(self.model(x))  # noqa: E731
+    assert extra_bytes(find_nonfinite, step, records, None) < 4 * MIB
+
+
+def test_a_constructor_or_a_packages_method_of_the_same_name_does_not_name_the_data(records):
+    class Evaluating(Trainer):
+        def evaluate(self):
+            return len(self.data)
+
+    class Batch:
+        def __init__(self, x):
+            self.x = x
+
+    evaluate = from_a_package("def function(x):\n    return x.evaluate if x is None else x")
+
+    def peak(data):
+        trainer = Evaluating(data)
+        return peak_bytes(
+            find_nonfinite, lambda x: trainer.step(evaluate(Batch(x).x)), torch.ones(2)
+        )
+
+    peak(None)
+    assert peak(records) - peak(None) < 4 * MIB
+
+
+def test_a_package_that_is_handed_the_holder_of_large_data_may_edit_it(records):
+    relabel = from_a_package("def function(held):\n    held[0].data[-1]['label'] += 1")
+    held = [Trainer(records)]
+    assert_ok(find_nonfinite(lambda x: relabel(held) or x, torch.ones(2)))
+    assert records[-1]["label"] == 2
+
+
 def test_an_array_that_is_read_only_is_never_copied(tmp_path):
     np.zeros(40 * MIB, np.uint8).tofile(tmp_path / "tokens")
     frozen = np.zeros(40 * MIB, np.uint8)
@@ -94,10 +134,8 @@ def test_named_data_that_does_not_fit_is_refused_before_fn_runs(diagnose, monkey
 
 def test_too_many_records_are_refused_even_if_only_a_package_names_them(records, monkeypatch):
     monkeypatch.setattr(following, "MOST_OBJECTS", 20_000)
-    package = {"__name__": "package"}
-    source = "def label(holder):\n    return holder.data[0]['label']"
-    exec(compile(source, "/site-packages/package.py", "exec"), package)
-    trainer, label, calls = Trainer(records), package["label"], []
+    label = from_a_package("def function(holder):\n    return holder.data[0]['label']")
+    trainer, calls = Trainer(records), []
 
     def step(x):
         calls.append(1)

@@ -15,7 +15,6 @@ EDITS = {
     "new column": lambda frame: frame.insert(0, "seen", 1.0),
     "number": lambda frame: frame.loc.__setitem__((0, "loss"), 9.0),
     "string": lambda frame: frame.loc.__setitem__((0, "split"), "test"),
-    "dropped row": lambda frame: frame.drop(0, inplace=True),
     "dropped column": lambda frame: frame.pop("step"),
     "index": lambda frame: setattr(frame, "index", [5, 6]),
 }

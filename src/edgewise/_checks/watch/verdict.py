@@ -55,8 +55,13 @@ def judge(
     else:
         report, journal = replay.replayed(backend, step, step.repeated(call))
         notes = list(leftovers.of_bad_step(step, overwritten, journal))
-        is_whole = not (notes or step.has_lost_gradients or (journal and journal.leaves_changes))
-        going_on = f"The step was undone{'' if is_whole else ', except as said above'}. {going_on}"
+        if journal is None or not journal.has_finished_a_run:
+            extent = " as far as watch could tell without a replay"
+        elif notes or step.has_lost_gradients or journal.leaves_changes:
+            extent = ", except as said above"
+        else:
+            extent = ""
+        going_on = f"The step was undone{extent}. {going_on}"
     report = replace(report, notes=tuple(dict.fromkeys([*report.notes, *step.notes, *notes])))
     if report.ok:
         report = replace(report, unchecked=(Unchecked("the step", _NOT_REPEATED),))

@@ -144,7 +144,11 @@ class Files:
 
     def _remove(self, file: Any, directory: int | None = None) -> None:
         # Relative to an open directory is how `rmtree` works, which has been announced itself.
-        if directory not in (None, -1) or not os.path.lexists(path := _absolute(file)):
+        if directory not in (None, -1):
+            return
+        # Even if it is gone, as it is when watch replays a step that removed it.
+        self.touched[path := _absolute(file)] = None
+        if not os.path.lexists(path):
             return
         self._covered.clear()
         self._save_times(path.parent)

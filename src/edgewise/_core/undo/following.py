@@ -128,9 +128,11 @@ class FollowedState(SavedState):
             if computes_names:
                 self._computing |= {id(code)} if is_own(code.co_filename) else set()
                 self._follow_computed_names(frame)
+            if may_mean_dataset := is_users_code and self.datasets.keys() & mentions(code).names:
+                self._follow_into_datasets(frame)
             if is_writer := may_write(code):
                 self.files.meet_writer(frame)
-        if not computes_names and not is_writer:
+        if not (computes_names or may_mean_dataset or is_writer):
             self._settled[id(code)] = code
 
     def _on_builtin(self, frame: FrameType, function: Any) -> None:
@@ -147,6 +149,20 @@ class FollowedState(SavedState):
             if traits(kind).container and function.__name__ in EDITING_METHODS:
                 self.edits.append(Edit(container))
                 self._open_edit = function, self.edits[-1]
+
+    def _follow_into_datasets(self, frame: FrameType) -> None:
+        """A package's code means the user's attribute if it has been handed the user's object."""
+        given = [
+            self.snapshots[key] for key in map(id, frame.f_locals.values()) if key in self.snapshots
+        ]
+        held = [
+            x
+            for each in given
+            for x in (*each.attributes.values(), *each.values[: sizes.MANY_ITEMS])
+        ]
+        holders = [*given, *(self.snapshots[key] for key in map(id, held) if key in self.snapshots)]
+        names = mentions(frame.f_code).names
+        self.add(x for holder in holders for name, x in holder.attributes.items() if name in names)
 
     def _follow_computed_names(self, frame: FrameType) -> None:
         """``getattr(self.buffer, name)`` may lead to any attribute of what its line mentions."""

@@ -57,6 +57,7 @@ class Journal(FollowedState):
         # Of all runs so far. In JAX only a run op by op shows them.
         self.gpu = GpuEffects(self.framework)
         self.runs = self._raised = 0
+        self.has_finished_a_run = False
         self.progress = Progress()
         # Of the last run: what it differentiated, and whether compiled code ran.
         self.losses: list[Any] = []
@@ -201,7 +202,9 @@ class Journal(FollowedState):
         """Calls fn, or a stand-in for the call. Only within `execute`."""
         call = call or self.call
         self.runs += 1
-        return self.current(call.fn)(*self.current(call.args), **call.kwargs)
+        returned = self.current(call.fn)(*self.current(call.args), **call.kwargs)
+        self.has_finished_a_run = True
+        return returned
 
     def substitute(self, by_id: dict[int, Any]) -> None:
         """Until the undoing, puts other objects in every place where the call finds these."""

@@ -8,9 +8,8 @@ import threading
 import weakref
 from typing import Any
 
-from edgewise._core.bytecode import mentions
 from edgewise._core.call import CannotUndo, stopping_the_run
-from edgewise._core.location import is_library, is_own
+from edgewise._core.location import is_library
 from edgewise._core.objects import traits
 from edgewise._core.places import Place
 from edgewise._core.undo import handles
@@ -71,10 +70,7 @@ class OutsideState:
 
     def not_restored(self) -> list[str]:
         """What only a package's code gets at, such as the core of a tokenizer, is left out."""
-        if not self._out_of_reach:
-            return []
-        own = [code for code in self._state.codes.values() if is_own(code.co_filename)]
-        names = {"", *(name for code in own for name in mentions(code).names)}
+        names = self._state.own_names | {""}
         places = [(self._state.place_of(item), item) for item in self._out_of_reach.values()]
         return [
             f"`{place}` ({type(item).__name__})"

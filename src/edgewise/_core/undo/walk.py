@@ -71,10 +71,15 @@ class Walk:
         self.cell_names: dict[int, str] = {}
         # A wrapper such as jit calls what it wraps with no Python code.
         self.names = {"__wrapped__"}
+        # Those that the user's own code mentions, as against that of a package.
+        self.own_names: set[str] = set()
         self.stored: set[str] = set()
         self.computes_names = False
         # The values of attributes that no code has mentioned yet, by name.
         self._waiting: dict[str, list[Any]] = defaultdict(list)
+        # Likewise the user's own large data and methods, which wait for the user's own code.
+        self.datasets: dict[str, list[Any]] = defaultdict(list)
+        self._methods: dict[str, list[Any]] = defaultdict(list)
         # Those of them that are data, by id, and those that have yet to try the spare budget.
         self._passed_over: dict[int, Any] = {}
         self._spare: deque[Any] = deque()
@@ -217,7 +222,7 @@ class Walk:
         if kind is FunctionType:
             further += self._open_function(item)
         elif kind in (operator.attrgetter, operator.methodcaller):
-            further += self._learn(_strings_in(item))
+            further += self._learn(set(_strings_in(item)), is_own_code=True)
         elif own.is_extension:
             further += _arrays_inside(item)
         return further
@@ -227,13 +232,22 @@ class Walk:
         # What a module or a framework's own object holds leads to all of that package.
         owner = snapshot.item if issubclass(snapshot.kind, type) else snapshot.kind
         is_data = not is_frameworks(owner.__module__)
+        is_users_own = _is_all_own(owner)
         for name, value in snapshot.attributes.items():
-            if type(value) in ATOMS:
+            # A constructor mentions every attribute, and does not run again for an old object.
+            if type(value) in ATOMS or name == "__init__":
                 continue
-            if name in inherited or name in self.names or (is_data and self._names_everything):
+            # Packages say `data` and `train` all the time, and seldom mean the user's.
+            if is_users_own and self._may_be_large(value):
+                names, waiting = self.own_names, self.datasets
+            elif is_users_own and type(value) is FunctionType and owner is snapshot.item:
+                names, waiting = self.own_names, self._methods
+            else:
+                names, waiting = self.names, self._waiting
+            if name in inherited or name in names or (is_data and self._names_everything):
                 yield value
                 continue
-            self._waiting[name].append(value)
+            waiting[name].append(value)
             if is_data:
                 self._passed_over[id(value)] = value
                 self._spare.append(value)
@@ -312,7 +326,7 @@ class Walk:
             return
         self.codes[id(code)], mentioned = code, mentions(code)
         self.stored |= mentioned.stored
-        yield from self._learn({*mentioned.names, code.co_name})
+        yield from self._learn({*mentioned.names, code.co_name}, not is_installed(code.co_filename))
         if mentioned.computed and not self.computes_names:
             self.computes_names = True
             if self._names_everything:
@@ -326,10 +340,12 @@ class Walk:
             yield sys.modules.get(name)
             yield sys.modules.get(f"{module_globals.get('__package__')}.{name}".rstrip("."))
 
-    def _learn(self, names: Iterable[str]) -> list[Any]:
-        new = set(names) - self.names
-        self.names |= new
-        return [x for name in sorted(new & self._waiting.keys()) for x in self._waiting.pop(name)]
+    def _learn(self, names: set[str], is_own_code: bool) -> Iterator[Any]:
+        self.names |= names
+        self.own_names |= names if is_own_code else set()
+        for waiting in [self._waiting, *([self.datasets, self._methods] if is_own_code else [])]:
+            for name in sorted(names & waiting.keys()):
+                yield from waiting.pop(name)
 
     def changed(self) -> list[Snapshot]:
         """The snapshots of the objects that are no longer as they were."""
