@@ -17,14 +17,18 @@ import sys
 import tempfile
 import threading
 import time
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from edgewise import find_nonfinite
+from edgewise._core.undo import files
 from tests.core.diagnostics import assert_ok, each_eager_diagnostic
 from tests.core.digests import digest
 from tests.frameworks import check
+from tests.processes import isolated
 
 
 def x():
@@ -84,6 +88,38 @@ def test_a_write_that_cannot_be_backed_up_is_stopped(tmp_path, monkeypatch):
     ):
         find_nonfinite(step, x())
     assert (tmp_path / "best.pt").read_text() == "best"
+
+
+FIRST_USES = {
+    "open": "open(path, 'w').close()",
+    "pathlib": "Path(path).unlink()",
+    "mapped": "list(map(os.remove, [path]))",
+    "imported": "list(map(remove, [path]))",
+    "FileIO": "io.FileIO(path, 'w').close()",
+    "tofile": "np.ones(1).tofile(path)",
+    "rmtree": "shutil.rmtree(Path(path).parent)",
+    "thread": "threading.Thread(target=DELETE, args=[path]).start()",
+}
+
+
+@isolated()
+def test_the_audit_hook_waits_for_a_step_that_uses_files_and_is_in_time_for_each_way():
+    # A real hook could be added only once. An `array` is not restored after a run.
+    added = array.array("b")
+    sys.addaudithook(lambda *event: added and files.on_audit_event(*event))
+    sys.addaudithook = lambda hook: added.append(1)
+    assert_ok(check(lambda x: x * len("a b".replace("a", "b")), x()))
+    assert not added
+    for name, line in FIRST_USES.items():
+        del added[:]
+        files._is_listening = False
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "checkpoint")).write_text("old")
+            names = {**globals(), "path": str(path), "remove": os.remove, "np": np}
+            names["DELETE"] = lambda path: Path(path).unlink()
+            exec(compile(f"def step(x):\n    {line}\n    return x", __file__, "exec"), names)
+            find_nonfinite(names["step"], x())
+            assert path.read_text() == "old", name
 
 
 def test_a_thread_that_fn_starts_is_part_of_the_run(tmp_path):

@@ -87,12 +87,12 @@ def test_a_constructor_or_a_packages_method_of_the_same_name_does_not_name_the_d
         def __init__(self, x):
             self.x = x
 
-    evaluate = from_a_package("def function(x):\n    return x.evaluate if x is None else x")
+    of_package = from_a_package("def function(x):\n    return x.evaluate if x is None else x")
 
     def peak(data):
         trainer = Evaluating(data)
         return peak_bytes(
-            find_nonfinite, lambda x: trainer.step(evaluate(Batch(x).x)), torch.ones(2)
+            find_nonfinite, lambda x: trainer.step(of_package(Batch(x).x)), torch.ones(2)
         )
 
     peak(None)

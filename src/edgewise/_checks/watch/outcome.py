@@ -107,12 +107,12 @@ class Outcome:
                 numbers.append(item)
             elif kind in ATOMS or (key := id(item)) in seen or key in skipped:
                 continue
-            elif is_array(item) or issubclass(kind, NUMPY):
+            elif kind not in PLAIN and (is_array(item) or issubclass(kind, NUMPY)):
                 numbers += [item] if is_floating(item) else []
             # What is old and gets new numbers is among the changed objects.
-            elif key not in self.state.found and can_be_opened(item):
+            elif key not in self.state.found and (kind in PLAIN or can_be_opened(item)):
                 seen.add(key)
-                stack += objects.contents(item)[1]
+                stack += item.values() if kind is dict else objects.contents(item)[1]
                 if kind not in PLAIN:
                     stack += [*objects.attributes(item).values(), *objects.wrapped(item)]
         return numbers

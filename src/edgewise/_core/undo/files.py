@@ -12,10 +12,10 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache, partial
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from edgewise._core.call import CannotUndo, stopping_the_run
@@ -36,6 +36,14 @@ _EXEMPT = tuple(
 # `torch.save`, safetensors and HDF5 write from compiled code, which Python does not announce.
 _WRITER = re.compile(r"save|write|dump|export|^to_")
 _PATH_PARAMETER = re.compile(r"^f$|file|path|name|where")
+# The names of the built-in functions that lead to the events in `_HANDLERS`.
+FILE_FUNCTIONS = frozenset(
+    (
+        *("open", "tofile", "remove", "unlink", "rename", "replace", "truncate"),
+        *("mkdir", "rmdir", "link", "symlink", "chmod", "utime", "listdir", "scandir"),
+        *("putenv", "unsetenv", "chdir", "system", "fork", "connect"),
+    )
+)
 _WRITING = os.O_WRONLY | os.O_RDWR
 
 
@@ -61,7 +69,6 @@ class Files:
     @contextmanager
     def recording(self) -> Iterator[None]:
         """For this thread, and for those that start within the block."""
-        _listen()
         profiler = threading.getprofile()
         _recording.append(self)
         try:
@@ -356,13 +363,16 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     "subprocess.Popen": Files._start_program,
 }
 _recording: list[Files] = []
+_is_listening = False
 
 
 def _profile_new_thread(frame: FrameType, event: str, _: object) -> None:
     """The journal's own hook sees only the thread that calls the diagnostic."""
     if not _recording:
         sys.setprofile(None)
-    elif event == "call" and may_write(frame.f_code):
+        return
+    listen()
+    if event == "call" and may_write(frame.f_code):
         _recording[-1].meet_writer(frame)
 
 
@@ -371,7 +381,34 @@ def on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
         _recording[-1].audit(_HANDLERS[event], arguments)
 
 
-@cache
-def _listen() -> None:
-    """Python has no way to remove an audit hook, so there is one for the life of the process."""
-    sys.addaudithook(on_audit_event)
+def is_file_function(function: Any) -> bool:
+    """Unlike `str.replace` or `list.remove`."""
+    if function.__name__ not in FILE_FUNCTIONS:
+        return False
+    return function.__name__ == "tofile" or isinstance(function.__self__, ModuleType)
+
+
+def announces_files(code: CodeType) -> bool:
+    """Whether it may reach a file other than by a direct call of such a function."""
+    names = set(code.co_names)
+    if "os" in names and is_own(code.co_filename):
+        return not names.isdisjoint(FILE_FUNCTIONS)
+    # `rmtree` and `Popen` announce themselves with ``sys.audit``.
+    return "FileIO" in names or ("audit" in names and code.co_name in ("rmtree", "_execute_child"))
+
+
+def expect_files() -> None:
+    """When the running code is about to use them."""
+    if not _is_listening and not _is_exempt():
+        listen()
+
+
+def listen() -> None:
+    """Adds the audit hook, which slows `id` down, and which Python has no way to remove.
+
+    So it is added only once a run is about to use files, which most steps never do.
+    """
+    global _is_listening
+    if not _is_listening:
+        _is_listening = True
+        sys.addaudithook(on_audit_event)

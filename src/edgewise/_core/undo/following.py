@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import psutil
@@ -20,9 +20,8 @@ from edgewise._core.guards import Interrupts
 from edgewise._core.location import is_library, is_own, is_users
 from edgewise._core.memory import in_units
 from edgewise._core.objects import ATOMS, is_library_code, traits, variables, wrapped
-from edgewise._core.undo import sizes
+from edgewise._core.undo import files, sizes
 from edgewise._core.undo.edits import Edit
-from edgewise._core.undo.files import Files, may_write
 from edgewise._core.undo.snapshot import Snapshot
 from edgewise._core.undo.state import SavedState
 from edgewise._core.undo.walk import is_users_module
@@ -37,10 +36,12 @@ _ALWAYS_FITS = 2**24
 class FollowedState(SavedState):
     sees_running_code = True
     spare_bytes = 2**21
+    # If a backend has this method, it is called before each built-in or extension function.
+    meet_builtin: Any = None
 
     def __init__(self, fn: Any) -> None:
         super().__init__(fn)
-        self.interrupts, self.files = Interrupts(), Files(self.threads.older)
+        self.interrupts, self.files = Interrupts(), files.Files(self.threads.older)
         # What this run did to containers that another thread writes to as well.
         self.edits: list[Edit] = []
         self._open_edit: tuple[Any, Edit] | None = None
@@ -56,9 +57,6 @@ class FollowedState(SavedState):
 
     def meet_library_code(self, code: CodeType) -> None:
         """Called when a function that is not the user's first runs."""
-
-    def meet_builtin(self, function: Any) -> None:
-        """Called before each call of a built-in or extension function."""
 
     def meet_close(self, item: Any) -> None:
         """Called before a built-in `close` or `__exit__` of an object."""
@@ -92,6 +90,9 @@ class FollowedState(SavedState):
 
     def save_memory(self, found: list[Any]) -> Iterable[Any]:
         self._promised = 0
+        # As in ``map(remove, paths)``, which calls it with no event for the hook.
+        if any(type(x) is BuiltinFunctionType and files.is_file_function(x) for x in found):
+            files.listen()
         return super().save_memory(found)
 
     # The hook
@@ -104,7 +105,8 @@ class FollowedState(SavedState):
             if id(frame.f_code) not in self._settled:
                 self._on_call(frame)
         elif event == "c_call":
-            self.meet_builtin(arg)
+            if self.meet_builtin:
+                self.meet_builtin(arg)
             if arg.__name__ in _WATCHED_BUILTINS:
                 self._on_builtin(frame, arg)
         elif self._open_edit and self._open_edit[0] is arg:
@@ -119,6 +121,8 @@ class FollowedState(SavedState):
         # The methods that a dataclass generates have no file, so only their globals tell.
         is_users_code = is_users(code.co_filename) and is_users_module(frame.f_globals)
         computes_names = is_users_code and bool(mentions(code).computed)
+        if files.announces_files(code):
+            files.expect_files()
         with stopping_the_run():
             if is_users_code:
                 self.add(self.enter(code, frame.f_globals))
@@ -130,13 +134,15 @@ class FollowedState(SavedState):
                 self._follow_computed_names(frame)
             if may_mean_dataset := is_users_code and self.datasets.keys() & mentions(code).names:
                 self._follow_into_datasets(frame)
-            if is_writer := may_write(code):
+            if is_writer := files.may_write(code):
                 self.files.meet_writer(frame)
         if not (computes_names or may_mean_dataset or is_writer):
             self._settled[id(code)] = code
 
     def _on_builtin(self, frame: FrameType, function: Any) -> None:
-        if function.__name__ in BY_STRING:
+        if files.is_file_function(function):
+            files.expect_files()
+        elif function.__name__ in BY_STRING:
             if self._computing and id(frame.f_code) in self._computing:
                 with stopping_the_run():
                     self._follow_computed_names(frame)
@@ -236,4 +242,4 @@ def _is_packages(kind: type) -> bool:
 
 
 _CLOSING = {"close", "__exit__"}
-_WATCHED_BUILTINS = BY_STRING | EDITING_METHODS | _CLOSING | {"write"}
+_WATCHED_BUILTINS = BY_STRING | EDITING_METHODS | _CLOSING | files.FILE_FUNCTIONS | {"write"}

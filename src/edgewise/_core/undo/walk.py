@@ -230,7 +230,7 @@ class Walk:
     def _named_attributes(self, snapshot: Snapshot, inherited: frozenset[str]) -> Iterator[Any]:
         """The others wait for their names, and meanwhile for the spare budget."""
         # What a module or a framework's own object holds leads to all of that package.
-        owner = snapshot.item if issubclass(snapshot.kind, type) else snapshot.kind
+        owner: Any = snapshot.item if issubclass(snapshot.kind, type) else snapshot.kind
         is_data = not is_frameworks(owner.__module__)
         is_users_own = _is_all_own(owner)
         for name, value in snapshot.attributes.items():
@@ -248,7 +248,8 @@ class Walk:
                 yield value
                 continue
             waiting[name].append(value)
-            if is_data:
+            # Such as `__annotations__` and `__dataclass_fields__`, which describe a class.
+            if is_data and not name.endswith("__"):
                 self._passed_over[id(value)] = value
                 self._spare.append(value)
 
@@ -268,9 +269,9 @@ class Walk:
         return self._named_attributes(snapshot, frozenset())
 
     def _is_users_class(self, kind: Any) -> bool:
-        if self.sees_running_code:
-            return not is_library(kind.__module__) and not traits(kind).is_left_alone
-        return _is_own_class(kind)
+        if not self.sees_running_code and not _is_own_class(kind):
+            return False
+        return not is_library(kind.__module__) and not traits(kind).is_left_alone
 
     def _open_class(self, kind: Any) -> Iterator[Any]:
         snapshot = self._snapshot(kind)

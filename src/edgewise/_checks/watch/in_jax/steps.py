@@ -4,6 +4,8 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -79,9 +81,10 @@ class JaxStep(WatchedStep):
             self._copy(at_risk)
 
     def _copy(self, buffers: list[Any]) -> None:
-        alike = defaultdict(list)
-        for array in buffers:
-            alike[array.sharding, array.committed].append(array)
+        alike: dict[object, list[Any]] = defaultdict(list)
+        # Neighbours are mostly alike, and comparing two shardings is faster than hashing one.
+        for placement, run in groupby(buffers, attrgetter("sharding", "committed")):
+            alike[placement] += run
         for group in alike.values():
             self._copies.update(zip(map(id, group), _copied(group), strict=True))
 

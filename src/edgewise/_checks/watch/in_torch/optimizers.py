@@ -1,6 +1,6 @@
 """What optimizers hold."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -15,5 +15,14 @@ def gradients_of(weights: Iterable[Tensor]) -> list[Tensor]:
     return list({id(x): x for weight in weights if (x := weight.grad) is not None}.values())
 
 
-def states_of(optimizers: Iterable[Any]) -> list[dict[str, Any]]:
-    return [state for each in optimizers for state in each.state.values() if type(state) is dict]
+def state_tensors_of(optimizers: Iterable[Any], but: Container[str] = ()) -> list[Tensor]:
+    states = (state for each in optimizers for state in each.state.values() if type(state) is dict)
+    held = (x for state in states for name, x in state.items() if name not in but)
+    return [x for x in held if isinstance(x, Tensor)]
+
+
+def denominators_of(optimizers: Iterable[Any]) -> list[Tensor]:
+    """The state that can be infinite while the weights stay finite, as Adam's second moment can."""
+    # The update is a multiple of a first moment, so the weights show whether that is finite.
+    state = state_tensors_of(optimizers, but=("step", "exp_avg", "momentum_buffer"))
+    return [x for x in state if x.ndim and x.is_floating_point()]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from edgewise._backends.torch import arrays, compat
 from edgewise._checks.watch.in_torch import gate
-from edgewise._checks.watch.in_torch.optimizers import states_of
+from edgewise._checks.watch.in_torch.optimizers import state_tensors_of
 from edgewise._checks.watch.in_torch.scaling import LOWEST_SCALE
 from edgewise._checks.watch.steps import Stop
 from edgewise._core.call import Call
@@ -77,8 +77,7 @@ def updates_on_stand_ins(
     optimizers: Sequence[Any], used: Used, spoilt: list[Tensor], large: float | None
 ) -> Iterator[list[Call]]:
     """The old values are gone, so finite ones take the place of what the update spoilt."""
-    held = [x for each in states_of(optimizers) for x in each.values() if arrays.is_array(x)]
-    state = [x for x in held if not arrays.is_finite(x)]
+    state = [x for x in state_tensors_of(optimizers) if not arrays.is_finite(x)]
     with ExitStack() as undo:
         for tensor, number in [*((x, 0.0) for x in state), *((x, 1.0) for x in spoilt)]:
             if (values := compat.stored_values(tensor.data)) is not None:

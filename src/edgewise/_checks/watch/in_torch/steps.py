@@ -21,7 +21,12 @@ from edgewise._backends.torch.generators import random_state, set_random_state
 from edgewise._checks.watch.in_torch import gate, replays
 from edgewise._checks.watch.in_torch.copies import Copies, Memory
 from edgewise._checks.watch.in_torch.gradients import Gradients
-from edgewise._checks.watch.in_torch.optimizers import gradients_of, states_of, weights_of
+from edgewise._checks.watch.in_torch.optimizers import (
+    denominators_of,
+    gradients_of,
+    state_tensors_of,
+    weights_of,
+)
 from edgewise._checks.watch.in_torch.replays import Position, scalars_among
 from edgewise._checks.watch.in_torch.scaling import Skips
 from edgewise._checks.watch.in_torch.state import TorchState
@@ -101,16 +106,13 @@ class TorchStep(WatchedStep):
         new, self._leaves_taken = leaves[self._leaves_taken :], len(leaves)
         for generator in (item for item in new if type(item) is torch.Generator):
             self.state.add_generator(generator.get_state, generator.set_state)
-        optimizer_state = set(map(id, self._optimizer_state(self._optimizers)))
+        optimizer_state = set(map(id, state_tensors_of(self._optimizers)))
         self._copies.add(x for x in new if isinstance(x, Tensor) and id(x) not in optimizer_state)
-
-    def _optimizer_state(self, optimizers: Iterable[Any]) -> list[Tensor]:
-        return [x for each in states_of(optimizers) for x in each.values() if isinstance(x, Tensor)]
 
     def _copy_everything(self) -> None:
         """For a step that looks bad, and is let through to its end all the same."""
         if not self.updates:
-            self._copies.copy_all(self._optimizer_state(self._optimizers))
+            self._copies.copy_all(state_tensors_of(self._optimizers))
 
     # While it runs
 
@@ -265,8 +267,7 @@ class TorchStep(WatchedStep):
         is_by_hand = self._position.backward_passes and not self.updates
         trained = self._weights.trained
         found += [x for x in trained if is_by_hand or id(x) in written or known[id(x)].changes]
-        state = self._optimizer_state(optimizer for optimizer, _ in self.updates)
-        found += [x for x in state if x.ndim and x.is_floating_point()]
+        found += denominators_of(optimizer for optimizer, _ in self.updates)
         return list({id(x): x for x in found}.values())
 
     def _judge_scaler(self, scale: float, successes: float) -> Finding:
@@ -290,7 +291,7 @@ class TorchStep(WatchedStep):
         is_watched = id(item) in self._copies.known
         if not is_exact and (item.requires_grad or not is_watched):
             return False
-        is_optimizers = any(item is x for x in self._optimizer_state(self._optimizers))
+        is_optimizers = any(item is x for x in state_tensors_of(self._optimizers))
         return not self._copies.has_copy(item) and not is_optimizers
 
     @property
