@@ -1,6 +1,7 @@
 """Large data costs nothing unless code names it. It is then saved, or the call is refused."""
 
 import contextlib
+import functools
 import itertools
 import tracemalloc
 from types import SimpleNamespace
@@ -178,6 +179,7 @@ class Replay:
 
     def __init__(self):
         self.rows = np.zeros((2**19, 4))
+        self.get = functools.partial(getattr, self)
         self.by_name, self.listed = {"rows": self.rows}, [[self.rows]]
 
     def by_attribute(self):
@@ -196,6 +198,12 @@ class Replay:
 
     def by_position(self):
         self.listed[0][0][0] = 1
+
+    def by_partial(self):
+        self.get("ROWS".lower())[0] = 1
+
+    def by_getattribute(self):
+        self.__getattribute__("ROWS".lower())[0] = 1
 
     def by_returned_row(self):
         row = next(iter(self.rows))

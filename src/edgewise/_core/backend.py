@@ -62,10 +62,14 @@ def framework_module(package: str | None, backend: Backend, name: str) -> Any:
     return import_module(f"{package}.in_{backend.name}.{name}")
 
 
+def is_instance_of(kind: type) -> Callable[[Any], bool]:
+    return lambda item: isinstance(item, kind)
+
+
 def _framework_of(call: Call) -> str:
     # A framework that was never imported can have made no array.
     types = {n: getattr(sys.modules[n], t) for n, t in _FRAMEWORKS.items() if sys.modules.get(n)}
-    found = first_of_each(types, call)
+    found = first_of_each({name: is_instance_of(kind) for name, kind in types.items()}, call)
     if len(found) > 1:
         raise TypeError(
             f"expected arrays of one framework, got a JAX array in {found['jax']} and a "

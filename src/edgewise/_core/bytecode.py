@@ -15,7 +15,7 @@ _STORES |= {name.replace("STORE", "DELETE") for name in _STORES}
 # These reach an attribute or a global through a string.
 BY_STRING = {
     *("getattr", "setattr", "delattr", "vars", "globals", "__dict__"),
-    *("attrgetter", "methodcaller", "getmembers"),
+    *("attrgetter", "methodcaller", "getmembers", "__getattribute__"),
 }
 # These are handed a name that their caller has spelled out.
 _FORWARDERS = ("__getattr__", "__getattribute__", "__setattr__", "__delattr__")

@@ -92,8 +92,8 @@ def walk(
             stack += reversed(near)
 
 
-def first_of_each(types: dict[str, type], call: Call) -> dict[str, str]:
-    """The first array of each type in the arguments. Failing any, the first that fn leads to."""
+def first_of_each(tests: dict[str, Callable[[Any], bool]], call: Call) -> dict[str, str]:
+    """The first array that passes each test, in the arguments. Or else one that fn leads to."""
 
     def items(item: Any) -> Iterable[tuple[str, Any]]:
         kind: type = type(item)
@@ -112,8 +112,8 @@ def first_of_each(types: dict[str, type], call: Call) -> dict[str, str]:
     found: dict[str, str] = {}
     for parts in (items, everything):
         for place, item in walk(roots(call), parts):
-            for name, kind in types.items():
-                if name not in found and isinstance(item, kind):
+            for name, test in tests.items():
+                if name not in found and test(item):
                     found[name] = str(place)
             if found and parts is everything:
                 break

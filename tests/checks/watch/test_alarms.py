@@ -181,6 +181,30 @@ def test_a_baseline_that_would_spoil_the_next_step_is_caught_in_jax():
     assert caught(step, state, *data(), -1.0).report.origin.op == "log"
 
 
+def test_a_jax_step_that_gets_its_batch_from_pytorch_is_watched():
+    state, y = {"w": jnp.ones(4)}, data()[1]
+
+    @watch
+    def step(x):
+        state["w"], _ = sgd(state["w"], jnp.asarray(x.tolist()), y)
+
+    step(torch.ones(8, 4))
+    caught(step, torch.full((8, 4), math.nan))
+    assert jnp.isfinite(state["w"]).all()
+
+
+@pytest.mark.parametrize("name", ["v", "running_var"])
+def test_a_statistic_that_overflows_in_numpy_or_python_is_caught(name):
+    state = {"w": np.ones(4), name: np.ones(4) if name == "v" else 1.0}
+
+    def step(x, factor):
+        state["w"] = np.asarray(sgd(jnp.asarray(state["w"]), x, x.sum(1))[0])
+        state[name] = state[name] * factor
+
+    caught(watch(step), data()[0], math.inf)
+    assert np.isfinite(state[name]).all()
+
+
 def test_weights_in_numpy_are_tested_and_restored():
     w, (x, y) = np.ones(4, "f4"), data()
 

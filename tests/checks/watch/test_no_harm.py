@@ -111,6 +111,13 @@ def test_with_no_room_for_a_copy_a_bad_loss_spares_them_and_a_bad_gradient_is_na
     assert "The step was undone, except" in str(error)
 
 
+def test_a_scaler_that_is_never_used_does_not_excuse_an_accumulated_gradient():
+    run = Run()
+    run.scaler = torch.amp.GradScaler(torch.get_default_device().type)
+    step = watch(lambda x, y: run.scaler and run.loss(x, y).backward())
+    assert [error.step for error in trained(run, step, batches(4, bad=[2]))[1]] == [2]
+
+
 def test_accumulation_keeps_no_batch_alive():
     run, references = Run(), []
     step = watch(lambda x, y: nn.functional.mse_loss(run.model(x), y).backward())
@@ -144,6 +151,19 @@ class SamThroughData(Sam):
     access = staticmethod(lambda weight: weight.data)
 
 
+class SamThatReturnsExactly(Run):
+    def step(self, x, y):
+        weights = list(self.model.parameters())
+        gradients = torch.autograd.grad(self.loss(x, y), weights)
+        before = [weight.data.clone() for weight in weights]
+        torch._foreach_add_([weight.data for weight in weights], gradients)
+        self.optimizer.zero_grad()
+        self.loss(x, y).backward()
+        for weight, old in zip(weights, before, strict=True):
+            weight.data.copy_(old + 0 * weight.data)
+        self.update()
+
+
 class Teacher(Run):
     def __init__(self):
         super().__init__()
@@ -155,7 +175,9 @@ class Teacher(Run):
         return super().step(x, y)
 
 
-@pytest.mark.parametrize(("case", "bad"), [(Sam, 0), (SamThroughData, 0), (Teacher, 3)])
+@pytest.mark.parametrize(
+    ("case", "bad"), [(Sam, 0), (SamThroughData, 0), (SamThatReturnsExactly, 0), (Teacher, 3)]
+)
 def test_weights_that_move_before_the_update_are_restored(case, bad):
     assert_skips_as_its_twin(case, bad=(bad, 5), count=7)
 

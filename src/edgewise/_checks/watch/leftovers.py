@@ -11,15 +11,19 @@ from edgewise._core.undo.journal import Journal
 def of_bad_update(
     step: WatchedStep, spoilt: list[Any], overwritten: list[Any], has_origin: bool
 ) -> str:
+    state = step.state
+    names = listed(state.names_of(spoilt)) or "the weights of another rank"
+    lost = listed(state.names_of(overwritten))
+    gone = f"The old weights are gone, and were not put back: {lost}."
+    if step.was_stopped:
+        return f"Before it was stopped, the step had put a NaN or an infinity in {names}. {gone}"
     method = (
         " The cause was found by making the update again, with finite values in place of the bad "
         "ones."
     )
     return (
         "The loss and the gradients were finite, and the update put a NaN or an infinity in "
-        f"{listed(step.state.names_of(spoilt)) or 'the weights of another rank'}. The old weights "
-        f"are gone, and were not put back: {listed(step.state.names_of(overwritten))}. Nor was the "
-        f"optimizer's state.{method if has_origin else ''}"
+        f"{names}. {gone} Nor was the optimizer's state.{method if has_origin else ''}"
     )
 
 

@@ -18,9 +18,10 @@ from edgewise._core.undo.snapshot import Snapshot
 # Nothing but its name tells a running accuracy for each class from a running mean for each channel.
 METRIC_WORDS = {
     *("metric", "meter", "history", "log", "best", "last", "loss", "error", "score", "total"),
+    "reward",
     *("acc", "accuracy", "precision", "recall", "f1", "iou", "dice", "auc", "class", "confusion"),
 }
-STATE_WORDS = {"ema", "average", "avg", "running", "mean", "var", "std", "moment", "momentum"}
+STATE_WORDS = {"ema", "running", "moment", "momentum", "var", "variance"}
 _METRIC_CLASS = re.compile(r"Metric|Meter")
 # Of Flax NNX. All classes of optax are state too.
 _STATE_CLASSES = ("Param", "BatchStat", "OptState")
@@ -53,7 +54,7 @@ class Roles:
         self.values += [value for stored in outcome.stored for value in self._stored(stored)]
         self.values += self._returned()
 
-    def role_of(self, value: Value) -> Role:
+    def role_of(self, value: Value, has_overflowed: bool) -> Role:
         if not value.is_carried:
             return Role.RESULT
         own, shape = {id(value.new), id(value.old)}, tuple(np.shape(value.new))
@@ -63,9 +64,11 @@ class Roles:
             return Role.CARRIED
         if own & self._known_state or _mirrors(value.name, twins):
             return Role.STATE
-        if shape and (twins or words & STATE_WORDS) and not words & METRIC_WORDS:
-            return Role.STATE
-        return Role.CARRIED
+        if words & METRIC_WORDS:
+            return Role.CARRIED
+        # A single number that is NaN is more often the mean of nothing than a statistic.
+        is_named_as_state = words & STATE_WORDS and (shape or has_overflowed)
+        return Role.STATE if is_named_as_state or (shape and twins) else Role.CARRIED
 
     def may_be_weight(self, shape: tuple[int, ...]) -> bool:
         return bool(self._weights_by_shape[shape])

@@ -83,7 +83,7 @@ class WatchedStep:
         self.state.add_roots(roots)
         # Whether it had anything to test, and whether that included what it differentiated.
         self.has_looked = self.has_tested_loss = False
-        self.has_scaler = self.has_lost_gradients = False
+        self.has_lost_gradients = False
         # The optimizers that were let through, each with the stack that called it.
         self.updates: list[tuple[Any, list[Frame]]] = []
         # What the report must say, beyond what its replay finds.
@@ -154,6 +154,15 @@ class WatchedStep:
     # In either framework
 
     @property
+    def has_scaler(self) -> bool:
+        return False
+
+    @property
+    def was_stopped(self) -> bool:
+        """Whether it ended early, at a bad loss or gradient."""
+        return False
+
+    @property
     def has_updated(self) -> bool:
         """Whether an optimizer has written weights that `restore` cannot restore."""
         return False
@@ -194,7 +203,7 @@ class WatchedStep:
             now = np.array(watcher.arrays.host(value.new))
             self.nonfinite.append((value.name, now))
             kinds = _kinds_in(now[self._newly_nonfinite(now, value.old)])
-            role = roles.role_of(value)
+            role = roles.role_of(value, has_overflowed="inf" in kinds)
             key = value.name, kinds, is_fed_back and role is Role.RESULT
             # Minus infinity in an array is a mask, unless that array may be a weight or a gradient.
             may_be_weight = not self.has_tested_loss and roles.may_be_weight(now.shape)

@@ -14,10 +14,16 @@ from typing import Any, TypeVar, cast
 from edgewise._checks.watch import trainers
 from edgewise._checks.watch.steps import Finding, Stop, Watcher
 from edgewise._checks.watch.verdict import judge
-from edgewise._core.backend import backend_for, backend_named, framework_module
+from edgewise._core.backend import (
+    Backend,
+    backend_for,
+    backend_named,
+    framework_module,
+    is_instance_of,
+)
 from edgewise._core.call import Call
 from edgewise._core.objects import Wrapper, traits
-from edgewise._core.places import roots
+from edgewise._core.places import first_of_each, roots
 from edgewise._core.undo.iterators import END, Drawn, recorded
 from edgewise._core.undo.journal import is_diagnosing
 
@@ -145,7 +151,7 @@ class _Run:
 
     def take_step(self, given: Call) -> Any:
         if self._watcher is None:
-            self._backend = backend_for(given, self._framework)
+            self._backend = _backend_of_step(given, self._framework)
             self._watcher = framework_module(__package__, self._backend, "steps").new_watcher()
 
         def draw(iterator: Any) -> Drawn:
@@ -174,14 +180,26 @@ class _Run:
         return result
 
 
+def _backend_of_step(call: Call, framework: str | None) -> Backend:
+    """A step that trains JAX arrays often gets its batch from PyTorch's DataLoader."""
+    backend, jax = backend_for(call, framework), sys.modules.get("jax")
+    if framework or backend.name == "jax" or jax is None:
+        return backend
+    if first_of_each({"weight": lambda x: backend.arrays.is_array(x) and x.requires_grad}, call):
+        return backend
+    return (
+        backend_named("jax") if first_of_each({"jax": is_instance_of(jax.Array)}, call) else backend
+    )
+
+
 _GOING_ON = (
     "To skip this batch, catch the error and call the step with the next one. The random state is "
     "restored too, so a step that samples its own batch will draw the same one again."
 )
-_LAZY_RESULTS = (GeneratorType, CoroutineType, AsyncGeneratorType)
+_LAZY_RESULTS = (GeneratorType, CoroutineType, AsyncGeneratorType, map, filter)
 _RUNS_LATER = (
-    "step is a generator or a coroutine, whose code runs only after the call has returned, where "
-    "watch cannot see it. Put one training step in a plain function, and watch that"
+    "step returns a generator or a coroutine, whose code runs only after the call has returned, "
+    "where watch cannot see it. Put one training step in a plain function, and watch that"
 )
 # The first steps may only fill a buffer.
 _WARM_UP = 10

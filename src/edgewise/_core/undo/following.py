@@ -109,7 +109,8 @@ class FollowedState(SavedState):
                 self.meet_builtin(arg)
             if arg.__name__ in _WATCHED_BUILTINS:
                 self._on_builtin(frame, arg)
-        elif self._open_edit and self._open_edit[0] is arg:
+        # From Python 3.12, each event gets another object for the same bound method.
+        elif self._open_edit and event != "return" and self._open_edit[0] == arg:
             self._open_edit[1].finish()
             self._open_edit = None
 

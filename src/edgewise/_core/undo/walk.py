@@ -18,7 +18,7 @@ import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, auto
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -223,6 +223,8 @@ class Walk:
             further += self._open_function(item)
         elif kind in (operator.attrgetter, operator.methodcaller):
             further += self._learn(set(_strings_in(item)), is_own_code=True)
+        elif kind is partial and item.func is getattr:
+            further += [x for holder in item.args for x in objects.attributes(holder).values()]
         elif own.is_extension:
             further += _arrays_inside(item)
         return further

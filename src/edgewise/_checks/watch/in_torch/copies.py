@@ -72,6 +72,7 @@ class Copies:
         self._saved: dict[int, SavedTensor] = {}
         self._copies: dict[int, Tensor] = {}
         self._checksums: list[tuple[Tensor, Tensor]] = []
+        self._have_differed: list[Tensor] = []
         self._lazy: dict[int, tuple[Snapshot, SavedTensor]] = {}
 
     def add(self, tensors: Iterable[Tensor]) -> None:
@@ -161,9 +162,16 @@ class Copies:
 
     # Learning
 
+    def note_differences(self) -> None:
+        """Between two passes. SAM may move the weights back to the very values that they had."""
+        self._have_differed = self.comparisons()
+
     def comparisons(self) -> list[Tensor]:
-        """For each tensor that has a checksum, whether it differs now See `learn`."""
-        return [_checksum(tensor).ne(before) for tensor, before in self._checksums]
+        """For each tensor that has a checksum, whether it has differed. See `learn`."""
+        found = [_checksum(tensor).ne(before) for tensor, before in self._checksums]
+        for now, earlier in zip(found, self._have_differed, strict=False):
+            now |= earlier
+        return found
 
     def learn(self, answers: list[float], is_early: bool) -> None:
         pairs = zip(self._checksums, answers, strict=True)
@@ -171,11 +179,6 @@ class Copies:
             known = self.known[id(tensor)]
             known.changes, known.changes_early = True, known.changes_early or is_early
             self._memory.edits_batches |= id(tensor) not in self._earlier and not self._is_early
-        # A weight that was moved and moved back may by chance have the checksum that it had.
-        trained = [self.known[id(weight)] for weight in self.weights if weight.requires_grad]
-        if sum(known.changes_early for known in trained) > 1:
-            for known in trained:
-                known.changes = known.changes_early = True
 
     # What the step did
 

@@ -68,8 +68,7 @@ class TorchStep(WatchedStep):
         state = self.state
         state.add_generator(random_state, set_random_state)
         self._optimizers = state.instances_of(Optimizer)
-        self._scalers = [x for x in state.instances_of(torch.amp.GradScaler) if x.is_enabled()]
-        self.has_scaler, self._was_skipped = bool(self._scalers), False
+        self._all_scalers, self._was_skipped = state.instances_of(torch.amp.GradScaler), False
 
         modules = state.instances_of(nn.Module)
         self._copies, self._leaves_taken = Copies(watcher.memory, watcher.begun), 0
@@ -95,6 +94,16 @@ class TorchStep(WatchedStep):
         self._has_untested_gradients = False
         self._used: replays.Used = {}
         self._has_passed_a_gate = self._has_noted_batch = False
+
+    @property
+    def _scalers(self) -> list[Any]:
+        """Those that have scaled a loss, in this step or before. Another may just be in reach."""
+        return [scaler for scaler in self._all_scalers if compat.scaler_state(scaler)]
+
+    @property
+    def has_scaler(self) -> bool:
+        # Restoring a first step takes the scale away again.
+        return any(scaler.is_enabled() for scaler in self._all_scalers)
 
     def add(self, roots: Roots) -> None:
         """Saves more, such as the next batch of an accumulation."""
@@ -123,7 +132,7 @@ class TorchStep(WatchedStep):
     def run_part(self, call: Call) -> Any:
         with gate.listening(self):
             result = super().run(call)
-        if self._stopped_at != Position():
+        if self.was_stopped:
             # The step has a bare `except`.
             raise Stop
         return result
@@ -148,6 +157,8 @@ class TorchStep(WatchedStep):
             self.note_losses(outputs)
         else:
             self._losses += scalars_among(outputs)
+        if self._position.backward_passes > 1 and not self._has_passed_a_gate:
+            self._copies.note_differences()
         may_write_early = self.watcher.begun == 1 or self._copies.lacks_room
         if not self._is_by_hand and not may_write_early:
             return
@@ -295,6 +306,10 @@ class TorchStep(WatchedStep):
         return not self._copies.has_copy(item) and not is_optimizers
 
     @property
+    def was_stopped(self) -> bool:
+        return self._stopped_at != Position()
+
+    @property
     def has_updated(self) -> bool:
         is_gone = any(not self._copies.has_copy(weight) for weight, _ in self._used.values())
         return is_gone and not self._was_skipped
@@ -321,6 +336,7 @@ class TorchStep(WatchedStep):
         return self._weights.spoilt(is_gone)
 
     def restore(self) -> None:
+        scalers = self._scalers
         for weight, _ in self._used.values():
             if id(weight) not in self._copies.known:
                 weight.grad = None
@@ -338,8 +354,8 @@ class TorchStep(WatchedStep):
                 "The gradients that earlier calls had accumulated were set to zero, and not put "
                 "back: the bad gradient had been added to them, and there was no room for a copy."
             )
-        if self._scalers:
-            self.watcher.skips.take_back(self._scalers[0], self._was_skipped)
+        for scaler in scalers[:1]:
+            self.watcher.skips.take_back(scaler, self._was_skipped)
 
     def prepare_redo(self, redo: ExitStack) -> None:
         super().prepare_redo(redo)
@@ -360,7 +376,7 @@ class TorchStep(WatchedStep):
                 )
 
     def repeated(self, call: Call) -> Call:
-        if self._stopped_at == Position() or not self._is_plain_call:
+        if not self.was_stopped or not self._is_plain_call:
             return call
         return replace(call, fn=replays.Ending(self._stopped_at).around(call.fn))
 
