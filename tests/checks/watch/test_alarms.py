@@ -205,6 +205,17 @@ def test_a_statistic_that_overflows_in_numpy_or_python_is_caught(name):
     assert np.isfinite(state[name]).all()
 
 
+def test_a_weight_that_is_named_like_a_metric_is_caught_by_what_it_does_to_the_next_step():
+    state, (x, y) = {"class_head": np.ones(4, "f4")}, data()
+
+    def step(x, change):
+        sgd(jnp.array(state["class_head"]), x, y)
+        state["class_head"] -= change
+
+    caught(watch(step), x, math.inf)
+    assert state["class_head"].tolist() == [1] * 4
+
+
 def test_weights_in_numpy_are_tested_and_restored():
     w, (x, y) = np.ones(4, "f4"), data()
 
@@ -345,6 +356,20 @@ def test_a_baseline_that_the_caller_feeds_back_is_caught():
     for _ in range(2):
         baseline = step(*batch, baseline, 1.0)
     assert caught(step, *batch, baseline, math.nan).step == 2
+
+
+def test_a_normaliser_that_overflows_is_caught_though_the_loss_stays_finite():
+    run, squares = Run(), [torch.ones(3)]
+
+    @watch
+    def step(x, y):
+        squares[0] = 0.9 * squares[0] + 0.1 * x.square().mean(0)
+        run.step(x / squares[0].sqrt(), y)
+
+    x, y = batches(1)[0]
+    step(x, y)
+    caught(step, x * 1e21, y)
+    assert squares[0].isfinite().all()
 
 
 def test_what_a_metric_class_holds_is_no_alarm():

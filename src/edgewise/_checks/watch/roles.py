@@ -66,9 +66,13 @@ class Roles:
             return Role.STATE
         if words & METRIC_WORDS:
             return Role.CARRIED
-        # A single number that is NaN is more often the mean of nothing than a statistic.
-        is_named_as_state = words & STATE_WORDS and (shape or has_overflowed)
-        return Role.STATE if is_named_as_state or (shape and twins) else Role.CARRIED
+        is_named_as_state = bool(words & STATE_WORDS)
+        if shape:
+            is_state = bool(twins) or is_named_as_state or has_overflowed
+        else:
+            # A single number is more often a metric: the mean of nothing, or a perplexity.
+            is_state = is_named_as_state and has_overflowed
+        return Role.STATE if is_state else Role.CARRIED
 
     def may_be_weight(self, shape: tuple[int, ...]) -> bool:
         return bool(self._weights_by_shape[shape])

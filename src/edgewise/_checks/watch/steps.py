@@ -206,7 +206,8 @@ class WatchedStep:
             role = roles.role_of(value, has_overflowed="inf" in kinds)
             key = value.name, kinds, is_fed_back and role is Role.RESULT
             # Minus infinity in an array is a mask, unless that array may be a weight or a gradient.
-            may_be_weight = not self.has_tested_loss and roles.may_be_weight(now.shape)
+            is_like_weight = value.is_carried or roles.may_be_weight(now.shape)
+            may_be_weight = is_like_weight and not self.has_tested_loss
             is_mask = kinds == {"-inf"} and now.ndim and not may_be_weight
             if not is_mask and key not in watcher.harmless:
                 self.suspects.append(Suspect(value, role, kinds, bool(np.isnan(now).all()), key))
