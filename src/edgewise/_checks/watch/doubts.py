@@ -73,12 +73,13 @@ class Doubts:
         """As the infinity of a mask is, or that of a best loss which is reset."""
         step = self._step
         kinds = {kind for suspect in suspects for kind in suspect.new_kinds or ["nan"]}
-        # A replay cannot see how Python or NumPy has computed a statistic.
+        # A replay cannot see how Python or NumPy has computed a weight or a statistic.
         is_hidden = any(
-            x.role is Role.STATE and not self._backend.arrays.is_array(x.value.new)
+            not self._backend.arrays.is_array(x.value.new)
             for x in suspects
+            if x.role is Role.STATE or (x.role is Role.CARRIED and np.ndim(x.value.new))
         )
-        if step.on_any_rank("nan" in kinds or ("inf" in kinds and is_hidden)):
+        if step.on_any_rank("nan" in kinds or is_hidden):
             return False
         if not self._can_rewind:
             return not step.on_any_rank("inf" in kinds)

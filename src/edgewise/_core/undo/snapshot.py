@@ -12,6 +12,8 @@ from edgewise._core.objects import ATOMS, attributes, contents, traits, wrapped
 # Exactly these classes, whose objects have items and no attributes.
 PLAIN = {OrderedDict, dict, list, set, tuple}
 _MISSING = object()
+# The attributes of every plain dict. It stays empty.
+_NONE: dict[str, Any] = {}
 
 
 class Snapshot:
@@ -27,7 +29,7 @@ class Snapshot:
         self.keys: list[Any] | None
         # Most objects of a model are dicts.
         if self.kind is dict:
-            self.attributes, self.keys, self.values = {}, list(item), list(item.values())
+            self.attributes, self.keys, self.values = _NONE, list(item), list(item.values())
         else:
             self.attributes = attributes(item)
             self.keys, self.values = contents(item)
