@@ -18,6 +18,7 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -88,6 +89,21 @@ def test_a_write_that_cannot_be_backed_up_is_stopped(tmp_path, monkeypatch):
     ):
         find_nonfinite(step, x())
     assert (tmp_path / "best.pt").read_text() == "best"
+
+
+def test_a_file_that_is_only_read_is_not_written_back(tmp_path):
+    def load(path, mode):
+        return len(path.read_text())
+
+    def export(source_path):
+        return len(source_path.read_text())
+
+    (data := tmp_path / "data").write_text("rows")
+    with mock.patch.object(shutil, "copy2", wraps=shutil.copy2) as copy:
+        assert_ok(find_nonfinite(lambda x: x * load(data, "train"), x()))
+        assert not copy.called
+        assert_ok(find_nonfinite(lambda x: x * export(data), x()))
+    assert [call.args[0] for call in copy.call_args_list] == [data.resolve()]
 
 
 FIRST_USES = {

@@ -4,8 +4,8 @@ Python announces each such operation to an audit hook before it happens. The hoo
 it back, and first makes a backup of whatever would be lost. Logs and caches are left alone.
 """
 
+import filecmp
 import os
-import re
 import shutil
 import sys
 import tempfile
@@ -13,37 +13,18 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from itertools import islice
 from pathlib import Path
-from types import CodeType, FrameType, ModuleType
+from types import FrameType
 from typing import Any
 
 from edgewise._core.call import CannotUndo, stopping_the_run
-from edgewise._core.location import is_own, live_frames
-from edgewise._core.objects import LOGGERS
+from edgewise._core.undo.file_calls import (
+    is_called_by_own_code,
+    is_exempt,
+    may_write,
+    paths_to_be_written,
+)
 
-# What these write is a log or a cache. They remember it, so it must stay.
-_EXEMPT = tuple(
-    f"{package}."
-    for package in (
-        *LOGGERS,
-        *("importlib", "multiprocessing", "filelock", "huggingface_hub", "datasets.load"),
-        *("jax", "triton", "numba", "cupy", "matplotlib.font_manager", "torch.hub"),
-        *("torch._inductor", "torch._dynamo", "torch._functorch", "torch.distributed.nn"),
-        *("torch.utils.cpp_extension", "torch.utils.tensorboard"),
-    )
-)
-# `torch.save`, safetensors and HDF5 write from compiled code, which Python does not announce.
-_WRITER = re.compile(r"save|write|dump|export|^to_")
-_PATH_PARAMETER = re.compile(r"^f$|file|path|name|where")
-# The names of the built-in functions that lead to the events in `_HANDLERS`.
-FILE_FUNCTIONS = frozenset(
-    (
-        *("open", "tofile", "remove", "unlink", "rename", "replace", "truncate"),
-        *("mkdir", "rmdir", "link", "symlink", "chmod", "utime", "listdir", "scandir"),
-        *("putenv", "unsetenv", "chdir", "system", "fork", "connect"),
-    )
-)
 _WRITING = os.O_WRONLY | os.O_RDWR
 
 
@@ -99,23 +80,20 @@ class Files:
         if threading.current_thread() in self._other_threads:
             if handler is Files._open and (path := _opened_for_writing(*arguments)):
                 self._theirs.add(path)
-        elif not getattr(self._is_busy, "now", False) and (
-            handler is Files._fork or not _is_exempt()
-        ):
+            return
+        # `multiprocessing` is exempt for its pipes and locks, but not for a new process.
+        is_users = handler is Files._fork or not is_exempt()
+        if is_users and not getattr(self._is_busy, "now", False):
             with self.paused(), stopping_the_run():
                 handler(self, *arguments)
 
     def meet_writer(self, frame: FrameType) -> None:
-        """As a function starts for which `may_write` holds."""
-        scope, code = frame.f_locals, frame.f_code
-        if _WRITER.search(code.co_name) or re.search("[wax+]", str(scope.get("mode"))[:3]):
-            for name in filter(_PATH_PARAMETER.search, _parameters(code)):
-                if isinstance(scope.get(name), str | os.PathLike):
-                    self.audit(Files._overwrite, (scope[name],))
+        for path in paths_to_be_written(frame):
+            self.audit(Files._overwrite, (path,))
 
     def meet_raw_write(self) -> None:
-        if _is_called_by_own_code():
-            self._lasting["called `os.write` in each run, perhaps on a file that was open"] = None
+        if is_called_by_own_code():
+            self._stays("called `os.write` in each run, perhaps on a file that was open")
 
     # What is about to happen
 
@@ -202,7 +180,7 @@ class Files:
 
     def _start_program(self, program: Any, *_: object) -> None:
         """What another program does cannot be seen, so only the first run may start one."""
-        if _is_called_by_own_code():
+        if is_called_by_own_code():
             command = os.fsdecode(program)
             if not self.allows_commands:
                 raise CannotUndo(
@@ -210,20 +188,21 @@ class Files:
                     "It was stopped before it did so again. Move that call out of fn"
                 )
             self._has_run_command = True
-            self._lasting[f"started `{command}`, as one plain call would"] = None
+            self._stays(f"started `{command}`, as one plain call would")
 
     def _open_database(self, name: Any) -> None:
         # Other connections may be open, so its file must not be overwritten.
-        if _is_called_by_own_code() and name != ":memory:":
-            self._lasting[f"opened the database {name}, and may have written to it in each run"] = (
-                None
-            )
+        if is_called_by_own_code() and name != ":memory:":
+            self._stays(f"opened the database {name}, and may have written to it in each run")
 
     def _fork(self) -> None:
-        if _is_called_by_own_code():
-            self._lasting["started a process in each run, which may have written files"] = None
+        if is_called_by_own_code():
+            self._stays("started a process in each run, which may have written files")
 
     # Taking it back
+
+    def _stays(self, what: str) -> None:
+        self._lasting[what] = None
 
     def _note(self, path: Path, undo: Callable[[], object]) -> None:
         self.touched[path] = None
@@ -238,13 +217,11 @@ class Files:
             with suppress(OSError):
                 path.rmdir()
             if os.path.isdir(path):  # noqa: PTH112
-                self._lasting[f"made the folder {path}, and something else has written to it"] = (
-                    None
-                )
+                self._stays(f"made the folder {path}, and something else has written to it")
 
     def _cut_back(self, path: Path, before: os.stat_result) -> None:
         if path in self._theirs:
-            self._lasting[f"appended to {path}, as another thread did"] = None
+            self._stays(f"appended to {path}, as another thread did")
         elif path.exists() and path.stat().st_size > before.st_size:
             os.truncate(path, before.st_size)
             _set_metadata(path, before)
@@ -279,9 +256,10 @@ def _clean_up(folder: str, kind: object, error: BaseException | None, traceback:
 
 def _copy_back(backup: Path, path: Path) -> None:
     """Into the same file, which a handle or a hard link may lead to as well."""
-    now, before = path.stat() if path.exists() else None, backup.stat()
-    # An attempt to write to a file that is read-only has changed nothing.
-    if now is None or os.access(path, os.W_OK) or now.st_mtime_ns != before.st_mtime_ns:
+    # It may never have been written, and someone may be reading it.
+    if path.is_file() and filecmp.cmp(backup, path, shallow=False):
+        _set_metadata(path, backup.stat())
+    else:
         shutil.copy2(backup, path)
 
 
@@ -308,38 +286,6 @@ def _absolute(file: Any) -> Path:
     """It does not follow a link at the end of the path."""
     path = Path(os.fsdecode(file)).absolute()
     return Path(os.path.realpath(path.parent), path.name)
-
-
-def may_write(code: CodeType) -> bool:
-    """Whether a function takes a path, and has a name or a `mode` for writing."""
-    names = _parameters(code)
-    is_writer = bool(_WRITER.search(code.co_name)) or "mode" in names
-    return is_writer and any(map(_PATH_PARAMETER.search, names))
-
-
-def _parameters(code: CodeType) -> tuple[str, ...]:
-    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-
-
-def _module_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
-
-
-def _is_called_by_own_code() -> bool:
-    """A package may ask a compiler for its version, and a DataLoader starts its workers."""
-    skipped = (*sys.stdlib_module_names, "edgewise")
-    callers = (x for x in live_frames() if _module_of(x).partition(".")[0] not in skipped)
-    return any(is_own(caller.f_code.co_filename) for caller in islice(callers, 1))
-
-
-def _is_exempt() -> bool:
-    """By the packages between the operation and the nearest code that the user wrote."""
-    for frame in live_frames():
-        if f"{_module_of(frame)}.".startswith(_EXEMPT):
-            return True
-        if is_own(frame.f_code.co_filename) or frame.f_code.co_qualname == "Journal.execute":
-            break
-    return False
 
 
 _HANDLERS: dict[str, Callable[..., None]] = {
@@ -381,25 +327,9 @@ def on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
         _recording[-1].audit(_HANDLERS[event], arguments)
 
 
-def is_file_function(function: Any) -> bool:
-    """Unlike `str.replace` or `list.remove`."""
-    if function.__name__ not in FILE_FUNCTIONS:
-        return False
-    return function.__name__ == "tofile" or isinstance(function.__self__, ModuleType)
-
-
-def announces_files(code: CodeType) -> bool:
-    """Whether it may reach a file other than by a direct call of such a function."""
-    names = set(code.co_names)
-    if "os" in names and is_own(code.co_filename):
-        return not names.isdisjoint(FILE_FUNCTIONS)
-    # `rmtree` and `Popen` announce themselves with ``sys.audit``.
-    return "FileIO" in names or ("audit" in names and code.co_name in ("rmtree", "_execute_child"))
-
-
 def expect_files() -> None:
     """When the running code is about to use them."""
-    if not _is_listening and not _is_exempt():
+    if not _is_listening and not is_exempt():
         listen()
 
 

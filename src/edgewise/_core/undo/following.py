@@ -20,7 +20,7 @@ from edgewise._core.guards import Interrupts
 from edgewise._core.location import is_library, is_own, is_users
 from edgewise._core.memory import in_units
 from edgewise._core.objects import ATOMS, is_library_code, traits, variables, wrapped
-from edgewise._core.undo import files, sizes
+from edgewise._core.undo import file_calls, files, sizes
 from edgewise._core.undo.edits import Edit
 from edgewise._core.undo.snapshot import Snapshot
 from edgewise._core.undo.state import SavedState
@@ -91,7 +91,7 @@ class FollowedState(SavedState):
     def save_memory(self, found: list[Any]) -> Iterable[Any]:
         self._promised = 0
         # As in ``map(remove, paths)``, which calls it with no event for the hook.
-        if any(type(x) is BuiltinFunctionType and files.is_file_function(x) for x in found):
+        if any(type(x) is BuiltinFunctionType and file_calls.is_file_function(x) for x in found):
             files.listen()
         return super().save_memory(found)
 
@@ -122,7 +122,7 @@ class FollowedState(SavedState):
         # The methods that a dataclass generates have no file, so only their globals tell.
         is_users_code = is_users(code.co_filename) and is_users_module(frame.f_globals)
         computes_names = is_users_code and bool(mentions(code).computed)
-        if files.announces_files(code):
+        if file_calls.announces_files(code):
             files.expect_files()
         with stopping_the_run():
             if is_users_code:
@@ -135,13 +135,13 @@ class FollowedState(SavedState):
                 self._follow_computed_names(frame)
             if may_mean_dataset := is_users_code and self.datasets.keys() & mentions(code).names:
                 self._follow_into_datasets(frame)
-            if is_writer := files.may_write(code):
+            if is_writer := file_calls.may_write(code):
                 self.files.meet_writer(frame)
         if not (computes_names or may_mean_dataset or is_writer):
             self._settled[id(code)] = code
 
     def _on_builtin(self, frame: FrameType, function: Any) -> None:
-        if files.is_file_function(function):
+        if file_calls.is_file_function(function):
             files.expect_files()
         elif function.__name__ in BY_STRING:
             if self._computing and id(frame.f_code) in self._computing:
@@ -243,4 +243,4 @@ def _is_packages(kind: type) -> bool:
 
 
 _CLOSING = {"close", "__exit__"}
-_WATCHED_BUILTINS = BY_STRING | EDITING_METHODS | _CLOSING | files.FILE_FUNCTIONS | {"write"}
+_WATCHED_BUILTINS = BY_STRING | EDITING_METHODS | _CLOSING | file_calls.FILE_FUNCTIONS | {"write"}

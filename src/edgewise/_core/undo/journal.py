@@ -58,6 +58,7 @@ class Journal(FollowedState):
         self.gpu = GpuEffects(self.framework)
         self.runs = self._raised = 0
         self.has_finished_a_run = False
+        self._thread_patience = _THREAD_PATIENCE
         self.progress = Progress()
         # Of the last run: what it differentiated, and whether compiled code ran.
         self.losses: list[Any] = []
@@ -190,8 +191,10 @@ class Journal(FollowedState):
             task = vars(thread).get("_target") or thread.run
             is_service = traits(type(thread)).is_left_alone and thread.daemon
             if not is_service and not str(task.__module__).startswith("concurrent"):
-                thread.join(_THREAD_PATIENCE)
+                thread.join(self._thread_patience)
                 if thread.is_alive():
+                    # It may never end, and each further run would wait for one like it.
+                    self._thread_patience = 0.0
                     self.note("fn started a thread that is still running. Its work is not undone.")
 
     def came_from_run(self, error: Exception) -> bool:
