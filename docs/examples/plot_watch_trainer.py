@@ -86,7 +86,8 @@ ew.claim(f"The bad row is number {bad_rows[0]}.", bad_rows == [200])
 with tempfile.TemporaryDirectory() as folder:
     unwatched = make_trainer(rows, folder)
     unwatched.train()
-    mended = ew.watch(make_trainer([row for i, row in enumerate(rows) if i not in bad_rows], folder))
+    good_rows = [row for i, row in enumerate(rows) if i not in bad_rows]
+    mended = ew.watch(make_trainer(good_rows, folder))
     mended.train()
 
 

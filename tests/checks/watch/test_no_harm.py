@@ -111,9 +111,10 @@ def test_with_no_room_for_a_copy_a_bad_loss_spares_them_and_a_bad_gradient_is_na
     assert "The step was undone, except" in str(error)
 
 
-def test_a_scaler_that_is_never_used_does_not_excuse_an_accumulated_gradient():
+@pytest.mark.parametrize("is_enabled", [False, True])
+def test_a_scaler_that_is_never_used_does_not_excuse_an_accumulated_gradient(is_enabled):
     run = Run()
-    run.scaler = torch.amp.GradScaler(torch.get_default_device().type)
+    run.scaler = torch.amp.GradScaler(torch.get_default_device().type, enabled=is_enabled)
     step = watch(lambda x, y: run.scaler and run.loss(x, y).backward())
     assert [error.step for error in trained(run, step, batches(4, bad=[2]))[1]] == [2]
 

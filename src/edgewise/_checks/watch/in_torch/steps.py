@@ -68,7 +68,8 @@ class TorchStep(WatchedStep):
         state = self.state
         state.add_generator(random_state, set_random_state)
         self._optimizers = state.instances_of(Optimizer)
-        self._all_scalers, self._was_skipped = state.instances_of(torch.amp.GradScaler), False
+        self._all_scalers = [x for x in state.instances_of(torch.amp.GradScaler) if x.is_enabled()]
+        self._was_skipped = False
 
         modules = state.instances_of(nn.Module)
         self._copies, self._leaves_taken = Copies(watcher.memory, watcher.begun), 0
@@ -103,7 +104,7 @@ class TorchStep(WatchedStep):
     @property
     def has_scaler(self) -> bool:
         # Restoring a first step takes the scale away again.
-        return any(scaler.is_enabled() for scaler in self._all_scalers)
+        return bool(self._all_scalers)
 
     def add(self, roots: Roots) -> None:
         """Saves more, such as the next batch of an accumulation."""
