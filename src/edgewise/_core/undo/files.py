@@ -323,7 +323,8 @@ def _profile_new_thread(frame: FrameType, event: str, _: object) -> None:
 
 
 def on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in _HANDLERS and _recording:
+    # While Python shuts down, every global of this module is None.
+    if _recording and event in _HANDLERS:
         _recording[-1].audit(_HANDLERS[event], arguments)
 
 
