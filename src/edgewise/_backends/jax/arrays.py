@@ -38,6 +38,11 @@ def is_live(item: Any) -> bool:
     return _is_concrete_class(kind) and not item.is_deleted()
 
 
+def bytes_in(item: Any) -> int:
+    """Zero for anything but an array that holds values."""
+    return int(compat.buffer_of(item).nbytes) if is_live(item) else 0
+
+
 def dtype_of(item: Any) -> str:
     return str(getattr(item, "dtype", "float64"))
 

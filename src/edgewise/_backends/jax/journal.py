@@ -42,7 +42,7 @@ class JaxJournal(Journal):
         return compat.is_pytree_class(kind)
 
     def bytes_of_array(self, item: Any) -> int:
-        return int(compat.buffer_of(item).nbytes) if arrays.is_live(item) else 0
+        return arrays.bytes_in(item)
 
     def save_memory(self, found: list[Any]) -> Iterable[Any]:
         for item in filter(arrays.is_array, found):

@@ -233,11 +233,13 @@ class WatchedStep:
         """
         blamed = {suspect.value.name for suspect in self.suspects}
         equal = [own for own, x in self.nonfinite if np.array_equal(values, x, equal_nan=True)]
-        same = [other for other in equal if _words_in(other) == _words_in(name)] or equal
+        same = [
+            other for other in equal if _without_punctuation(other) == _without_punctuation(name)
+        ] or equal
         return bool(same) and blamed.isdisjoint(same)
 
 
-def _words_in(path: str) -> list[str]:
+def _without_punctuation(path: str) -> list[str]:
     return re.findall(r"\w+", path)
 
 

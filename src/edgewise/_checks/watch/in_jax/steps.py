@@ -36,7 +36,7 @@ class JaxState(StepState):
         return is_layer or (isinstance(container, dict) and any(map(_is_tensor, _leaves(first))))
 
     def bytes_of_array(self, item: Any) -> int:
-        return int(compat.buffer_of(item).nbytes) if arrays.is_live(item) else 0
+        return arrays.bytes_in(item)
 
 
 class JaxWatcher(Watcher):

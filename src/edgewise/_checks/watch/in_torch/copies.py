@@ -26,7 +26,7 @@ _SMALL_BUFFER = 2**16
 # In all, for tensors that are not known to change: in the first steps, and later for new ones.
 _FIRST_BYTES, _LATER_BYTES = 2**26, 2**22
 # For a smaller copy, asking the GPU for its free memory at each step is not worth the time.
-_ALWAYS_FITS = 2**20
+ALWAYS_FITS = 2**20
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -148,7 +148,7 @@ class Copies:
 
     def _place_for(self, tensor: Tensor, must: bool = False) -> torch.device | None:
         """None if not even the host has room, since a run that may be healthy must go on."""
-        if not _has_own_memory(tensor) or tensor.nbytes <= _ALWAYS_FITS:
+        if not _has_own_memory(tensor) or tensor.nbytes <= ALWAYS_FITS:
             return tensor.device
         if not tensor.is_cpu and self._has_room_on_device(tensor):
             return tensor.device
@@ -156,7 +156,7 @@ class Copies:
         return torch.device("cpu") if has_room else None
 
     def _has_room_on_device(self, tensor: Tensor) -> bool:
-        if not _has_own_memory(tensor) or tensor.nbytes <= _ALWAYS_FITS:
+        if not _has_own_memory(tensor) or tensor.nbytes <= ALWAYS_FITS:
             return True
         return self._room_on_device.take(devices.accelerator_of(tensor), tensor.nbytes)
 

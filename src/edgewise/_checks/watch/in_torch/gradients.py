@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from edgewise._backends.torch import compat, devices
+from edgewise._checks.watch.in_torch.copies import ALWAYS_FITS
 from edgewise._core.memory import Allowance
-
-_ALWAYS_FITS = 2**20
 
 
 class Gradients:
@@ -73,7 +72,7 @@ class Gradients:
 @torch.no_grad()
 def _has_room_for(gradients: list[Tensor]) -> bool:
     stored = [values for x in gradients if (values := compat.stored_values(x)) is not None]
-    if sum(values.nbytes for values in stored) <= _ALWAYS_FITS:
+    if sum(values.nbytes for values in stored) <= ALWAYS_FITS:
         return True
     room = Allowance(_free_bytes)
     return all(room.take(values.device, values.nbytes) for values in stored)
