@@ -12,7 +12,7 @@ from edgewise.display import show_source, show_table
 
 if TYPE_CHECKING:
     from edgewise._checks.divergence.find import find_divergence
-    from edgewise._checks.divergence.report import DivergenceReport, Gap, Suspect
+    from edgewise._checks.divergence.report import DivergenceReport, Gap, Suspect, Tolerance
     from edgewise._checks.grad.check import check_grad
     from edgewise._checks.grad.report import (
         CheckedArray,
@@ -59,6 +59,7 @@ __all__ = [
     "ReportError",
     "Statement",
     "Suspect",
+    "Tolerance",
     "Unchecked",
     "check_grad",
     "claim",
@@ -78,7 +79,7 @@ __version__ = "0.1.0"
 _LOADED_ON_USE = {
     "_core.report": ["Report", "ReportError", "Unchecked"],
     "_checks.divergence.find": ["find_divergence"],
-    "_checks.divergence.report": ["DivergenceReport", "Gap", "Suspect"],
+    "_checks.divergence.report": ["DivergenceReport", "Gap", "Suspect", "Tolerance"],
     "_checks.grad.check": ["check_grad"],
     "_checks.grad.report": ["CheckedArray", "GradientError", "GradientReport", "Kink", "Mismatch"],
     "_core.location": ["Location"],

@@ -24,6 +24,9 @@ class Arrays(Protocol):
     def host(self, item: Any) -> NDArray[Any]:
         """As a NumPy array, with a float of fewer than 32 bits held in float32."""
 
+    def dense(self, item: Any) -> NDArray[Any]:
+        """As `host`, with every element in its place, also for a sparse or an empty array."""
+
     def flat(self, item: Any) -> Any:
         """As a real vector, which may share its memory: of PyTorch on its device, or of NumPy."""
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol, cast
 from edgewise._core.arrays import Arrays, Devices
 from edgewise._core.call import Call
 from edgewise._core.loss import Grad
-from edgewise._core.ops import Observer, Tags
+from edgewise._core.ops import Flow, Observer, Tags
 from edgewise._core.outputs import Outputs
 from edgewise._core.places import first_of_each
 from edgewise._core.undo.journal import Journal
@@ -24,13 +24,14 @@ class Backend(Protocol):
     name: str
     arrays: Arrays
     devices: Devices
+    flow: Flow
     # Whether compiled code may draw other random numbers than the same code run op by op.
     compiler_changes_draws: bool
     Journal: Callable[[Call], Journal]
     Tags: Callable[[], Tags]
 
-    def differentiate(self, journal: Any, grad: Grad, observer: Observer | None) -> Outputs:
-        """Runs the call and its backward pass, within `journal.undoing`."""
+    def run(self, journal: Any, grad: Grad, observer: Observer | None = None) -> Outputs:
+        """Runs the call, with `grad` its backward pass too, within `journal.undoing`."""
 
     def run_in_float64(self, journal: Any, grad: Grad, observer: Observer | None) -> Outputs:
         """Runs the call in float64, with `grad` its backward pass too, within `journal.undoing`.

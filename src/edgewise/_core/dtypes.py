@@ -1,5 +1,6 @@
 """The floating-point dtypes of both frameworks, by name, and how exact each is."""
 
+import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -8,14 +9,15 @@ class Precision(NamedTuple):
     name: str
     eps: float
     smallest: float  # above zero
+    largest: float
 
 
-FLOAT64 = Precision("float64", 2.0**-52, 2.0**-1074)
-FLOAT32 = Precision("float32", 2.0**-23, 2.0**-149)
-FLOAT16 = Precision("float16", 2.0**-10, 2.0**-24)
-BFLOAT16 = Precision("bfloat16", 2.0**-7, 2.0**-133)
+FLOAT64 = Precision("float64", 2.0**-52, 2.0**-1074, sys.float_info.max)
+FLOAT32 = Precision("float32", 2.0**-23, 2.0**-149, (2 - 2.0**-23) * 2.0**127)
+FLOAT16 = Precision("float16", 2.0**-10, 2.0**-24, 65504.0)
+BFLOAT16 = Precision("bfloat16", 2.0**-7, 2.0**-133, (2 - 2.0**-7) * 2.0**127)
 # No array has it. A GPU may round the float32 operands of a product to it.
-TF32 = Precision("TF32", 2.0**-10, 2.0**-136)
+TF32 = Precision("TF32", 2.0**-10, 2.0**-136, FLOAT32.largest)
 PRECISIONS = {p.name: p for p in (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)} | {
     "complex128": FLOAT64,
     "complex64": FLOAT32,

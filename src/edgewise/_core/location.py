@@ -176,6 +176,11 @@ class Site:
         return tuple(dict.fromkeys(lines))
 
 
+def line_of(site: Site) -> Location:
+    """The first of its lines, without the work of finding the others."""
+    return site.frames[0].location if site.frames else site.lines[0]
+
+
 def _library_folders() -> Iterator[str]:
     for name in _LIBRARIES:
         yield from _folders_of(name)

@@ -1,23 +1,67 @@
-"""Which of a function's results is differentiated, for the argument `grad`."""
+"""What is differentiated for the argument `grad`: which result, and with which cotangent."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from edgewise._core.call import Misuse
-
-Grad = bool | Callable[[Any], Any]
-
-
-def picked(grad: Grad, result: Any) -> Any:
-    return grad(result) if callable(grad) else result
+from edgewise._core.layouts import Shape, arranged
 
 
-def summed(grad: Grad, arrays: Sequence[Any]) -> Any:
-    """The loss, from the floating-point arrays in what was picked."""
-    if len(arrays) != 1:
-        source = "grad" if callable(grad) else "with grad=True, fn"
-        raise Misuse(
-            f"{source} must return one floating-point array, got {len(arrays)}; where fn has "
-            "several results, pass a function that picks the loss, as in grad=lambda out: out[0]"
-        )
-    return arrays[0].real.sum()
+class Loss:
+    """A weighted sum of one result. Two programs that share a `Loss` get the same weights."""
+
+    def __init__(self, pick: Callable[[Any], Any] | None, is_random: bool) -> None:
+        self._pick, self._is_random = pick, is_random
+        self._first_shape: Shape | None = None
+
+    def picked(self, result: Any) -> Any:
+        return self._pick(result) if self._pick else result
+
+    def only(self, arrays: Sequence[Any]) -> Any:
+        """The one floating-point array in what was picked."""
+        if len(arrays) != 1:
+            source = "grad" if self._pick else "with grad=True, fn"
+            raise Misuse(
+                f"{source} must return one floating-point array, got {len(arrays)}; where fn has "
+                "several results, pass a function that picks the loss, as in "
+                "grad=lambda out: out[0]"
+            )
+        return arrays[0]
+
+    def cotangent(self, shape: Shape, is_complex: bool) -> NDArray[Any] | None:
+        """None stands for ones, under which a softmax or a normalization has no gradient."""
+        if not self._is_random or (math.prod(shape) < 2 and not is_complex):
+            return None
+        self._first_shape = shape if self._first_shape is None else self._first_shape
+        parts = []
+        for seed in range(1 + is_complex):
+            part = arranged(_random_weights(self._first_shape, seed), shape)
+            parts.append(_random_weights(shape, seed) if part is None else part)
+        return parts[0] + 1j * parts[1] if is_complex else parts[0]
+
+
+def _random_weights(shape: Shape, seed: int) -> NDArray[np.float32]:
+    """From 0.5 to 1.5 in size, in steps that bfloat16 holds exactly. A quarter are negative."""
+    steps = np.arange(64, 192, dtype=np.float32) / 128
+    choices, generator = np.concatenate([steps, steps, steps, -steps]), np.random.default_rng(seed)
+    weights = choices[generator.integers(len(choices), size=math.prod(shape), dtype=np.int16)]
+    # Even the smallest result gets two sizes and both signs.
+    weights[:2] = (steps[91], -steps[22])[: len(weights)]
+    return weights.reshape(shape).astype(np.float32, copy=False)
+
+
+# None where nothing is differentiated.
+Grad = Loss | None
+
+
+def loss_for(grad: object, argnums: object = None, *, is_random: bool) -> Grad:
+    """From the arguments of a diagnostic."""
+    if not isinstance(grad, bool) and not callable(grad):
+        raise TypeError(f"grad must be True, False or a function that picks the loss, got {grad!r}")
+    if argnums is not None and grad is False:
+        raise ValueError("argnums chooses what to differentiate, so it needs grad=True")
+    return None if grad is False else Loss(grad if callable(grad) else None, is_random)

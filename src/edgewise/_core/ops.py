@@ -5,7 +5,7 @@ result or something in its place. Following NaNs, spotting promotions and wideni
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,11 +15,25 @@ from edgewise._core.report import Unchecked
 
 # One integer for a whole array, or one for each of its elements.
 Tag = int | NDArray[np.int32]
+# What an operation does with values, where a check needs to know. Each backend has one table.
+#   move        copies or rearranges values, and computes none
+#   cast        the same, into another dtype
+#   select      takes each result from its operands, by a mask or by size
+#   clamp       the same, against a bound
+#   decide      has a result that jumps, as a comparison, an argmax or a rounding does
+#   count       makes whole numbers, which may be too large for a float
+#   log         takes a logarithm
+#   saturate    levels off, as a sigmoid does
+#   root        is infinitely steep at the edge of its domain
+Kind = Literal["move", "cast", "select", "clamp", "decide", "count", "log", "saturate", "root", ""]
 
 
 class Op(Protocol):
     @property
     def name(self) -> str: ...
+
+    @property
+    def kind(self) -> Kind: ...
 
     @property
     def operands(self) -> Sequence[Any]:
@@ -151,6 +165,28 @@ Observer = Callable[[Any], Any]
 def not_widened(site: Site) -> Unchecked:
     reason = "it cannot run in float64, so what it loses is not seen. Check its plain equivalent"
     return Unchecked(f"`{site.op}` at {site.lines[0]}", reason)
+
+
+class Flow(Protocol):
+    """For an observer of a run in float64 that follows values from op to op, and changes some."""
+
+    def positions_read(self, op: Any) -> range:
+        """Of the operands whose values go into the results."""
+
+    def whole(self, journal: Any, item: Any) -> Any:
+        """The array of the call's that `item` is a view of, or else `item`."""
+
+    def rounded(self, item: Any, dtype: str) -> Any:
+        """With no more digits than that dtype holds, but in its own dtype."""
+
+    def edited(self, item: Any, edit: Callable[[NDArray[Any]], NDArray[Any]]) -> Any:
+        """An array like `item`, with what `edit` makes of its values."""
+
+    def give(self, op: Any, operands: dict[int, Any]) -> None:
+        """Replaces the operands at these positions, before the op runs."""
+
+    def with_outputs(self, op: Any, result: Any, outputs: dict[int, Any]) -> Any:
+        """The result, with other values for the outputs at these positions."""
 
 
 class Tags(Protocol):

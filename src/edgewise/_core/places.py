@@ -35,6 +35,9 @@ class Place(NamedTuple):
     def then(self, step: str, rank: int = 0) -> "Place":
         return Place(self.argnum, step, self, self.is_captured, rank)
 
+    def name_with(self, steps: str) -> str:
+        return str(self.then(steps))
+
     @property
     def root(self) -> "Place":
         place = self

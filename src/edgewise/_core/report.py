@@ -4,7 +4,7 @@ import html
 import math
 import textwrap
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, NamedTuple
 
@@ -53,6 +53,10 @@ class Report:
     """What the answer of every diagnostic can do. Print it, or end a notebook cell with it."""
 
     _error = ReportError
+
+    def __init_subclass__(cls) -> None:
+        # IPython prefers the `__repr__` that a dataclass is given to a method that it inherits.
+        cls._repr_pretty_ = Report._repr_pretty_  # type: ignore[method-assign]
 
     @property
     def ok(self) -> bool:
@@ -152,11 +156,23 @@ def number(value: complex) -> str:
     return f"{value + 0.0:.6g}"
 
 
+def percent(share: float) -> str:
+    """With two digits, as in ``0.06%``."""
+    rough = float(f"{100 * share:.2g}")
+    return f"{rough:,.10g}%" if rough >= 1e-4 else f"{rough:.1e}%"
+
+
+def told_apart(first: float, second: float) -> tuple[str, str]:
+    """With two digits more than it takes to see that they differ."""
+    digits = next((n for n in range(4, 16) if f"{first:.{n}g}" != f"{second:.{n}g}"), 4) + 2
+    return f"{first:.{digits}g}", f"{second:.{digits}g}"
+
+
 def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'s' * (amount != 1)}"
 
 
-def listed(names: list[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     if len(names) < 5:
         return ", ".join(names)
     return f"{', '.join(names[:3])} and {len(names) - 3} more"

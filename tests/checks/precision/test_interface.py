@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from edgewise import find_precision_loss
-from edgewise._checks.precision.vectors import Reading
+from edgewise._checks.precision.sketches import Sketcher
 from tests.cases.casebook import marked_lines
 from tests.core.diagnostics import assert_ok, lines_of
 
@@ -54,10 +54,10 @@ def test_the_numbers_are_those_of_a_plain_comparison(fw):
 @pytest.mark.parametrize("size", [1, 256, 257, 300_001])
 def test_a_sketch_is_linear_and_keeps_the_norm(values, size):
     x = values(size) + 1.0
-    reading = Reading(x)
-    sketch = reading.sketch(x, 256)
+    sketcher = Sketcher()
+    sketch = sketcher.sketch(x, 256)
     assert np.linalg.norm(sketch) == pytest.approx(np.linalg.norm(x), rel=0.15)
-    np.testing.assert_allclose(reading.sketch(torch.tensor(3 * x), 256), 3 * sketch, 1e-9)
+    np.testing.assert_allclose(sketcher.sketch(torch.tensor(3 * x), 256), 3 * sketch, 1e-9)
 
 
 def test_the_module_is_named():

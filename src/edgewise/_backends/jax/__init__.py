@@ -1,9 +1,9 @@
 """The JAX backend."""
 
-from edgewise._backends.jax import arrays, devices
-from edgewise._backends.jax.backward import differentiate
+from edgewise._backends.jax import arrays, devices, flow
 from edgewise._backends.jax.float64 import run_in_float64
 from edgewise._backends.jax.journal import JaxJournal as Journal
+from edgewise._backends.jax.running import run
 from edgewise._backends.jax.tags import ArrayTags as Tags
 
 name = "jax"
@@ -16,7 +16,8 @@ __all__ = [
     "arrays",
     "compiler_changes_draws",
     "devices",
-    "differentiate",
+    "flow",
     "name",
+    "run",
     "run_in_float64",
 ]

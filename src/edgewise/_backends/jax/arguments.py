@@ -14,7 +14,7 @@ from jax.tree_util import GetAttrKey, keystr
 from edgewise._backends.jax import compat
 from edgewise._backends.jax.arrays import dtype_of, is_array, is_ref
 from edgewise._core.dtypes import PRECISIONS, Precision, wider
-from edgewise._core.outputs import Output, Outputs, collect, results_in
+from edgewise._core.outputs import Outputs, collect, output_of, results_in
 from edgewise._core.places import Place
 from edgewise._core.undo.journal import Journal
 
@@ -63,9 +63,13 @@ class Arguments:
 
         def outputs() -> Outputs:
             found, old = collect(journal, returned), set(map(id, leaves))
+            before = dict(zip(self.keys, self.leaves, strict=True))
             for keys, leaf in jax.tree.leaves_with_path(given, compat.is_leaf):
-                for path, item in results_in(journal, leaf, []) if id(leaf) not in old else ():
-                    found.add(f"{_place(keys)} {path}".strip(), Output(item, "state"))
+                if id(leaf) in old:
+                    continue
+                for path, item in results_in(journal, leaf, [], journal.keeps_all_values):
+                    output = output_of(journal, item, "state", None if path else before.get(keys))
+                    found.add(f"{_place(keys)} {path}".strip(), output)
             return found
 
         return returned, outputs

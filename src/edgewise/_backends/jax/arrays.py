@@ -71,6 +71,12 @@ def host(item: Any) -> NDArray[Any]:
     return values.astype(np.float32) if values.itemsize < 4 and is_floating(values) else values
 
 
+def dense(item: Any) -> NDArray[Any]:
+    values = host(item)
+    # The gradient of an integer has a dtype with no bits.
+    return values if values.itemsize else np.zeros(values.shape)
+
+
 def is_finite(item: Any) -> bool:
     if isinstance(item, float | complex):
         return cmath.isfinite(item)

@@ -13,12 +13,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import primitives
+from jax.extend.core import Primitive, primitives
 
-from edgewise._backends.jax import compat
+from edgewise._backends.jax import compat, running
 from edgewise._backends.jax.arguments import widened_dtype
 from edgewise._backends.jax.arrays import SMALL, dtype_of, is_array, is_ref
-from edgewise._backends.jax.backward import differentiate
 from edgewise._backends.jax.jaxprs import AnyJaxpr, inner_jaxprs, map_jaxprs
 from edgewise._backends.jax.journal import JaxJournal
 from edgewise._backends.jax.ops import Op
@@ -26,29 +25,27 @@ from edgewise._backends.jax.widening import BITWISE, Widen
 from edgewise._core.dtypes import FLOAT64
 from edgewise._core.loss import Grad
 from edgewise._core.ops import Observer, not_widened
-from edgewise._core.outputs import Output, Outputs, collect
-from edgewise._core.report import Unchecked
+from edgewise._core.outputs import Output, Outputs
+from edgewise._core.report import Unchecked, is_out_of_memory
 
 _NARROW = {jnp.dtype(name) for name in ("float32", "bfloat16", "float16", "complex64")}
+_BUILT_IN = {x.name for x in vars(primitives).values() if isinstance(x, Primitive)}
 
 
 def run_in_float64(journal: JaxJournal, grad: Grad, observer: Observer | None) -> Outputs:
     run = _Run(observer)
     with compat.keeping_casts_of_constants():
-        if grad:
-            outputs = differentiate(journal, grad, run)
-        else:
-            outputs = collect(journal, journal.execute(journal.invoke, run))
+        outputs = running.run(journal, grad, run)
     # The journal does not count a Ref whose every update was rounded away.
     for ref in run.written.values():
         if place := journal.place_of(ref):
-            outputs.named.setdefault(str(place), Output(ref, "state"))
-    for name, (item, role, _) in outputs.named.items():
-        if is_array(item) and not isinstance(item, jax.core.Tracer):
+            outputs.named.setdefault(str(place), Output(ref, "state", source=ref))
+    for name, output in outputs.named.items():
+        if is_array(item := output.item) and not isinstance(item, jax.core.Tracer):
             # The observer sees a Ref being read, and can thus tell where its values are from.
             array = journal.execute(partial(getitem, item, ...), run) if is_ref(item) else item
             with jax.enable_x64(True):
-                outputs.named[name] = Output(run.twin_of(array), role, dtype_of(item))
+                outputs.named[name] = output._replace(item=run.twin_of(array), dtype=dtype_of(item))
     outputs.unchecked += run.unchecked
     return outputs
 
@@ -138,7 +135,7 @@ class _Run:
             np.asarray(x, jax.typeof(x).dtype) if isinstance(x, float | complex) else x
             for x in op.operands
         ]
-        compute = self._in_float64(op)
+        compute = self._in_float64(op) if self._can_be_widened(op) else None
         is_widened = compute is not None
         if compute is None:
             native = op.run()
@@ -164,6 +161,25 @@ class _Run:
         self._keep(array, wide)
         return array
 
+    def _can_be_widened(self, op: Op) -> bool:
+        """Another package's primitive may have its dtypes on record, as lineax's solver has."""
+        if op.is_move or op.is_opaque or op.written or op.name in _BUILT_IN:
+            return True
+        try:
+            if compute := self._in_float64(op):
+                with jax.enable_x64(True):
+                    compute(*map(self.twin_of, op.operands))
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            self._leave_unchecked(op)
+            return False
+        return True
+
+    def _leave_unchecked(self, op: Op) -> None:
+        if (entry := not_widened(op.site())) not in self.unchecked:
+            self.unchecked.append(entry)
+
     def _in_float64(self, op: Op) -> Any:
         """How to compute it from the twins. None for an op that runs as it is."""
         if op.is_move:
@@ -174,8 +190,7 @@ class _Run:
         if op.name == "pallas_call" and op.equation:
             return lambda *operands: Widen()(Op.of(op.equation, op.parent, operands))
         if op.is_opaque:
-            if (entry := not_widened(op.site())) not in self.unchecked:
-                self.unchecked.append(entry)
+            self._leave_unchecked(op)
             return None
         if op.name in BITWISE or op.name in ("new_ref", "empty_ref"):
             return None

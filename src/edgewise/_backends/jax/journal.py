@@ -82,7 +82,7 @@ class JaxJournal(Journal):
                 exits.enter_context(compat.lifting_flax_guard())
             if observer:
                 stream = observer if isinstance(observer, Stream) else Stream(observer)
-                stream.gpu = self.gpu
+                stream.gpu, stream.progress = self.gpu, self.progress
                 exits.callback(lambda: self.losses.extend(stream.unread.values()))
                 exits.enter_context(stream.running())
             yield

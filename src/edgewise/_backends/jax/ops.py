@@ -13,7 +13,9 @@ import numpy as np
 from edgewise._backends.jax import kernels
 from edgewise._backends.jax.arrays import dtype_of, is_ref
 from edgewise._backends.jax.jaxprs import FOREIGN, AnyJaxpr, inner_jaxprs, opened
+from edgewise._backends.jax.kinds import KINDS
 from edgewise._core.location import Frame, Site, is_users, users_frames
+from edgewise._core.ops import Kind
 
 _POINTWISE = {
     *("abs", "acos", "acosh", "add", "add_any", "asin", "asinh", "atan", "atan2", "atanh", "cbrt"),
@@ -94,6 +96,10 @@ class Op:
     def transforms(self) -> set[str]:
         own = {part.name for part in self.source.name_stack.stack if not _is_scope(part)}
         return own | self.parent.transforms if self.parent else own
+
+    @property
+    def kind(self) -> Kind:
+        return "move" if self.is_move else KINDS.get(self.name, "")
 
     @property
     def is_backward(self) -> bool:

@@ -23,6 +23,7 @@ from edgewise._backends.jax.ops import Op, bind
 from edgewise._core.gpu import GpuEffects
 from edgewise._core.guards import Unprofiled
 from edgewise._core.ops import Observer
+from edgewise._core.progress import Progress
 
 
 class Stream(Interpreter):
@@ -33,7 +34,7 @@ class Stream(Interpreter):
         # A jaxpr knows only the shape of a mesh. These have the devices.
         self.meshes: dict[Any, Any] = {}
         # Those of the journal that runs it, if any does.
-        self.gpu = GpuEffects("jax")
+        self.gpu, self.progress = GpuEffects("jax"), Progress()
 
     def running(self) -> AbstractContextManager[object]:
         return compat.intercepting(self._intercepted, self.run)
@@ -63,6 +64,7 @@ class Stream(Interpreter):
 
     def _observe(self, op: Op) -> list[Any]:
         self.gpu.note(op)
+        self.progress.count_op()
         with op.equation.ctx.manager if op.equation else nullcontext(), self._on_its_mesh(op):
             results: list[Any] = self.observer(op)
         for operand in op.operands if self.unread else ():
@@ -146,6 +148,7 @@ class _Lockstep(Stream):
 
     def __init__(self, outer: Stream, op: Op) -> None:
         super().__init__(outer.observer)
+        self.progress = outer.progress
         mesh, axes = op.params["mesh"], compat.manual_axes(op.params)
         if isinstance(mesh, jax.sharding.AbstractMesh):
             mesh = outer.meshes.get(mesh) or jax.sharding.get_mesh()

@@ -1,9 +1,9 @@
 """The PyTorch backend."""
 
-from edgewise._backends.torch import arrays, devices
-from edgewise._backends.torch.backward import differentiate
+from edgewise._backends.torch import arrays, devices, flow
 from edgewise._backends.torch.float64 import run_in_float64
 from edgewise._backends.torch.journal import TorchJournal as Journal
+from edgewise._backends.torch.running import run
 from edgewise._backends.torch.tags import StorageTags as Tags
 
 name = "torch"
@@ -15,7 +15,8 @@ __all__ = [
     "arrays",
     "compiler_changes_draws",
     "devices",
-    "differentiate",
+    "flow",
     "name",
+    "run",
     "run_in_float64",
 ]

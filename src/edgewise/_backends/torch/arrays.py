@@ -88,6 +88,14 @@ def host(item: Any) -> NDArray[Any]:
     return values.to("cpu", torch.float32 if is_narrow else None, copy=True).numpy(force=True)
 
 
+def dense(item: Any) -> NDArray[Any]:
+    if not isinstance(item, Tensor) or item.is_nested:
+        return host(item)
+    if not item.numel():
+        return np.zeros(item.shape)
+    return host(item if item.layout == torch.strided else item.detach().cpu().to_dense())
+
+
 def flat(item: Any) -> Any:
     if not isinstance(item, Tensor):
         values = np.ravel(item)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from edgewise._backends.torch import attention, compat, kernels
+from edgewise._backends.torch import attention, compat, kernels, running
 from edgewise._backends.torch.arrays import (
     dtype_name,
     dtype_of,
@@ -20,19 +20,20 @@ from edgewise._backends.torch.arrays import (
     tensors_in,
     wider_dtypes,
 )
-from edgewise._backends.torch.backward import differentiate
 from edgewise._backends.torch.equivalents import equivalent_of
 from edgewise._backends.torch.journal import TorchJournal
 from edgewise._backends.torch.ops import Op
 from edgewise._core.dtypes import FLOAT64
 from edgewise._core.loss import Grad
 from edgewise._core.ops import Observer, not_widened
-from edgewise._core.outputs import Output, Outputs, collect
+from edgewise._core.outputs import Outputs
 from edgewise._core.report import Unchecked, is_out_of_memory
 
 _WIDER = wider_dtypes(FLOAT64)
 # Views that their schemas do not declare.
 _UNSAFE_VIEWS = ("unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk")
+# These go through the dispatcher, and must answer for the dtypes that the program has.
+_ABOUT_DTYPES = ("promote_types", "result_type", "can_cast")
 # The dtypes of the results of each op, by the kinds of its operands.
 _RETURNS: dict[object, list[torch.dtype]] = {}
 _RNN_DROPOUT = Unchecked(
@@ -46,13 +47,13 @@ def run_in_float64(journal: TorchJournal, grad: Grad, observer: Observer | None)
     run = _Run(journal, observer)
     # An LSTM and attention choose a kernel by the dtype, before any op is seen.
     with compat.using_onednn(False), attention.unfused():
-        if grad:
-            outputs = differentiate(journal, grad, run)
-        else:
-            outputs = collect(journal, journal.execute(journal.invoke, run))
-    for name, (item, role, _) in outputs.named.items():
+        outputs = running.run(journal, grad, run)
+    for name, output in outputs.named.items():
+        item = output.item
         if isinstance(item, Tensor) and (values := compat.stored_values(item)) is not None:
-            outputs.named[name] = Output(run.twins.read(values.detach()), role, dtype_of(item))
+            # A sparse tensor is more than its values.
+            twin = run.twins.read((values if item.layout == torch.strided else item).detach())
+            outputs.named[name] = output._replace(item=twin, dtype=dtype_of(item))
     outputs.unchecked += run.unchecked
     return outputs
 
@@ -208,7 +209,7 @@ class _Run:
         self.has_onednn = bool(torch.backends.mkldnn.enabled)
 
     def __call__(self, op: Op) -> Any:
-        if op.is_view or op.is_uninitialized or op.name in _UNSAFE_VIEWS:
+        if op.is_view or op.is_uninitialized or op.name in _UNSAFE_VIEWS + _ABOUT_DTYPES:
             return op.run()
         wide = self._widened(op)
         result = self.observer(wide) if self.observer else wide.run()

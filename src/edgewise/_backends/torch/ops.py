@@ -15,7 +15,9 @@ from edgewise._backends.torch import compat, kernels
 from edgewise._backends.torch.arrays import tensors_in
 from edgewise._backends.torch.attention import scores_shape
 from edgewise._backends.torch.devices import has_room_for
+from edgewise._backends.torch.kinds import KINDS
 from edgewise._core.location import Frame, Site, live_frames, users_frames
+from edgewise._core.ops import Kind
 from edgewise._core.places import Place
 
 # Elementwise, but each element comes from one operand only.
@@ -93,6 +95,10 @@ class Op:
     @property
     def name(self) -> str:
         return self.schema.name
+
+    @property
+    def kind(self) -> Kind:
+        return KINDS.get(self.name, "")
 
     @cached_property
     def operands(self) -> list[Any]:

@@ -92,6 +92,7 @@ class Stream(compat.DispatchMode):
         with unprofiled, compat.without_function_modes():
             if not schema.allocates or schema.written or "generator" in schema.parameters:
                 self._save(func, schema, args, kwargs)
+            journal.progress.count_op()
             if self._locates:
                 self.sites.note_forward()
             kernel = journal.fused_dropout.kernel_for(func, schema, args, kwargs)

@@ -4,17 +4,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from edgewise._checks.divergence.pairs import results_paired
 from edgewise._checks.divergence.record import Recorder
 from edgewise._checks.divergence.report import DivergenceReport
+from edgewise._checks.divergence.results import pair_results
 from edgewise._checks.divergence.sides import Side, Sides
-from edgewise._checks.divergence.verdicts import Comparison
+from edgewise._checks.divergence.verdicts import Judge
 from edgewise._core.backend import backend_for
 from edgewise._core.call import Misuse, describe_call
 from edgewise._core.gpu import NoFloat64
+from edgewise._core.loss import loss_for
 from edgewise._core.memory import require_float64, require_room_for_results
 from edgewise._core.report import Unchecked, could_not_follow
-from edgewise._core.running import footprint_of
+from edgewise._core.sizing import footprint_of
 
 
 def find_divergence(
@@ -29,17 +30,18 @@ def find_divergence(
 ) -> DivergenceReport:
     """Find whether two programs that should agree do, and if not, the line where they part.
 
-    Both run op by op in float64, where rounding hides nothing. Their arrays are matched by value,
-    so the two may have other names, layouts, fusions, loops, dtypes and frameworks. There is no
-    tolerance to choose. What they return is compared, and what they change, which is put back.
+    Both run op by op in float64, where rounding hides nothing. The two may have other names,
+    layouts, fusions, loops, dtypes and frameworks, and there is no tolerance to choose. Every value
+    that they return or change is compared, or is listed in ``unchecked``. Changes are restored.
 
     Args:
         reference: The function, model or training step that you trust. It may be compiled.
         candidate: The one that should agree with it.
         *args: The arguments of both, which may be nested.
         candidate_args: The candidate's positional arguments, if it takes others.
-        grad: True to compare the gradients of the summed result too. If there are several
-            results, a function that picks the loss from them.
+        grad: True to compare gradients too. They are those of the result, or of a randomly
+            weighted sum if it is an array. If there are several results, pass a function that
+            picks the loss from them.
         kwargs: Keyword arguments for both.
         candidate_kwargs: The candidate's keyword arguments, if it takes others.
         framework: ``"jax"`` or ``"torch"``, for when the arguments do not show it. For a port, a
@@ -63,8 +65,7 @@ def find_divergence(
     for name, function in (("reference", reference), ("candidate", candidate)):
         if not callable(function):
             raise TypeError(f"{name} must be callable, got {type(function).__name__}")
-    if not isinstance(grad, bool) and not callable(grad):
-        raise TypeError(f"grad must be True, False or a function that picks the loss, got {grad!r}")
+    loss = loss_for(grad, is_random=True)
     if not isinstance(candidate_args, tuple | list | None):
         kind = type(candidate_args).__name__
         raise TypeError(f"candidate_args must be a tuple of arguments or None, got {kind}")
@@ -80,23 +81,24 @@ def find_divergence(
     calls.append(describe_call(candidate, own_args, own_kwargs, None))
     backends = list(map(backend_for, calls, frameworks))
 
-    first = Side("reference", backends[0], calls[0], grad)
+    first = Side("reference", backends[0], calls[0], loss)
     first.native = first.run()
     # Both sides' results are kept on the host, from two runs in float64 each.
-    require_room_for_results(sum(value.values.size for value in first.native.values()), None, 4)
-    second = Side("candidate", backends[1], calls[1], grad)
+    require_room_for_results(sum(value.item.size for value in first.native.values()), None, 4)
+    second = Side("candidate", backends[1], calls[1], loss)
     second.journal.share_iterators_with(first.journal)
+    second.journal.progress = first.journal.progress
     second.native = second.run()
     sides = Sides(first, second)
-    results_paired([first.native, second.native])
+    pair_results(sides.natives)
     try:
         for side in sides:
             require_float64(
-                side.backend.name, footprint_of(side.backend, side.journal, grad), False
+                side.backend.name, footprint_of(side.backend, side.journal, loss), False
             )
         for side in sides:
             side.record = side.in_float64(side.recorder(Recorder))
-        report = Comparison(sides).report()
+        report = Judge(sides).report()
     except (Misuse, MemoryError):
         raise
     except NoFloat64 as error:

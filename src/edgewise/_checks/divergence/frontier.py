@@ -65,7 +65,7 @@ class Frontier:
         return [
             node
             for node in feeding
-            if node not in cleared and _computes(node) and not node.is_choice
+            if node not in cleared and _computes(node) and node.kind not in ("select", "clamp")
         ]
 
     def first(self, *more: Collection[Node]) -> list[Node]:

@@ -1,16 +1,15 @@
 """For two programs that differ in float64: where they part, and how."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 
 from edgewise._checks.divergence import patterns, thresholds
 from edgewise._checks.divergence.frontier import Frontier
-from edgewise._checks.divergence.mends import Mender, Plan
 from edgewise._checks.divergence.pairs import Pair
 from edgewise._checks.divergence.record import Node
 from edgewise._checks.divergence.report import Suspect
-from edgewise._checks.divergence.sides import Name, Record, Sides, Values
+from edgewise._checks.divergence.sides import Name, Record, Sides
 from edgewise._checks.divergence.twins import Graph, Search
 from edgewise._core.location import Location, Site
 
@@ -37,9 +36,19 @@ def suspects_at(side: Name, nodes: Sequence[Node]) -> list[Suspect]:
         if node.site and node.site.lines[0] not in found:
             largest = node.summary.probes[: min(_VALUES_SHOWN, node.summary.size)]
             found[node.site.lines[0]] = replace(
-                suspect_at(side, node.site), shape=node.shape, values=tuple(largest.tolist())
+                suspect_at(side, node.site),
+                shape=node.shape,
+                values=tuple(largest.tolist()),
+                constants=_constants_on_line(node, nodes),
             )
     return list(found.values())[: thresholds.MOST_SUSPECTS]
+
+
+def _constants_on_line(first: Node, nodes: Sequence[Node]) -> tuple[float, ...]:
+    """Such as an epsilon, which a layer's default may set without a word in the source."""
+    lines = first.site.lines if first.site else ()
+    same = (node for node in nodes if node.site and node.site.lines == lines)
+    return tuple(dict.fromkeys(x for node in same for x in node.constants.values()))[:_VALUES_SHOWN]
 
 
 def interleaved(reference: Sequence[Suspect], candidate: Sequence[Suspect]) -> tuple[Suspect, ...]:
@@ -95,42 +104,6 @@ class Parting:
                     )
         return ()
 
-    def plain_causes(self) -> Iterator[str]:
-        """The patterns that need no further run."""
+    def causes(self) -> Iterator[str]:
         yield from patterns.of_broadcasts(self.frontiers, self.nodes)
         yield from patterns.of_weights(self.frontiers, self.nodes)
-
-    def mends(self, agree: Callable[[Sequence[Values]], bool]) -> Iterator[str]:
-        # Ranks would need different numbers of runs.
-        runs = 0 if self.sides.communicate else thresholds.MOST_MENDS
-        near = [
-            [node for node in nodes if not node.is_move][: thresholds.NEARBY]
-            for nodes in self.nodes
-        ]
-        firsts = [nodes[:3] for nodes in near]
-        for i in (1, 0):
-            side, others = self.sides[i], firsts[1 - i]
-            partners = [*others, *(parent for node in others for parent in node.parents)]
-            constants = [value for node in near[1 - i] for value in node.constants.values()]
-            targets = [*firsts[i], *(node for node in near[i] if node.constants)]
-            plan = Plan(self.graphs[i], self.graphs[1 - i], targets, partners, constants)
-            while runs and plan.targets:
-                mender = side.recorder(Mender).prepare(plan)
-                values = [each.record.values for each in self.sides]
-                values[i] = side.in_float64(mender).values
-                if not mender.chosen:
-                    break
-                runs -= 1
-                node, mend = mender.chosen
-                is_whole = values[i].keys() == side.record.values.keys() and agree(values)
-                if (is_whole or mend.is_telling) and node.site:
-                    line = Location(node.site.lines[0].filename, node.site.lines[0].lineno)
-                    self.nodes[i] = [node, *self.nodes[i]]
-                    outcome = (
-                        "the two agree" if is_whole else "they agree there, but not to the end"
-                    )
-                    yield (
-                        f"{mend.kind}: if {mend.change} in the {side.name}'s `{node.site.op}` on "
-                        f"line {line.lineno}, {outcome}."
-                    )
-                    return

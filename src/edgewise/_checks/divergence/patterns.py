@@ -12,23 +12,35 @@ from edgewise._checks.divergence import thresholds
 from edgewise._checks.divergence.frontier import Frontier, sources_of
 from edgewise._checks.divergence.pairs import Pair
 from edgewise._checks.divergence.record import Node
+from edgewise._checks.divergence.sides import Values
 from edgewise._checks.divergence.summary import Floats, Summary
+from edgewise._core.compare import Comparison, gaps
 from edgewise._core.report import number
 
 
-def of_outputs(pair: Pair, first: Floats, second: Floats, allowed: float) -> str:
+def of_outputs(pair: Pair, values: Sequence[Values], allowed: float) -> list[str]:
     """Of the output that differs most. Nothing if no relation fits."""
+    first, second = pair.both(values)
+    if not pair.has_places:
+        return []
+    if pair.is_exact:
+        found = _where(pair.name, first != second) if first.size > 1 else ""
+    else:
+        found = _relation_of(pair, first, second, allowed)
+    return [found] if found else []
 
-    gaps = pair.gaps(first, second)
+
+def _relation_of(pair: Pair, first: Floats, second: Floats, allowed: float) -> str:
+    found = np.asarray(gaps(np.atleast_1d(first), np.atleast_1d(second), pair.scale))
     # Where rounding is nearly as large as the gap, anything would fit to within that.
-    closely = min(allowed, gaps.max() / thresholds.DOUBTFUL)
+    closely = min(allowed, found.max() / thresholds.DOUBTFUL)
 
     def fits(values: Floats, other: Floats = second) -> bool:
-        return bool((pair.gaps(values, other) <= closely).all())
+        return Comparison(values.ravel(), other.ravel()).gap(pair.scale).size <= closely
 
-    name, differs = pair.name, gaps > closely
-    if pair.axes is None or not np.isfinite(first).all() or not np.isfinite(second).all():
-        return _where(name, differs) if pair.axes is not None else ""
+    name, differs = pair.name, (found > closely).reshape(first.shape)
+    if not np.isfinite(first).all() or not np.isfinite(second).all():
+        return _where(name, differs)
     for side, values in (("reference", first), ("candidate", second)):
         if not values[differs].any():
             part = "" if differs.all() else f" {_extent(differs)}, and elsewhere the two agree"
@@ -89,7 +101,7 @@ def is_simple(factor: float) -> bool:
     return math.isclose(larger, near, rel_tol=thresholds.RELATED) and abs(larger - 1) > 0.01
 
 
-def relation(first: Summary, second: Summary) -> tuple[float, float] | None:
+def _relation_of_weights(first: Summary, second: Summary) -> tuple[float, float] | None:
     """A factor and a shift, one of them idle, that would give `first` the summary of `second`."""
     if first.size != second.size or not first.size:
         return None
@@ -144,7 +156,7 @@ def _weights_differ(first: Node, second: Node, twins: list[Node]) -> str:
         text = f"An input or weight differs: {name_of(second)} has other values in the candidate."
     if named := [twin.name for twin in twins if twin.name and twin.is_telling]:
         return f"{text} The candidate has the reference's in `{named[0]}`."
-    factor, shift = relation(first.summary, second.summary) or (1, 0)
+    factor, shift = _relation_of_weights(first.summary, second.summary) or (1, 0)
     if factor != 1:
         return f"{text} They are {number(factor)} times as large."
     return f"{text} They are larger by {number(shift)}." if shift else text

@@ -11,28 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edgewise._checks.divergence.interfaces import Flow
 from edgewise._checks.divergence.summary import Summary, is_numeric, is_round, summarize
-from edgewise._core.backend import Backend, framework_module
+from edgewise._core.backend import Backend
 from edgewise._core.dtypes import FLOAT32, PRECISIONS, Precision, narrowest
 from edgewise._core.location import Site
-from edgewise._core.ops import WideOp
+from edgewise._core.makers import Makers
+from edgewise._core.ops import Kind, WideOp
 from edgewise._core.undo.journal import Journal
 
-# They choose, copy or rearrange values, and compute none.
-_MOVES = {
-    *("broadcast_in_dim", "cat", "clone", "concatenate", "constant_pad_nd", "copy", "copy_p"),
-    *("convert_element_type", "device_put", "dynamic_slice", "dynamic_update_slice", "embedding"),
-    *("expand_dims", "flip", "gather", "index", "index_copy", "index_put", "index_select"),
-    *("lift_fresh", "local_scalar_dense", "masked_select", "pad", "reduce_precision", "repeat"),
-    *("reshape", "rev", "roll", "select_backward", "slice", "slice_backward", "split", "squeeze"),
-    *("stack", "stop_gradient", "tile", "to_copy", "transpose", "unstack"),
-}
-# They choose among values by a mask or by size, so their results are all in their operands.
-_CHOICES = {
-    *("amax", "amin", "masked_fill", "max", "min", "reduce_max", "reduce_min", "select_n"),
-    *("tril", "triu", "where"),
-}
 _NOTHING = summarize(np.zeros(0))
 # How far a kernel that cannot run in float64 may be off, in its dtype's epsilons.
 _KERNEL_EPS = 2
@@ -49,7 +35,7 @@ class Node:
     # As the program has it.
     dtype: str
     summary: Summary = _NOTHING
-    is_move: bool = False
+    kind: Kind = ""
     is_draw: bool = False
     # The op's operands that are single numbers from the source, by position.
     constants: dict[int, float] = field(default_factory=dict)
@@ -64,8 +50,8 @@ class Node:
         return self.origin is None
 
     @property
-    def is_choice(self) -> bool:
-        return self.op in _CHOICES
+    def is_move(self) -> bool:
+        return self.kind in ("move", "cast")
 
     @property
     def is_telling(self) -> bool:
@@ -94,19 +80,14 @@ class Reading:
         return np.where(real == np.round(real), values, moved)
 
 
-class Enough(BaseException):
-    """Ends a run that has shown what it was made for. No handler of fn's catches it."""
-
-
 class Recorder:
-    """The observer. Subclasses look at more, or change an op."""
+    """The observer. Subclasses look at more."""
 
     asks_for_sites = False
 
     def __init__(self, backend: Backend, journal: Journal, reading: Reading) -> None:
-        self.arrays, self.journal = backend.arrays, journal
-        self.flow: Flow = framework_module(__package__, backend, "flow")
-        self.reading, self._tags = reading, backend.Tags()
+        self.arrays, self.flow, self.journal = backend.arrays, backend.flow, journal
+        self.reading, self._makers = reading, Makers(backend)
         self.nodes: list[Node] = []
         # Each with the precision that it was given in.
         self.constants: dict[float, Precision] = {}
@@ -115,8 +96,6 @@ class Recorder:
         # By the id of an array that the call holds. A side hands these on from run to run.
         self.known: dict[tuple[int, str], Summary] = {}
         self._leaves: dict[int, Node] = {}
-        # The numbers that were read into Python, and may come back as constants.
-        self._items: dict[float, Node] = {}
 
     def __call__(self, op: WideOp) -> Any:
         self.step += 1
@@ -129,14 +108,11 @@ class Recorder:
                     others[position] = other
         if others:
             self.flow.give(op, others)
-        result = self.run(op, read)
+        result = op.run()
         if op.is_opaque:
             result = self._of_kernel(op, result)
         self._note(op, op.outputs(result), read)
         return result
-
-    def run(self, op: WideOp, read: dict[int, list[Node]]) -> Any:
-        return op.run()
 
     def look(self, node: Node, values: Callable[[], NDArray[Any]], op: WideOp) -> None:
         node.summary = summarize(values())
@@ -144,11 +120,7 @@ class Recorder:
             node.site = op.site()
 
     def makers_of(self, item: Any) -> list[Node]:
-        if isinstance(item, float):
-            return [self._items[item]] if item in self._items else []
-        tag = self._tags.get(item, lambda _: None) if self.arrays.is_array(item) else None
-        tags = [] if tag is None else [tag] if isinstance(tag, int) else np.unique(tag).tolist()
-        return [self.nodes[tag - 1] for tag in tags if tag]
+        return [self.nodes[number - 1] for number in self._makers.all(item)]
 
     def _read(self, op: WideOp, operand: Any, narrow: Any) -> tuple[list[Node], Any]:
         """The nodes that an operand comes from, and what the op gets for it."""
@@ -217,8 +189,7 @@ class Recorder:
 
     def _note(self, op: WideOp, outputs: list[Any], read: dict[int, list[Node]]) -> None:
         dtypes = op.dtypes
-        template = Node(0, op.name, None, (), (), "", is_draw=op.is_random)
-        template.is_move = op.is_move or op.name in _MOVES
+        template = Node(0, op.name, None, (), (), "", kind=op.kind, is_draw=op.is_random)
         for position, makers in read.items():
             is_spelled_out = all(m.is_move and m.constants and not m.parents for m in makers)
             is_number = not getattr(operand := op.operands[position], "shape", ())
@@ -238,10 +209,7 @@ class Recorder:
                 dtype=dtype,
             )
             self.nodes.append(node)
-            if isinstance(output, float):
-                self._items |= {} if is_round(output) else {output: node}
-            elif self.arrays.is_array(output):
-                self._tags.set(output, node.index + 1)
+            self._makers.set(output, node.index + 1)
             self.look(node, lambda output=output: self.arrays.host(output), op)  # type: ignore[misc]
 
     @property

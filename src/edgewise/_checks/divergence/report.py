@@ -6,10 +6,22 @@ from dataclasses import dataclass
 from typing import Literal
 
 from edgewise._core.location import Location
-from edgewise._core.report import Paragraph, Report, Unchecked, closing, where
+from edgewise._core.report import (
+    Paragraph,
+    Report,
+    Unchecked,
+    closing,
+    number,
+    percent,
+    told_apart,
+    where,
+)
 
 Verdict = Literal["same", "different", "precision", "compiler", "undecided"]
 
+_SHOWN, _LONGEST = 4, 200
+# An output gets a tolerance of its own if the common one is this many times too loose for it.
+_LOOSE = 10
 _HEADLINES = {
     "same": "The two are the same, to within rounding.",
     "different": "The two compute different things.",
@@ -33,6 +45,7 @@ class Suspect:
         steps: The step of each JAX loop around the operation, outermost first.
         shape: Of its result, where that was recorded.
         values: The elements of that result with the largest magnitudes, in float64.
+        constants: The single numbers that the line computes with, such as an epsilon.
     """
 
     side: Literal["reference", "candidate"]
@@ -44,6 +57,7 @@ class Suspect:
     steps: tuple[int, ...] = ()
     shape: tuple[int, ...] = ()
     values: tuple[float, ...] = ()
+    constants: tuple[float, ...] = ()
 
     @property
     def source(self) -> str:
@@ -58,13 +72,15 @@ class Gap:
     Attributes:
         output: Its name.
         size: The largest difference of two elements, over the larger of their magnitudes plus
-            the magnitude of a typical element.
+            the magnitude of a typical element. It is 1 for integers or text that differ.
         index: Where that is.
         reference: The reference's value there.
         candidate: The candidate's.
         rtol: With `atol`, a tolerance that all floating-point outputs meet as the two run, with
             a factor of two or more to spare. Zero unless the verdict is ``"same"``.
         atol: See `rtol`.
+        typical: The magnitude of a typical element, masks aside.
+        texts: For integers, Booleans and text, how each side's value is written.
     """
 
     output: str
@@ -74,6 +90,25 @@ class Gap:
     candidate: float
     rtol: float = 0.0
     atol: float = 0.0
+    typical: float = 0.0
+    texts: tuple[str, str] | None = None
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """With which ``assert_close`` passes for one output, with a factor of two to spare.
+
+    Attributes:
+        output: Its name.
+        rtol: The relative tolerance.
+        atol: The absolute tolerance.
+        typical: The magnitude of a typical element, masks aside.
+    """
+
+    output: str
+    rtol: float
+    atol: float
+    typical: float
 
 
 @dataclass(frozen=True)
@@ -86,9 +121,10 @@ class DivergenceReport(Report):
             that still parts, in order.
         agreed: The last array that both compute, as a `Suspect` on each side. Empty if none.
         gap: The `Gap`: in float64 for ``"different"``, and otherwise as the two run.
-        patterns: What was tried and fits, such as a constant factor or a weight that differs.
+        patterns: What fits the values seen, such as a constant factor or a weight that differs.
         unchecked: Each has `what` could not be compared, and the `reason`.
-        notes: What was left out by design.
+        notes: What else bears on the verdict.
+        tolerances: For ``"same"``, a `Tolerance` for each floating-point output.
     """
 
     verdict: Verdict
@@ -98,6 +134,7 @@ class DivergenceReport(Report):
     patterns: tuple[str, ...] = ()
     unchecked: tuple[Unchecked, ...] = ()
     notes: tuple[str, ...] = ()
+    tolerances: tuple[Tolerance, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -107,8 +144,7 @@ class DivergenceReport(Report):
     def paragraphs(self) -> Iterator[Paragraph]:
         yield Paragraph(_HEADLINES[self.verdict], tuple(self._about_gap()))
         if self.verdict == "same" and self.gap and self.gap.rtol:
-            tolerance = f"rtol={self.gap.rtol:g}, atol={self.gap.atol:g}"
-            yield Paragraph(f"On these inputs, a test passes with `{tolerance}`.")
+            yield from self._about_tolerances(self.gap)
         if self.agreed:
             yield Paragraph("They last agree here:", _with_values(self.agreed))
         if self.verdict == "compiler" and self.suspects:
@@ -128,24 +164,41 @@ class DivergenceReport(Report):
             ]
             if others:
                 yield Paragraph(
-                    "Also look at:", tuple(f"{s.side}: {_lines([s])[0]}" for s in others[:4])
+                    "Also look at:", tuple(f"{s.side}: {_lines([s])[0]}" for s in others[:_SHOWN])
                 )
         yield from closing(self.unchecked, self.notes)
 
     def _about_gap(self) -> Iterator[str]:
-        if (gap := self.gap) and gap.size:
-            first, second = _apart(gap.reference, gap.candidate)
-            yield f"{gap.output}{list(gap.index) if gap.index else ''}: {first} against {second}"
-            yield f"a gap of {gap.size:.2g}{', in float64' * (self.verdict == 'different')}"
-        elif gap:
-            yield "every element is equal"
+        if not (gap := self.gap):
+            return
+        if not gap.size:
+            yield "every element is equal" if self.ok else "the values that were compared are equal"
+            return
+        ends = gap.texts or told_apart(gap.reference, gap.candidate)
+        first, second = (f"{end[:_LONGEST]}…" if end[_LONGEST:] else end for end in ends)
+        element = f", element {list(gap.index)}" if gap.index else ""
+        yield f"{gap.output}{element}: reference {first}, candidate {second}"
+        difference = abs(gap.reference - gap.candidate)
+        if gap.texts or not math.isfinite(difference):
+            return
+        larger = max(abs(gap.reference), abs(gap.candidate))
+        size = f"a relative difference of {percent(difference / larger)}"
+        if self.verdict != "different" and larger < gap.typical:
+            share = percent(difference / gap.typical)
+            size = f"a difference of {share} of a typical element, which is {gap.typical:.2g}"
+        yield f"{size}, with both run in float64" if self.verdict == "different" else size
 
-
-def _apart(first: float, second: float) -> tuple[str, str]:
-    """With as many digits as it takes to tell them apart."""
-    share = abs(first - second) / (max(abs(first), abs(second)) or 1)
-    digits = min(max(6, 2 - math.floor(math.log10(share))), 17) if 0 < share < 1 else 6
-    return f"{first:.{digits}g}", f"{second:.{digits}g}"
+    def _about_tolerances(self, gap: Gap) -> Iterator[Paragraph]:
+        tolerance = f"rtol={gap.rtol:g}, atol={gap.atol:g}"
+        smaller = [t for t in self.tolerances if 0 < _LOOSE * gap.rtol * t.typical < gap.atol]
+        smaller.sort(key=lambda each: each.typical)
+        lines = [f"{t.output}: atol={t.atol:g}" for t in smaller[:_SHOWN]]
+        if rest := smaller[_SHOWN:]:
+            lines.append(f"and {len(rest)} more, in `.tolerances`")
+        text = f"On these inputs, a test passes with `{tolerance}`."
+        if smaller:
+            text += " These outputs are far smaller than the others, so give them their own:"
+        yield Paragraph(text, tuple(lines))
 
 
 def _lines(suspects: Sequence[Suspect]) -> tuple[str, ...]:
@@ -162,6 +215,9 @@ def _with_values(suspects: tuple[Suspect, ...]) -> tuple[str, ...]:
         facts += [f"at loop step {', '.join(map(str, suspect.steps))}"] if suspect.steps else []
         lines += [" ".join(facts), *(f"  {line}" for line in _lines([suspect]))]
         if suspect.values:
-            shape = f"shape {list(suspect.shape)}, with " if suspect.shape else "value "
-            lines.append(f"  {shape}{', '.join(f'{value:.8g}' for value in suspect.values)}")
+            shape = f"shape {list(suspect.shape)}, largest elements" if suspect.shape else "value"
+            lines.append(f"  {shape} {', '.join(f'{value:.8g}' for value in suspect.values)}")
+        if suspect.constants:
+            noun = "constant" if len(suspect.constants) == 1 else "constants"
+            lines.append(f"  with the {noun} {', '.join(map(number, suspect.constants))}")
     return tuple(lines)

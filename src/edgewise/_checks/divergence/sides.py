@@ -1,37 +1,26 @@
 """One of the two programs, and the ways to run it. Every run is undone."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from edgewise._checks.divergence.record import Enough, Node, Reading, Recorder
-from edgewise._checks.divergence.summary import Summary, is_numeric
+from edgewise._checks.divergence.record import Node, Reading, Recorder
+from edgewise._checks.divergence.summary import Summary, as_real
 from edgewise._core.backend import Backend
 from edgewise._core.call import Call
 from edgewise._core.dtypes import TF32
 from edgewise._core.loss import Grad
 from edgewise._core.ops import Observer
-from edgewise._core.outputs import Outputs
+from edgewise._core.outputs import Output, Outputs
 from edgewise._core.report import Unchecked
-from edgewise._core.running import run_call
 
 Name = Literal["reference", "candidate"]
 Observing = TypeVar("Observing", bound=Recorder)
-
-
-class Value(NamedTuple):
-    values: NDArray[Any]
-    role: str
-    dtype: str
-    # False for a number that has left the framework, and was rounded on its way out.
-    is_array: bool
-
-
-Values = dict[str, Value]
+# The outputs of one run, by name. Each is a real array on the host.
+Values = dict[str, Output]
 
 
 @dataclass
@@ -62,7 +51,7 @@ class Side:
     def __init__(self, name: Name, backend: Backend, call: Call, grad: Grad) -> None:
         self.name, self.backend, self.call, self.grad = name, backend, call, grad
         self.journal = backend.Journal(call)
-        self.journal.progress.stage = f"the {name}"
+        self.journal.keeps_all_values = True
         self.reading = Reading()
         self.unchecked: list[Unchecked] = []
         self._known: dict[tuple[int, str], Summary] = {}
@@ -75,10 +64,11 @@ class Side:
         """As it is, or for an observer op by op."""
 
         def run() -> Outputs:
-            outputs = run_call(self.backend, self.journal, self.grad, observer)
+            outputs = self.backend.run(self.journal, self.grad, observer)
             self.unchecked = outputs.unchecked
             return outputs
 
+        self.journal.progress.stage = f"the {self.name}"
         return self.values_of(run)
 
     def recorder(self, kind: type[Observing], reading: Reading | None = None) -> Observing:
@@ -88,7 +78,8 @@ class Side:
 
     def in_float64(self, recorder: Recorder) -> Record:
         record, journal = Record(recorder), self.journal
-        with journal.undoing(), suppress(Enough):
+        journal.progress.stage = f"the {self.name} in float64"
+        with journal.undoing():
             outputs = self.backend.run_in_float64(journal, self.grad, recorder)
             record.values = self._on_host(outputs)
             record.makers = {name: recorder.makers_of(x.item) for name, x in outputs.named.items()}
@@ -98,16 +89,12 @@ class Side:
                 leaf.name = str(place or "")
         return record
 
+    def on_host(self, array: Any) -> NDArray[Any]:
+        return as_real(np.asarray(self.backend.arrays.dense(array)))
+
     def _on_host(self, outputs: Outputs) -> Values:
-        arrays = self.backend.arrays
-        return {
-            name: Value(
-                *(np.array(arrays.host(item)), role),
-                *(dtype or arrays.dtype_of(item), arrays.is_array(item)),
-            )
-            for name, (item, role, dtype) in outputs.named.items()
-            if is_numeric(arrays, item)
-        }
+        named = outputs.on_host(self.backend.arrays).named
+        return {name: x._replace(item=as_real(x.item)) for name, x in named.items()}
 
 
 class Sides(NamedTuple):
@@ -122,6 +109,14 @@ class Sides(NamedTuple):
     @property
     def communicate(self) -> bool:
         return any(side.journal.communicates for side in self)
+
+    @property
+    def natives(self) -> list[Values]:
+        return [side.native for side in self]
+
+    @property
+    def in_float64(self) -> list[Values]:
+        return [side.record.values for side in self]
 
     @property
     def eps(self) -> float:

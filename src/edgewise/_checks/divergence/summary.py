@@ -1,5 +1,6 @@
 """A few dozen numbers that stand for an array, whatever its size, layout or order.
 
+They serve to find the line where two programs part, and decide no verdict.
 Zeros add nothing to them and the fillers of masks are left out. So padding an array, or masking it
 with -1e9 instead of minus infinity, leaves its summary as it is.
 """
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 
 from edgewise._checks.divergence import thresholds
 from edgewise._core.arrays import Arrays
+from edgewise._core.compare import SMALLEST_MASK, mask_level
 
 Floats = NDArray[np.float64]
 
@@ -33,20 +35,18 @@ def as_real(values: NDArray[Any]) -> NDArray[Any]:
 
 
 def ordinary(values: NDArray[Any]) -> NDArray[Any]:
-    """Flat, with zero for each NaN, infinity and filler."""
+    """Flat, with zero for each NaN, infinity and mask."""
     flat = as_real(values).ravel()
     if flat.dtype.kind != "f" or not flat.size:
         return flat.astype(np.float64)
-    low = flat.min()
-    if not (math.isfinite(low) and math.isfinite(flat.max())):
-        flat = np.where(np.isfinite(flat), flat, 0)
-        low = flat.min()
-    if low <= thresholds.FILLER:
-        rest = np.where(flat < low / 4, 0, flat)
-        is_one_number = (flat == low).all() and low != round(float(low))
-        if np.abs(rest).max() < -low / thresholds.FILLER_RATIO and not is_one_number:
-            return rest
-    return flat
+    low, high = float(flat.min()), float(flat.max())
+    if math.isfinite(low + high) and max(-low, high) < SMALLEST_MASK:
+        return flat
+    is_filler = low == round(low) if math.isfinite(low) else False
+    # An array that holds only a mask and zeros has no values to set the mask apart from.
+    if is_filler and low <= -SMALLEST_MASK and not flat[flat > low].any():
+        return np.zeros_like(flat)
+    return np.where(abs(flat) < mask_level(flat), flat, 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +58,7 @@ class Summary:
     probes: Floats
     low: float
     high: float
+    has_nan: bool
 
     @cached_property
     def key(self) -> tuple[int, bytes]:
@@ -111,7 +112,8 @@ def summarize(values: NDArray[Any]) -> Summary:
     places = _places(flat.size)
     probes[count : count + places.size] = flat[places]
     low, high = (float(flat.min()), float(flat.max())) if flat.size else (0.0, 0.0)
-    return Summary(flat.size, features, probes, low, high)
+    has_nan = values.dtype.kind in "fc" and bool(values.size) and bool(np.isnan(values.min()))
+    return Summary(flat.size, features, probes, low, high, has_nan)
 
 
 @lru_cache(1024)

@@ -15,6 +15,8 @@ ALIKE = 0.25
 DOUBTFUL, MOST_TRIALS = 10, 3
 # If rounding could hide a gap of this size, the report says so.
 WORTH_A_NOTE = 1e-4
+# If it could hide this one, the runs in float64 cannot rule out an error of 100%.
+BLIND = 0.1
 # On the way to the results, a gap this much smaller than theirs is not their cause.
 NEGLIGIBLE_SHARE = 1e-3
 # Arrays with summaries this close are meant to be the same, if neither has a twin. Their gap
@@ -32,25 +34,25 @@ ACCOUNTS_FOR = 4
 
 # How many of an array's values are kept: the largest, and some from fixed places.
 LARGEST, PROBES = 16, 32
-# Masks are filled with a number below this, and this many times larger than any value.
-FILLER, FILLER_RATIO = -9e3, 100
 # Part of one array is found in another only at these odds against chance, in natural logarithms.
 EVIDENCE = 14
 # Weights are searched for parts only up to this size, which tables of positions stay below.
 SEARCHED_LEAF = 2**20
 
 MOST_SUSPECTS = 5
-# Among this many of the first ops, a constant or a weight may be the one that differs.
+# Among this many of the first ops, a weight may be the one that differs.
 NEARBY = 16
-# Each is one more run in float64.
-MOST_MENDS = 3
-# A mend must give a new twin within this many ops.
-PATIENCE = 24
 
 # An output that is this much smaller in float64 than as it runs is zero, and rounding.
 ZERO = 1e-5
-# Outputs whose names do not help are taken for each other if their summaries are this near.
-NEAR = 0.05
+# Float64 leaves less than this of a value that is zero, beside an ordinary one.
+FAINT = 1e-13
+# An element is measured against at most this many times its own size, or that of its terms.
+SMALL = 4096
+# A list of this many floats is measured as an array is.
+LONG_LIST = 16
+# With fewer distinct values than this, weights do not tell where their elements went.
+DISTINCT_WEIGHTS = 64
 # How many orders of an array's axes are tried. A convolution's kernel has 24.
 MOST_ORDERS = 120
 # How closely a factor must fit two summaries, and how plain it must be for two single numbers.

@@ -7,6 +7,7 @@ from edgewise._checks.nonfinite.report import NonfiniteReport
 from edgewise._checks.nonfinite.search import Search
 from edgewise._core.backend import backend_for
 from edgewise._core.call import Misuse, describe_call
+from edgewise._core.loss import loss_for
 
 
 def find_nonfinite(
@@ -45,12 +46,9 @@ def find_nonfinite(
     >>> origin.phase, origin.op, origin.operands
     ('backward', 'sqrt', (-1.0,))
     """
-    if not isinstance(grad, bool) and not callable(grad):
-        raise TypeError(f"grad must be True, False or a function that picks the loss, got {grad!r}")
-    if argnums is not None and grad is False:
-        raise ValueError("argnums chooses what to differentiate, so it needs grad=True")
+    loss = loss_for(grad, argnums, is_random=False)
     call = describe_call(fn, args, kwargs, argnums)
-    search = Search(backend_for(call, framework), call, grad)
+    search = Search(backend_for(call, framework), call, loss)
     try:
         plain, unchecked = search.run()
     except Exception as error:

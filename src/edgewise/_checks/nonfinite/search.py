@@ -18,7 +18,6 @@ from edgewise._core.backend import Backend
 from edgewise._core.call import Call
 from edgewise._core.loss import Grad
 from edgewise._core.report import Unchecked, could_not_follow, listed
-from edgewise._core.running import run_call
 
 
 class Search:
@@ -29,14 +28,14 @@ class Search:
         """The outputs that are not finite, and what could not be opened."""
         journal, arrays = self.journal, self.backend.arrays
         with journal.undoing():
-            outputs = run_call(self.backend, journal, self.grad, follower)
+            outputs = self.backend.run(journal, self.grad, follower)
             bad = [
                 Result(
                     *(name, np.array(arrays.host(item)), arrays.dtype_of(item)),
                     follower.labels_of_output(item) if follower else BORN_HERE,
                     *(role, arrays.is_array(item)),
                 )
-                for name, (item, role, _) in outputs.named.items()
+                for name, (item, role, *_) in outputs.named.items()
                 if not arrays.is_finite(item)
             ]
             if follower:
@@ -54,7 +53,7 @@ class Search:
         """The report on the forward pass alone, if that has an origin."""
         if self.grad and not self.journal.communicates:
             forward = copy(self)
-            forward.grad = False
+            forward.grad = None
             with suppress(Exception):
                 plain, unchecked = forward.run()
                 if plain and (report := forward.explain(plain)).origin:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from edgewise._checks.perturbation.compare import are_same, differences
-from edgewise._checks.perturbation.distance import far_from_eager
+from edgewise._checks.perturbation.differences import are_same, differences
+from edgewise._checks.perturbation.eager import far_from_eager
 from edgewise._checks.perturbation.interfaces import Variants
 from edgewise._checks.perturbation.report import PerturbationReport, Statement
 from edgewise._core.backend import Backend, backend_for, framework_module
@@ -14,7 +14,7 @@ from edgewise._core.location import Site
 from edgewise._core.memory import tolerating_failure
 from edgewise._core.outputs import Outputs
 from edgewise._core.progress import Progress
-from edgewise._core.report import Unchecked
+from edgewise._core.repeats import leave_out_timers, not_repeatable
 from edgewise._core.undo.journal import Journal, WouldCommunicate
 
 
@@ -50,6 +50,7 @@ def find_perturbation(
     call = describe_call(fn, args, kwargs, None)
     backend = backend_for(call, framework)
     journal = backend.Journal(call)
+    journal.keeps_all_values = True
     try:
         with journal.alone():
             variants = framework_module(__package__, backend, "variants").variants(journal)
@@ -86,19 +87,16 @@ def _compare(variants: Variants, journal: Journal, backend: Backend) -> Perturba
         raise TypeError("fn must return or change at least one array, so that runs can be compared")
     pairs = (silent, variants.run_afresh()), (printed, with_all.run())
     eager = variants.run_eagerly()
-    timers = [d.output for d in differences(*pairs[0]) if _is_stored_float(silent, d.output)]
-    if 0 < len(timers) < len(silent.named):
-        journal.note(f"Left out, since they change as a timer does: {', '.join(timers)}.")
-        journal.ignored.update(timers)
-        for outputs in (*pairs[0], *pairs[1], eager):
-            outputs.named = {name: x for name, x in outputs.named.items() if name not in timers}
+    stored = {
+        d.output: silent.named[d.output] for d in differences(*pairs[0]) if d.output in silent.named
+    }
+    if len(stored) < len(silent.named):
+        leave_out_timers(journal, stored)
+    for outputs in (*pairs[0], *pairs[1], eager):
+        outputs.named = {n: x for n, x in outputs.named.items() if n not in journal.ignored}
     for pair in pairs:
         if varying := tuple(differences(*pair)):
-            reason = (
-                "it differs from run to run, with the same arguments and random draws. "
-                f"{journal.gpu.why_runs_differ}"
-            )
-            return replace(report, differences=varying, unchecked=(Unchecked("fn", reason),))
+            return replace(report, differences=varying, unchecked=(not_repeatable(journal, "fn"),))
 
     report = replace(
         report,
@@ -116,15 +114,6 @@ def _compare(variants: Variants, journal: Journal, backend: Backend) -> Perturba
     culprits = tuple(statements[i] for i in _to_blame(variants, silent, journal.progress))
     causes = (name for name, one, other in variants.experiments(printed) if are_same(one, other))
     return replace(report, culprits=culprits, cause=next(causes, "unknown"))
-
-
-def _is_stored_float(outputs: Outputs, name: str) -> bool:
-    found = outputs.named.get(name)
-    return found is not None and (found.role, found.dtype, found.item.ndim) == (
-        "state",
-        "float64",
-        0,
-    )
 
 
 def _statement(site: Site) -> Statement:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from edgewise._core.location import Location
-from edgewise._core.report import Paragraph, Report, Unchecked, closing, count
+from edgewise._core.report import Paragraph, Report, Unchecked, closing, count, percent
 
 _SHOWN = 4
 _CAUSES = {
@@ -47,7 +47,8 @@ class Difference:
         size: How many elements it has.
         ulps: The largest difference between finite elements, in units in the last place. It is
             huge near zero. None for integers, or if no element is finite in both.
-        scaled_error: The largest such difference, over the largest magnitude in the array.
+        scaled_error: The largest such difference, over the largest magnitude in the array, masks
+            aside.
         appeared: How many elements became NaN or infinite.
         vanished: How many became finite.
         index: The element that differs most. None if the shapes differ.
@@ -69,10 +70,10 @@ class Difference:
     def _lines(self) -> list[str]:
         if self.index is None:
             return [f"{self.output}: has another shape"]
-        facts = [f"{self.count:,} of {count(self.size, 'element')}"]
+        facts = [f"differs in {self.count:,} of {count(self.size, 'element')}"]
         if self.scaled_error:
-            facts += [] if self.ulps is None else [f"up to {self.ulps:,} ULP"]
-            facts.append(f"scaled error {self.scaled_error:.1e}")
+            facts += [] if self.ulps is None else [f"by up to {self.ulps:,} ULP"]
+            facts.append(f"up to {percent(self.scaled_error)} of the largest element")
         facts += [f"NaN or infinity appears in {self.appeared:,}"] * bool(self.appeared)
         facts += [f"NaN or infinity vanishes in {self.vanished:,}"] * bool(self.vanished)
         element = f"element {list(self.index)}" if self.index else "it"

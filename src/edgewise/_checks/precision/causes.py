@@ -9,15 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgewise._checks.precision import thresholds
-from edgewise._checks.precision.lineage import line_of
-from edgewise._checks.precision.report import CASTS, Cause
+from edgewise._checks.precision.report import Cause
 from edgewise._checks.precision.trail import Link, Rounding, shows_tf32
-from edgewise._checks.precision.vectors import ratio
 from edgewise._core.arrays import Arrays
 from edgewise._core.backend import Backend
+from edgewise._core.compare import ratio
 from edgewise._core.dtypes import FLOAT32, PRECISIONS
-from edgewise._core.location import Location, Site
-from edgewise._core.ops import WideOp
+from edgewise._core.location import Location, Site, line_of
+from edgewise._core.ops import Kind, WideOp
 
 Values = NDArray[np.float64]
 
@@ -25,7 +24,6 @@ _SAMPLE, _LOOP = 2**16, 16
 _ADDS = ("add", "sub", "rsub", "lerp", "fused_")
 # A result of these is small beside its terms only if those cancel.
 _SUMS = ("add", "sub", "sum", "mean", "mm", "mv", "dot", "conv", "softmax", "norm", "var", "solve")
-_COUNTS = ("arange", "iota", "linspace", "cumsum")
 _DECOMPOSITIONS = ("eig", "svd")
 
 
@@ -77,6 +75,7 @@ class Scene:
     name: str
     site: Site
     is_backward: bool
+    kind: Kind = ""
     dtype: str = ""
     got: Values = field(default_factory=lambda: np.zeros(1))
     due: Values = field(default_factory=lambda: np.zeros(1))
@@ -89,7 +88,9 @@ class Scene:
     @classmethod
     def of(cls, op: WideOp, output: int, arrays: Arrays) -> tuple["Scene", Any]:
         """Runs the op with its rounding, and returns its result too."""
-        scene, narrow = cls(op.name, op.site(), op.is_backward), op.narrow
+        # JAX makes a softmax of several operations.
+        kind: Kind = "saturate" if op.function == "softmax" and not op.is_backward else op.kind
+        scene, narrow = cls(op.name, op.site(), op.is_backward, kind), op.narrow
         scene.is_under_autocast, given = op.is_under_autocast, []
         if op.is_pointwise or op.name.startswith("foreach_"):
             read = [narrow.operands[i] for i in narrow.positions_for(output)]
@@ -122,8 +123,8 @@ class Scene:
         if not self.errors.any() or (self.due != np.round(self.due)).any():
             return False
         # Any float32 from 2**23 on is whole.
-        is_cast = self.name in CASTS and abs(self.due).max() < 1 / FLOAT32.eps
-        return bool(self.takes_integers or self.name in _COUNTS or is_cast)
+        is_cast = self.kind == "cast" and abs(self.due).max() < 1 / FLOAT32.eps
+        return bool(self.takes_integers or self.kind == "count" or is_cast)
 
     @property
     def flips_signs(self) -> bool:
@@ -136,12 +137,22 @@ class Scene:
     def _most_of_the_error(self, where: NDArray[np.bool_]) -> bool:
         return bool(2 * np.sum(self.errors[where] ** 2) > np.sum(self.errors**2))
 
+    def _saturated(self, suspicion: Suspicion, is_tiny: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """The elements at which the function has levelled off, if they are what is magnified."""
+        if self.kind not in ("saturate", "clamp") or suspicion.loses_inside:
+            return np.zeros(len(self.due), bool)
+        is_at_one = abs(1 - abs(self.due)) < thresholds.SATURATED * PRECISIONS[self.dtype].eps
+        is_lost = (self.got == 0) & is_tiny & (self.kind == "saturate")
+        return np.asarray((is_at_one | is_lost) & (self.errors > 0) & bool(suspicion.magnifier))
+
     def cause(self, suspicion: Suspicion, drifts: bool) -> tuple[Cause, int]:
         """With the element that shows it best."""
         precision, worst = PRECISIONS[self.dtype], int(np.argmax(self.errors))
         if (is_over := np.isfinite(self.due) & ~np.isfinite(self.got)).any():
             return "overflow", int(np.argmax(is_over))
         is_tiny = np.maximum(abs(self.due), abs(self.got)) < precision.smallest / precision.eps
+        if (is_flat := self._saturated(suspicion, is_tiny)).any():
+            return "saturation", int(np.argmax(self.errors * is_flat))
         if self._most_of_the_error(is_tiny):
             return "underflow", int(np.argmax(self.errors * is_tiny))
         if self.rounds_integers:
@@ -169,7 +180,7 @@ class LargeIntegers(Rounding):
         self.found: dict[Location, None] = {}
 
     def __call__(self, op: WideOp) -> Any:
-        if op.name not in (*CASTS, *_COUNTS) or not self.is_chosen(op):
+        if op.kind not in ("cast", "count") or not self.is_chosen(op):
             return op.run()
         scene, result = Scene.of(op, 0, self._arrays)
         if scene.rounds_integers:

@@ -30,6 +30,8 @@ def advice_for(
             f"these arrays in {wider}, and cast a copy for the forward pass, or carry what is "
             "lost with Kahan's summation."
         )
+    if cause == "saturation":
+        return _for_saturation(scene)
     if cause == "integers" and magnifier not in _PERIODIC:
         return (
             f"{scene.dtype} holds every integer only up to {2 / precision.eps:,.0f}, and these go "
@@ -67,9 +69,34 @@ def advice_for(
             "The system is ill-conditioned. Centre and scale its columns, and for least squares "
             f"use `lstsq` in place of the normal equations. Or {span}"
         )
+    if magnifier == "sqrt":
+        return (
+            "The square root magnifies what rounding leaves of a value near zero. If that is a "
+            "squared distance or a variance, subtract first and then square."
+        )
     if magnifier:
         return f"Widening afterwards is too late. Rearrange the formula, or {span}"
     return f"The error grows a little at each of many steps. Run those {widen}"
+
+
+def _for_saturation(scene: Scene) -> str:
+    """A wider dtype only moves the point at which the function levels off."""
+    if scene.kind == "clamp":
+        return (
+            f"The clamp's bound is too close to 1 for {scene.dtype}, and what was beyond it is "
+            "lost. Keep the value from before the sigmoid or the tanh, and compute from that."
+        )
+    if scene.name in ("tanh", "erf"):
+        return (
+            f"`{scene.name}` saturates here, so its result no longer tells what went in. Keep its "
+            "input and compute from that. For `1 - tanh(x) ** 2`, use `1 / cosh(x) ** 2`."
+        )
+    if scene.name in ("sigmoid", "logistic"):
+        return (
+            "The sigmoid saturates here, so compute from the logits. For `1 - sigmoid(x)`, use "
+            "`sigmoid(-x)`. For a logarithm, use a log-sigmoid. To rank, rank the logits."
+        )
+    return "The softmax saturates here. Use `log_softmax`, or compute from the logits."
 
 
 def _for_cdist(scene: Scene) -> str:
@@ -90,8 +117,6 @@ def _better_formula(scene: Scene, path: list[str], magnifier: str) -> str:
         return "For `exp(x) - 1`, use `expm1(x)`."
     if is_near_one and subtracts and scene.name == "cos":
         return "For `1 - cos(x)`, use `2 * sin(x / 2) ** 2`."
-    if is_near_one and subtracts and scene.name in ("sigmoid", "logistic"):
-        return "For `1 - sigmoid(x)`, use `sigmoid(-x)`, or its log-sigmoid for the logarithm."
     if is_near_one and magnifier == "log" and scene.name in ("add", "sub", "rsub"):
         return "For `log(1 + x)`, use `log1p(x)`."
     averages = {"mean", "reduce_sum", "sum"} & set(path)

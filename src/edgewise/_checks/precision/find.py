@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from edgewise._checks.precision.comparison import Comparison
+from edgewise._checks.precision.audit import Audit
 from edgewise._checks.precision.report import PrecisionReport
 from edgewise._core.backend import backend_for
 from edgewise._core.call import describe_call
+from edgewise._core.loss import loss_for
 
 
 def find_precision_loss(
@@ -25,14 +26,16 @@ def find_precision_loss(
 
     If a result is further off than its dtype explains, the roundings of one line at a time go
     back into the run in float64. A line is a culprit if it alone spoils the result, in a way that
-    can be named. Ordinary rounding is no finding, however much of it adds up.
+    can be named. A result that loses most of its digits, or whose decisions change, is never ok,
+    even if no single line is to blame.
 
     Args:
         fn: A function, a model or a whole training step. It may be compiled.
         *args: Its arguments, which may be nested. They are taken to be exact.
         argnums: With `grad`, differentiate only with respect to these positional arguments.
-        grad: True to look at the gradient of the summed result too. If there are several
-            results, a function that picks the loss from them.
+        grad: True to look at gradients too. They are those of the result, or of a randomly
+            weighted sum if it is an array. If there are several results, pass a function that
+            picks the loss from them.
         by_line: True to measure every line, for the report's `lines`. It takes a run for each.
         kwargs: Keyword arguments for `fn`.
         framework: ``"jax"`` or ``"torch"``, for when the arguments do not show it.
@@ -46,12 +49,9 @@ def find_precision_loss(
     >>> find_precision_loss(torch.expm1, x).ok
     True
     """
-    if not isinstance(grad, bool) and not callable(grad):
-        raise TypeError(f"grad must be True, False or a function that picks the loss, got {grad!r}")
-    if argnums is not None and grad is False:
-        raise ValueError("argnums chooses what to differentiate, so it needs grad=True")
+    loss = loss_for(grad, argnums, is_random=True)
     if not isinstance(by_line, bool):
         raise TypeError(f"by_line must be True or False, got {by_line!r}")
     call = describe_call(fn, args, kwargs, argnums)
-    comparison = Comparison(backend_for(call, framework), call, grad)
-    return comparison.report(comparison.plain_run(), by_line)
+    audit = Audit(backend_for(call, framework), call, loss)
+    return audit.report(audit.plain_run(), by_line)

@@ -5,13 +5,16 @@ digits. It also says which results are an input, updated.
 """
 
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from edgewise._checks.precision import branches
+from edgewise._checks.precision.guards import guards_in
 from edgewise._core.backend import Backend
 from edgewise._core.dtypes import FLOAT64, PRECISIONS, Precision, coarsest, narrowest
-from edgewise._core.location import Location, Site
+from edgewise._core.location import Location, line_of
+from edgewise._core.makers import Makers
 from edgewise._core.ops import Op, WideOp
 
 # Each result of these is its last operand, or of those its own old value changed a little.
@@ -19,33 +22,16 @@ _COPIES = ("copy", "foreach_copy", "get", "swap")
 _UPDATES = ("fused_", "batch_norm", "index_add", "addmm", "addupdate")
 # An update reads few arrays of its own shape.
 _MOST_ORIGINS = 8
+# A logarithm is still one after these.
+_ON_LOGARITHMS = ("add", "sub", "rsub", "neg", "mul", "nll_loss_forward")
 
-
-def line_of(site: Site) -> Location:
-    return site.frames[0].location if site.frames else site.lines[0]
+# What an array holds, where that changes how its error counts.
+Meaning = Literal["logarithm", "quantised", ""]
 
 
 def rounds(op: WideOp) -> bool:
     """Whether it has a result in less than float64. Of a random draw that shows only afterwards."""
     return narrowest(op.dtypes) is not FLOAT64 and not op.is_move
-
-
-class Makers:
-    """Keeps with each array the number of the last operation that wrote to it."""
-
-    def __init__(self, backend: Backend) -> None:
-        self._arrays, self._tags = backend.arrays, backend.Tags()
-
-    def get(self, array: Any) -> int:
-        """Zero for an array that no operation of this run has written to."""
-        if not self._arrays.is_array(array):
-            return 0
-        tag = self._tags.get(array, lambda _: None)
-        return int(tag.max(initial=0)) if isinstance(tag, np.ndarray) else tag or 0
-
-    def set(self, array: Any, number: int) -> None:
-        if self._arrays.is_array(array):
-            self._tags.set(array, number)
 
 
 class Lineage(NamedTuple):
@@ -58,23 +44,27 @@ class Lineage(NamedTuple):
     origins: tuple[Any, ...] = ()
     # Whether an operation that went into it may use TF32.
     has_tf32: bool = False
+    meaning: Meaning = ""
 
 
 class Census:
     asks_for_sites = True
 
     def __init__(self, backend: Backend) -> None:
-        self._arrays, self._makers = backend.arrays, Makers(backend)
+        self._backend, self._arrays, self._makers = backend, backend.arrays, Makers(backend)
         self._lineages = [Lineage()]
         # How many operations each line rounds, in the order of the run.
         self.counts: Counter[Location] = Counter()
         self._least_exact = FLOAT64
-        self.has_float64 = self.has_draws = self._has_tf32 = False
+        self.has_float64 = self.has_draws = self._has_tf32 = self.has_decisions = False
+        # The lines with a clamp or an epsilon from a dtype, and the others that a dtype chose.
+        self.guards: dict[Location, None] = {}
+        self.branches: dict[Location, None] = {}
         # Of what has left for Python or for other ranks, and may come back in any later operation.
         self._escaped, self._has_escaped_tf32 = FLOAT64, False
 
     def lineage_of(self, array: Any) -> Lineage:
-        if number := self._makers.get(array):
+        if number := self._makers.last(array):
             return self._lineages[number]
         return Lineage(self._least_exact, has_tf32=self._has_tf32)
 
@@ -83,12 +73,20 @@ class Census:
 
     def __call__(self, op: WideOp) -> Any:
         known = [self._lineage_of_operand(op, i) for i in range(len(op.read))]
-        result, site = op.run(), op.site()
-        line, own = line_of(site), narrowest(op.dtypes)
+        site = op.site()
+        line = line_of(site)
+        if guards_in(op, self._backend):
+            self.guards[line] = None
+        result = op.run()
+        own, meaning = narrowest(op.dtypes), self._meaning(op, known)
+        self.has_decisions |= op.kind == "decide"
         self.has_float64 |= "float64" in op.dtypes
         self.has_draws |= op.is_random
         if rounds(op):
             self.counts[line] += 1
+            is_chosen = bool(site.frames) and branches.is_in_branch(site.frames[0])
+            if is_chosen and op.kind not in ("cast", "move", "select", "clamp"):
+                self.branches[line] = None
             self._least_exact = coarsest(own, self._least_exact)
         has_gradient = op.is_backward or any(lineage.has_gradient for lineage in known)
         has_tf32 = op.narrow.uses_tf32 or any(lineage.has_tf32 for lineage in known)
@@ -99,13 +97,23 @@ class Census:
             if op.is_collective or isinstance(output, float):
                 self._escaped, self._has_escaped_tf32 = shared, has_tf32
             origins = _origins(op, index, output, known)
-            self._lineages.append(Lineage(shared, has_gradient, (line, site.op), origins, has_tf32))
+            maker = line, site.op
+            self._lineages.append(Lineage(shared, has_gradient, maker, origins, has_tf32, meaning))
             self._makers.set(output, len(self._lineages) - 1)
         return result
 
+    def _meaning(self, op: WideOp, known: list[Lineage]) -> Meaning:
+        given = {lineage.meaning for lineage in known}
+        if op.kind == "log" or ("logarithm" in given and op.name in _ON_LOGARITHMS):
+            return "logarithm"
+        is_from_floats = op.kind == "cast" and self._arrays.is_floating(op.read[len(op.written)])
+        if is_from_floats and {"int8", "uint8"} & set(op.dtypes):
+            return "quantised"
+        return max(given, default="") if op.kind in ("move", "cast", "select", "clamp") else ""
+
     def _lineage_of_operand(self, op: WideOp, position: int) -> Lineage:
         operand = op.operands[position]
-        if number := self._makers.get(operand):
+        if number := self._makers.last(operand):
             return self._lineages[number]
         if self._arrays.is_array(operand) and position < len(op.narrow.operands):
             original = op.narrow.operands[position]

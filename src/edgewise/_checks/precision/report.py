@@ -1,13 +1,23 @@
 """What find_precision_loss answers."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from edgewise._core.dtypes import TF32
 from edgewise._core.location import Location
-from edgewise._core.report import Paragraph, Report, Unchecked, closing, where
+from edgewise._core.report import (
+    Paragraph,
+    Report,
+    Unchecked,
+    closing,
+    count,
+    listed,
+    percent,
+    told_apart,
+    where,
+)
 
 Cause = Literal[
     "cancellation",
@@ -18,10 +28,11 @@ Cause = Literal[
     "inside",
     "drift",
     "magnification",
+    "saturation",
+    "guard",
 ]
 
-CASTS = ("to_copy", "convert_element_type", "copy")
-_PLAIN_NAMES = dict.fromkeys(CASTS, "a cast") | {
+_PLAIN_NAMES = dict.fromkeys(("to_copy", "convert_element_type", "copy"), "a cast") | {
     "add_any": "a sum of gradients",
     "custom_linear_solve": "a linear solve",
 }
@@ -34,6 +45,8 @@ _WHAT_HAPPENED: dict[Cause, str] = {
     "inside": "Digits are lost inside this one operation, in {dtype}",
     "drift": "Its roundings to {dtype} lean one way, and add up",
     "magnification": "Its result is rounded to {dtype}, and what follows magnifies that",
+    "saturation": "A function saturates in {dtype}, which loses the value that went in",
+    "guard": "A clamp or an epsilon that depends on the dtype, {dtype}, changes the values",
 }
 
 
@@ -44,14 +57,20 @@ class Deviation:
     Attributes:
         name: The result. Gradients or updates that one line makes count as one.
         dtype: The least exact dtype that went into it, or ``"TF32"``.
-        error: The norm of the difference, over the norm in float64.
+        error: The norm of the difference, over the norm in float64. For integers, Booleans
+            and text, the share of the elements that differ.
         limit: How much of that one line may cause, as ordinary rounding.
+        is_harmful: Whether decisions change or most digits are lost. The report is then not ok,
+            whether or not it has a culprit.
+        decisions: For integers, Booleans and text, how many elements it has. Otherwise 0.
     """
 
     name: str
     dtype: str
     error: float
     limit: float
+    is_harmful: bool = False
+    decisions: int = 0
 
 
 @dataclass(frozen=True)
@@ -85,7 +104,8 @@ class Culprit:
         phase: ``"forward"`` or ``"backward"``.
         dtype: What it rounds to. That is ``"TF32"`` for a product that uses it on a GPU.
         cause: ``"cancellation"``, ``"absorption"``, ``"underflow"``, ``"overflow"``,
-            ``"integers"``, ``"inside"``, ``"drift"`` or ``"magnification"``.
+            ``"integers"``, ``"inside"``, ``"drift"``, ``"magnification"``, ``"saturation"`` or
+            ``"guard"``.
         result: The result that it spoils most.
         error: The relative error of that result if this line alone rounds.
         share: That error over the result's whole error, and at most 1. Errors are vectors, so
@@ -150,13 +170,18 @@ class PrecisionReport(Report):
     @property
     def ok(self) -> bool:
         """True if nothing was found and nothing is unchecked."""
-        return not self.culprits and not self.unchecked
+        is_harmful = any(result.is_harmful for result in self.results)
+        return not (self.culprits or is_harmful or self.unchecked)
 
     def paragraphs(self) -> Iterator[Paragraph]:
         if self.culprits:
             spoiled = next(r for r in self.results if r.name == self.culprits[0].result)
             lines = "1 line is" if len(self.culprits) == 1 else f"{len(self.culprits)} lines are"
             yield Paragraph(f"{_distance(spoiled)}, and {lines} to blame.")
+        elif harmed := [result for result in self.results if result.is_harmful]:
+            yield Paragraph(f"{_distance(harmed[0])}. No single line is to blame.")
+            if not self.unchecked:
+                yield Paragraph(_without_a_culprit(harmed[0]))
         else:
             start = "No line puts the results off by more than ordinary rounding does."
             if self.unchecked:
@@ -168,23 +193,36 @@ class PrecisionReport(Report):
             if culprit.advice not in advised:
                 advised.add(culprit.advice)
                 yield Paragraph(culprit.advice)
+        named = {culprit.result for culprit in self.culprits}
+        others = [
+            result for result in self.results if result.is_harmful and result.name not in named
+        ]
+        if others := others[not self.culprits :]:
+            yield Paragraph(f"Also far from float64: {listed([each.name for each in others])}.")
         yield from closing(self.unchecked, self.notes)
 
     def _about(self, culprit: Culprit) -> Paragraph:
         line = Location(culprit.filename, culprit.lineno)
-        rounded, exact = _told_apart(culprit.rounded, culprit.exact)
+        rounded, exact = told_apart(culprit.rounded, culprit.exact)
         op = _PLAIN_NAMES.get(culprit.op, culprit.op)
         op += " in the backward pass" if culprit.phase == "backward" else ""
-        lines = [*where(line, culprit.callers), f"{op} gives {rounded} where {exact} is exact"]
-        if culprit.operands:
-            lines.append(f"from {' and '.join(f'{value:.10g}' for value in culprit.operands)}")
+        lines = [
+            *where(line, culprit.callers),
+            f"{op} gives {rounded}, and the exact value is {exact}",
+        ]
+        if values := [f"{value:.10g}" for value in culprit.operands]:
+            lines.append(
+                f"its {'input is' if len(values) == 1 else 'inputs are'} {' and '.join(values)}"
+            )
         if culprit.module:
             lines.append(f"in {culprit.module}")
         if place := culprit.magnified_at:
             by = _PLAIN_NAMES.get(culprit.magnified_by, culprit.magnified_by)
-            times = f"{by} makes the error {_rough(culprit.magnification)} times"
+            times = f"{by} makes the relative error {_rough(culprit.magnification)} times"
             lines += [f"{times} larger"] if place == line else [f"{times} larger, at", str(place)]
         effect = f"puts {culprit.result} off by {_amount(culprit.error)}"
+        if next(r for r in self.results if r.name == culprit.result).decisions:
+            effect = f"changes about {percent(culprit.error)} of {culprit.result}"
         effect += f", which is {culprit.share:.0%} of its error" if culprit.share < 0.99 else ""
         if math.isinf(culprit.error):
             effect = f"makes {culprit.result} NaN or infinite"
@@ -197,23 +235,31 @@ class PrecisionReport(Report):
 def _distance(result: Deviation) -> str:
     if math.isinf(result.error):
         return f"Unlike in float64, {result.name} is not finite, or has another shape"
+    if result.decisions:
+        changed = (
+            f"{round(result.error * result.decisions):,} of {count(result.decisions, 'element')}"
+        )
+        return f"Against float64, {result.name} differs in {changed}"
     return f"Against float64, {result.name} is off by {_amount(result.error)}"
 
 
+def _without_a_culprit(result: Deviation) -> str:
+    wider = "float64" if result.dtype == "float32" else "float32"
+    if result.decisions:
+        return (
+            f"Some choices are so close that rounding to {result.dtype} decides them. If that "
+            f"matters, compute the scores that they rest on in {wider}."
+        )
+    return (
+        f"The roundings of many lines to {result.dtype} add up, or flip a close choice such as a "
+        f"top-k. Run more of the function in {wider}. With `by_line=True`, `.lines` shows what "
+        "each line costs."
+    )
+
+
 def _amount(error: float) -> str:
-    return f"{_rough(100 * error)}%" if 1e-4 <= error < 100 else f"{error:.2g}"
+    return percent(error) if error < 100 else f"{error:.2g} times its size"
 
 
 def _rough(value: float) -> str:
     return f"{float(f'{value:.2g}'):,.10g}"
-
-
-def _told_apart(first: float, second: float) -> tuple[str, str]:
-    """With two digits more than it takes to see that they differ."""
-    digits = next((n for n in range(4, 15) if f"{first:.{n}g}" != f"{second:.{n}g}"), 4) + 2
-    return f"{first:.{digits}g}", f"{second:.{digits}g}"
-
-
-def listed(names: Sequence[str], most: int = 3) -> str:
-    shown, others = ", ".join(names[:most]), len(names) - most
-    return f"{shown} (and {others:,} more)" if others > 0 else shown

@@ -17,14 +17,17 @@ import numpy as np
 from edgewise._checks.precision import thresholds
 from edgewise._checks.precision.causes import LargeIntegers, Scene, Suspicion, growth_at
 from edgewise._checks.precision.cures import advice_for
-from edgewise._checks.precision.lineage import Census, line_of
+from edgewise._checks.precision.guards import WithoutGuards
+from edgewise._checks.precision.lineage import Census
+from edgewise._checks.precision.measures import ordinary
 from edgewise._checks.precision.report import Culprit, LineError
-from edgewise._checks.precision.results import Result, ordinary
+from edgewise._checks.precision.results import Result
+from edgewise._checks.precision.sketches import Sketch
 from edgewise._checks.precision.trail import Rounding, Stop, Trail, path_to
-from edgewise._checks.precision.vectors import Sketch, ratio
 from edgewise._core.backend import Backend
-from edgewise._core.dtypes import TF32
-from edgewise._core.location import Location
+from edgewise._core.compare import ratio
+from edgewise._core.dtypes import FLOAT32, TF32
+from edgewise._core.location import Location, line_of
 from edgewise._core.loss import Grad
 from edgewise._core.ops import WideOp
 from edgewise._core.undo.journal import Journal
@@ -72,7 +75,7 @@ class Search:
         with self.journal.undoing():
             outputs = self.backend.run_in_float64(self.journal, self.grad, observer)
             if isinstance(observer, Trail):
-                self._ends = {n: observer.makers.get(x.item) for n, x in outputs.named.items()}
+                self._ends = {n: observer.makers.last(x.item) for n, x in outputs.named.items()}
             with np.errstate(all="ignore"):
                 return {r: r.change_in(outputs, arrays) / abs(observer.scale) for r in results}
 
@@ -85,10 +88,15 @@ class Search:
             whole = self.changes(rest, Rounding(self.lines, 1.0))
             self.not_repeated = [r for r in rest if 4 * size(whole[r]) < min(r.error, 1)]
             repeated = {r: x for r, x in whole.items() if r not in self.not_repeated}
-            firm = self._not_by_chance(repeated, self.lines)
+            # An error that is far larger while it is small comes from a root at zero, or chaos.
+            firm = {r: x for r, x in repeated.items() if r.is_harmful or r not in smooth}
+            firm |= self._not_by_chance(
+                {r: x for r, x in repeated.items() if r not in firm}, self.lines
+            )
             self.tipped = [result for result in repeated if result not in firm]
             self._search(firm, 1.0)
-            if gross := {r: whole[r] for r in self.tipped if r.error > thresholds.GROSS}:
+            left = [result for result in repeated if result not in self.explained]
+            if gross := {r: whole[r] for r in left if r.error > thresholds.GROSS}:
                 # Integers that come out equal are no near tie, and only one direction shows them.
                 self.changes([], counting := LargeIntegers(self.backend, self.lines))
                 for line in list(counting.found)[:_MOST_SUSPECTS]:
@@ -100,10 +108,30 @@ class Search:
         self.due_to_tf32 = [r for r, x in linear.items() if size(x) < r.error / 2 < math.inf]
         self._search({r: x for r, x in linear.items() if size(x) < _OVERSHOOT * r.error}, _SMALL)
 
+    def blame_guards(self, results: list[Result]) -> dict[Result, float]:
+        """Adds culprits, and returns how far they put each result off."""
+
+        def effects(lines: Sequence[Location]) -> tuple[dict[Result, float], WithoutGuards]:
+            observer = WithoutGuards(self.backend, lines)
+            with self.journal.undoing(), np.errstate(all="ignore"):
+                outputs = self.backend.run_in_float64(self.journal, self.grad, observer)
+                sizes = {r: size(r.change_in(outputs, self.backend.arrays)) for r in results}
+            least = {r: 0 if r.view == "decisions" else r.limit for r in results}
+            return {r: x for r, x in sizes.items() if x > least[r]}, observer
+
+        together, observer = effects(list(self.census.guards))
+        for line, guard in list(observer.worst.items())[:_MOST_SUSPECTS] if together else ():
+            alone = effects([line])[0] if len(observer.worst) > 1 else together
+            if alone:
+                result = max(alone, key=lambda r: alone[r] / r.limit)
+                self.culprits[line] = guard.culprit(result.name, result.reported(alone[result]))
+        return together
+
     def by_line(self, results: Sequence[Result]) -> Iterator[LineError]:
         for line in self.lines:
             changes = self.changes(results, Rounding([line], 1.0))
-            yield LineError(line.filename, line.lineno, max(map(size, changes.values()), default=0))
+            errors = (result.reported(size(change)) for result, change in changes.items())
+            yield LineError(line.filename, line.lineno, max(errors, default=0))
 
     def _not_by_chance(self, changes: Changes, lines: Sequence[Location]) -> Changes:
         """Turned around, roundings tip other near ties, but spoil the same elements as before."""
@@ -150,8 +178,6 @@ class Search:
         """A large effect is not enough: any rounding has one in a deep or chaotic program."""
         exact, trail = self._exact_trail, Trail(self.backend, [line], scale)
         changes = self.changes(list(effects), trail)
-        if may_be_chance:
-            changes = self._not_by_chance(changes, [line])
         if not (spoiled := _beyond_ordinary(changes)):
             return
         result = spoiled[0]
@@ -162,9 +188,17 @@ class Search:
         path = path_to(end, exact, trail)
         if not (suspicion := Suspicion.along(path)):
             return
+        is_steep = suspicion.magnifier and suspicion.magnifier.step.kind == "root"
+        is_unlucky = may_be_chance and not is_steep and not result.is_harmful
+        if is_unlucky and result not in self._not_by_chance(changes, [line]):
+            return
         error, precision = size(changes[result]), suspicion.source.step.precision
         # JAX does not show a number leaving for Python, so the result's limit may be too strict.
-        if error < ordinary(precision):
+        if error < ordinary(precision) and result.view == "values":
+            return
+        # In 16 bits every line of a model is close to the limit.
+        is_one_of_many = error < thresholds.DOMINANT * result.error
+        if is_one_of_many and result.precision.eps > FLOAT32.eps and not result.is_harmful:
             return
         drifts = result.is_update
         if not drifts and not suspicion.loses_inside and not suspicion.magnifier:
@@ -232,8 +266,8 @@ class Search:
             dtype=TF32.name if scene.uses_tf32 else scene.dtype,
             cause=cause,
             result=result.name,
-            error=error,
-            share=1.0 if error >= result.error else error / result.error,
+            error=result.reported(error),
+            share=1.0 if error >= result.error else result.reported(error / result.error),
             operands=tuple(float(operand[element]) for operand in scene.operands),
             exact=float(scene.due[element]),
             rounded=float(scene.got[element]),

@@ -18,6 +18,25 @@ IN_GRADIENTS: Annotated[
     "Whatever comes from a gradient may be off by this many times more, since the examples of a "
     "batch pull against each other.",
 ] = 2.5
+HARMLESS_IN_GRADIENTS: Annotated[
+    float, "In any dtype it may be off by this much, which is one rounding to bfloat16."
+] = 2.0**-8
+HARMFUL_IN_GRADIENTS: Annotated[
+    float,
+    "In 16 bits, a gradient or a probability that is off by this much is never ok. For other "
+    "results that is the square root of epsilon, at which half of the digits are lost.",
+] = 0.5
+PROBABILITIES: Annotated[
+    float, "One line may put log-probabilities off by this many nats, as a root mean square."
+] = 0.05
+DOMINANT: Annotated[
+    float,
+    "In 16 bits, a line that does no such harm is a culprit only if it alone causes this share of "
+    "the error.",
+] = 0.85
+SATURATED: Annotated[
+    float, "A sigmoid, a tanh or a softmax has saturated within this many epsilons of 1."
+] = 64
 MAGNIFIED: Annotated[
     float, "An operation magnifies a relative error if that comes out this many times larger."
 ] = 8
@@ -39,10 +58,15 @@ STALLED: Annotated[
     float, "An update is lost if the array moves less than this share of the way."
 ] = 0.5
 GROSS: Annotated[
-    float, "An error that comes by way of comparisons or indices counts from this size on."
+    float,
+    "An error that comes by way of comparisons or indices counts from this size on. So does any "
+    "error of a float32 gradient.",
 ] = 0.1
 ALIKE: Annotated[
     float,
     "It must also correlate this much with the error that opposite roundings give. Near ties "
     "that tip by chance do not.",
 ] = 0.35
+WITHOUT_DIGITS: Annotated[
+    float, "A note says so if this share of a result's elements is small and has no correct digit."
+] = 0.05

@@ -4,6 +4,7 @@ Each op's results are sketched in two runs, with and without one line's rounding
 relative error after every op, and so the path by which the error reaches a result.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
@@ -11,12 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from edgewise._checks.precision import thresholds
-from edgewise._checks.precision.lineage import Makers, line_of, rounds
-from edgewise._checks.precision.vectors import Reading, Sketch, ratio
+from edgewise._checks.precision.lineage import rounds
+from edgewise._checks.precision.sketches import Sketch, Sketcher
 from edgewise._core.backend import Backend
+from edgewise._core.compare import Comparison, mask_level, ratio
 from edgewise._core.dtypes import FLOAT32, FLOAT64, TF32, Precision, narrowest
-from edgewise._core.location import Location
-from edgewise._core.ops import WideOp
+from edgewise._core.location import Location, line_of
+from edgewise._core.makers import Makers
+from edgewise._core.ops import Kind, WideOp
 
 _WIDTH = 32
 
@@ -63,6 +66,7 @@ class Step(NamedTuple):
     # The relative error that the op adds itself.
     own: float
     precision: Precision = FLOAT64
+    kind: Kind = ""
 
 
 class Trail(Rounding):
@@ -73,23 +77,25 @@ class Trail(Rounding):
         self._ops = 0
 
     def __call__(self, op: WideOp) -> Any:
-        arrays, sources = self._arrays, [self.makers.get(x) for x in op.read]
+        arrays, sources = self._arrays, [self.makers.last(x) for x in op.read]
         result, self._ops = super().__call__(op), self._ops + 1
         shared = tuple(set(sources) - {0})
         for index, output in enumerate(op.outputs(result)):
             own, pair = 0.0, op.roundings[index] if index < len(op.roundings) else None
             flat = arrays.flat(output)
-            reading = Reading(flat, arrays.is_floating(output))
+            used, precision = shared, narrowest([arrays.dtype_of(pair[0])] if pair else ())
             if pair:
                 got, due = map(arrays.flat, pair)
-                own = min(ratio(reading.distance(got, due), reading.norm(due)), 1.0)
-            used, precision = shared, narrowest([arrays.dtype_of(pair[0])] if pair else ())
+                compared = Comparison(due, got, precision.eps)
+                own = min(ratio(compared.distance, compared.norm), 1.0)
             if op.narrow.uses_tf32 and shows_tf32(own):
                 precision = TF32
             if op.name.startswith("foreach_"):
                 used = tuple(sources[i] for i in op.positions_for(index) if i < len(sources))
-            sketch = reading.sketch(flat, _WIDTH)
-            self.steps.append(Step(op.name, (self._ops, index), used, sketch, own, precision))
+            is_floating = arrays.is_floating(output)
+            sketcher = Sketcher(mask_level(flat) if is_floating else math.inf, 0.0, is_floating)
+            sketch, position = sketcher.sketch(flat, _WIDTH), (self._ops, index)
+            self.steps.append(Step(op.name, position, used, sketch, own, precision, op.kind))
             self.makers.set(output, len(self.steps) - 1)
         return result
 

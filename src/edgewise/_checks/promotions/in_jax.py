@@ -272,7 +272,7 @@ def conversions(journal: JaxJournal) -> tuple[list[Conversion], list[Unchecked]]
 
     def function(arrays: dict[int, Any]) -> list[Any]:
         outputs = arguments.invoke(arrays)[1]().named.values()
-        return [item for item, _, _ in outputs if isinstance(item, jax.Array)]
+        return [output.item for output in outputs if isinstance(output.item, jax.Array)]
 
     try:
         jaxpr = journal.trace(function, arguments.arrays)

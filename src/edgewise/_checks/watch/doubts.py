@@ -15,7 +15,6 @@ from edgewise._checks.watch.roles import Role
 from edgewise._checks.watch.steps import Suspect, WatchedStep
 from edgewise._core.backend import Backend
 from edgewise._core.call import Call
-from edgewise._core.running import run_call
 
 _THE_LOSS = re.compile(r"\bloss\W*$", re.IGNORECASE)
 
@@ -116,7 +115,7 @@ class Doubts:
             with journal.undoing():
                 journal.substitute(substitutes)
                 with self._step.recording_losses(journal.losses):
-                    outputs = run_call(self._backend, journal, False).named
+                    outputs = self._backend.run(journal, None).named
                 named = [x.item for name, x in outputs.items() if _THE_LOSS.search(name)]
                 losses = [*journal.losses, *named]
                 return _Trial(

@@ -20,7 +20,7 @@ _NAMED_RESULT = re.compile(r"result \['(the \w+)'\]")
 
 def new_search(backend: Backend, call: Call) -> Search:
     rewind((*call.args, *call.kwargs.values()))
-    search = Search(backend, call, False)
+    search = Search(backend, call, None)
     # The step itself was the one plain call that may start another program.
     search.journal.files.allows_commands = False
     return search

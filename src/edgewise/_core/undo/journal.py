@@ -65,6 +65,8 @@ class Journal(FollowedState):
         self.is_compiled = False
         # Whether a loss scaler skipped a step, and whether later runs do without the scaler.
         self.has_skipped_step = self.ignores_scaler = False
+        # Whether integers, strings and other Python values count as outputs, beside floats.
+        self.keeps_all_values = False
         # The names of outputs that a check has found to be no results, such as timers.
         self.ignored: set[str] = set()
         # By id: the objects and arrays that any run has changed.
@@ -170,7 +172,7 @@ class Journal(FollowedState):
             with self.interrupts.allowed():
                 return function()
 
-        self.progress.tick()
+        self.progress.start_run()
         try:
             with self.files.recording(), self._joining_threads(), self.streaming(observer):
                 # In a copy of the context, so that what fn sets in a ContextVar ends with the run.
@@ -255,21 +257,40 @@ class Journal(FollowedState):
             return False
         return place.argnum is not None or place.root.step in self.call.kwargs
 
-    def new_values(self) -> Iterator[tuple[Place, Any]]:
-        """What the run stored in older objects."""
+    def new_values(self) -> Iterator[tuple[Place, Any, Any]]:
+        """What the run stored in older objects, each with what was there before, or None."""
         stand_ins = set(map(id, self._substitutes.values()))
         added_to_shared = {id(value) for edit in self.edits for _, value in edit.added}
         for old in self.changed():
             is_shared = not old.has_its_contents() and self.threads.own_contents_of(old.item, self)
-            for step, value in Snapshot(old.item).parts():
-                if not step or id(value) in old.held or id(value) in stand_ins:
+            now = Snapshot(old.item)
+            before = {step: value for step, value in old.parts() if step != "[…]"}
+            for step, value in now.parts():
+                if not step or id(value) in stand_ins or before.get(step, before) is value:
+                    continue
+                # A value that has only moved is no new one, but the object now holds another there.
+                if id(value) in old.held and (not self.keeps_all_values or step == "[…]"):
                     continue
                 if step[0] == ".":
                     is_ours = self.is_our_attribute(old, step[1:])
                 else:
                     is_ours = not is_shared or id(value) in added_to_shared
                 if is_ours:
-                    yield self._place_in(old, step), value
+                    is_cleared = value is None and step in before
+                    yield (
+                        self._place_in(old, step),
+                        "None" if is_cleared else value,
+                        before.get(step),
+                    )
+            if len(now.values) < len(old.values) and not is_shared:
+                yield self._place_in(old, ".__len__()"), len(now.values), len(old.values)
+
+    def old_values(self) -> Iterator[tuple[Place, Any]]:
+        """All that the call's objects held before the run."""
+        for old in self.snapshots.values():
+            yield from ((self._place_in(old, step), value) for step, value in old.parts() if step)
+            if old.values:
+                yield self._place_in(old, ".__len__()"), len(old.values)
 
     def _place_in(self, holder: Snapshot, step: str) -> Place:
         if place := self.place_of(holder.item):

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from edgewise._backends.jax.backward import differentiate
+from edgewise._backends.jax import running
 from edgewise._backends.jax.interpreter import Interpreter
 from edgewise._backends.jax.jaxprs import AnyJaxpr, inner_jaxprs, opened
 from edgewise._backends.jax.journal import JaxJournal
@@ -18,7 +18,7 @@ from edgewise._backends.jax.ops import Op
 from edgewise._backends.jax.stream import Stream
 from edgewise._core.location import Site
 from edgewise._core.loss import Grad
-from edgewise._core.outputs import Outputs, collect
+from edgewise._core.outputs import Outputs
 
 
 @dataclass(eq=False)
@@ -53,10 +53,7 @@ class PartlyCompiled:
     def run(self, span: range) -> Outputs:
         # The journal takes a stream in place of an observer.
         stream: Any = _Partly(self, span)
-        journal = self.journal
-        if self.grad:
-            return differentiate(journal, self.grad, stream)
-        return collect(journal, journal.execute(journal.invoke, stream))
+        return running.run(self.journal, self.grad, stream)
 
     def flattened(self, jaxpr: AnyJaxpr, parent: Op | None, start: int | None) -> _Program:
         """`start` is the number of its first operation, or None for a program of its own."""

@@ -14,13 +14,12 @@ from typing import Any
 from torch.fx import GraphModule, Node
 from torch.fx.passes.split_module import split_module
 
-from edgewise._backends.torch import compat
-from edgewise._backends.torch.backward import differentiate
+from edgewise._backends.torch import compat, running
 from edgewise._backends.torch.journal import TorchJournal
 from edgewise._core.guards import Unprofiled
 from edgewise._core.location import Location, Site, is_users
 from edgewise._core.loss import Grad
-from edgewise._core.outputs import Outputs, collect
+from edgewise._core.outputs import Outputs
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _CURRENT: ContextVar[tuple["PartlyCompiled", range]] = ContextVar("spans")
@@ -47,12 +46,10 @@ class PartlyCompiled:
         self._cut: dict[tuple[GraphModule, range], GraphModule] = {}
 
     def run(self, span: range) -> Outputs:
-        journal, token = self.journal, _CURRENT.set((self, span))
+        token = _CURRENT.set((self, span))
         try:
             with compat.wrapping_backends(_cutter_for):
-                if self.grad:
-                    return differentiate(journal, self.grad, None)
-                return collect(journal, journal.execute(journal.invoke))
+                return running.run(self.journal, self.grad)
         finally:
             _CURRENT.reset(token)
 

@@ -5,39 +5,57 @@ from dataclasses import replace
 
 import numpy as np
 
+from edgewise._checks.precision import thresholds
 from edgewise._checks.precision.lineage import Census
-from edgewise._checks.precision.report import Culprit, LineError, PrecisionReport, listed
-from edgewise._checks.precision.results import Measured, Result, judged, kept_for_later, measure
+from edgewise._checks.precision.measures import (
+    Measured,
+    is_formatted_number,
+    is_from_numpy,
+    kept_for_later,
+    measure,
+)
+from edgewise._checks.precision.report import Culprit, Deviation, LineError, PrecisionReport
+from edgewise._checks.precision.results import Result, judged
 from edgewise._checks.precision.search import MOST_CULPRITS, Search
-from edgewise._checks.precision.vectors import Flat, copied
 from edgewise._core.backend import Backend
 from edgewise._core.call import Call
+from edgewise._core.compare import Flat, copied
 from edgewise._core.dtypes import TF32
 from edgewise._core.gpu import NoFloat64
+from edgewise._core.location import short_place
 from edgewise._core.loss import Grad
 from edgewise._core.memory import require_float64, require_room_for_results
-from edgewise._core.report import Unchecked, could_not_follow
-from edgewise._core.running import footprint_of, run_call
+from edgewise._core.outputs import Output
+from edgewise._core.repeats import leave_out_timers, not_repeatable
+from edgewise._core.report import Unchecked, could_not_follow, listed
+from edgewise._core.sizing import footprint_of
 from edgewise._core.undo.journal import WouldCommunicate
 
 
-class Comparison:
+class Audit:
     def __init__(self, backend: Backend, call: Call, grad: Grad) -> None:
         self.backend, self.journal, self.grad = backend, backend.Journal(call), grad
         self.unchecked: list[Unchecked] = []
         self.notes: list[str] = []
-        # Of each output that is stored in some object: whether it is a float, as a timer's is.
-        self._state: dict[str, bool] = {}
+        self.journal.keeps_all_values = True
+        # The outputs that are stored in some object, without their values.
+        self._state: dict[str, Output] = {}
+        # Whether some operation did not run in float64, so that an error may be larger.
+        self._is_partial = False
         self._unchanged: dict[str, Flat] = {}
 
     def plain_run(self) -> dict[str, Flat]:
         journal, devices = self.journal, self.backend.devices
         with journal.undoing():
-            outputs = run_call(self.backend, journal, self.grad)
+            outputs = self.backend.run(journal, self.grad)
             self.unchecked += outputs.unchecked
-            for name, (item, role, _) in outputs.named.items():
-                if role == "state":
-                    self._state[name] = isinstance(item, float)
+            for name, output in list(outputs.named.items()):
+                if is_formatted_number(output):
+                    journal.ignored.add(name)
+                    del outputs.named[name]
+                    self._note([name], "Not compared, since it is text with rounded numbers: {}.")
+                elif output.role == "state":
+                    self._state[name] = output._replace(item=None, source=None)
             flats = {name: self.backend.arrays.flat(x.item) for name, x in outputs.named.items()}
             if journal.runs == 1:
                 device = next(filter(None, map(devices.accelerator_of, flats.values())), None)
@@ -49,6 +67,7 @@ class Comparison:
         """`plain` is emptied, so that the search does not hold it."""
         journal, results = self.journal, list[Result]()
         culprits, lines = list[Culprit](), list[LineError]()
+        guarded: dict[Result, float] = {}
         try:
             if journal.on_any_rank(journal.has_skipped_step):
                 self._leave(["fn"], "GradScaler skipped this step. Check one that it takes")
@@ -58,12 +77,18 @@ class Comparison:
                 census, results = self._compare(plain)
                 # Ranks would need different numbers of runs, so each goes on by itself.
                 with journal.alone():
-                    if by_line or _spoiled(results) or _spoiled_without_tf32(results):
+                    if (
+                        by_line
+                        or _spoiled(results)
+                        or _spoiled_without_tf32(results)
+                        or census.guards
+                    ):
                         require_float64(self.backend.name, footprint, with_rounding=True)
                         if journal.communicates:
                             census, results = self._compare(self.plain_run())
                     results = self._repeatable(results)
                     search = Search(self.backend, journal, self.grad, census)
+                    guarded = search.blame_guards(results) if census.guards else {}
                     culprits = self._culprits(search, results)
                     lines += search.by_line(results) if by_line else ()
         except (WouldCommunicate, NoFloat64) as error:
@@ -73,12 +98,17 @@ class Comparison:
             if not journal.came_from_run(error):
                 raise
             self._leave(["fn"], could_not_follow(error))
-        deviations = sorted((result.deviation() for result in results), key=lambda d: -d.error)
+        deviations = [_deviation(result, guarded.get(result)) for result in results]
+        # That nothing differs says nothing where the same code ran in both.
+        deviations = [each for each in deviations if each.error or not self._is_partial]
+        deviations.sort(key=lambda each: -each.error)
         return PrecisionReport(
-            deviations[0].error if deviations else math.nan,
-            *(tuple(culprits), tuple(deviations), tuple(lines)),
-            tuple(dict.fromkeys(self.unchecked)),
-            (*journal.notes, *dict.fromkeys(self.notes)),
+            error=deviations[0].error if deviations else math.nan,
+            culprits=tuple(culprits),
+            results=tuple(deviations),
+            lines=tuple(lines),
+            unchecked=tuple(dict.fromkeys(self.unchecked)),
+            notes=(*journal.notes, *dict.fromkeys(self.notes)),
         )
 
     def _leave(self, names: list[str], reason: str) -> None:
@@ -92,14 +122,15 @@ class Comparison:
         with journal.undoing():
             outputs = self.backend.run_in_float64(journal, self.grad, census)
             wide = kept_for_later(outputs, census, arrays)
+            self._is_partial = not set(outputs.unchecked) <= set(self.unchecked)
             self.unchecked += outputs.unchecked
-            from_numpy = [
-                name
-                for name, (item, role, _) in outputs.named.items()
-                if role == "result" and isinstance(item, np.ndarray | np.generic)
-            ]
+            from_numpy = [n for n, x in outputs.named.items() if is_from_numpy(x, arrays)]
             del outputs
-        self._note(from_numpy, "What NumPy does to {} was not run in float64.")
+        self._is_partial |= bool(from_numpy)
+        self._leave(
+            from_numpy,
+            "what NumPy does to it was not run in float64. Return the array that goes to NumPy",
+        )
         for name, (output, lineage) in wide.items():
             # A Ref whose every update was rounded away is as it was.
             if name not in plain and output.role == "state" and lineage.origins:
@@ -109,7 +140,7 @@ class Comparison:
         rebound = [name for name in lone if name in plain and name in self._state]
         self._note(rebound, "Left out, since the run in float64 does not change it: {}.")
         reason = "only one of the plain run and the run in float64 has it"
-        self._leave([name for name in lone if name not in rebound], reason)
+        self._leave([n for n in lone if n not in plain or n not in self._state], reason)
         parts: list[Measured] = []
         with np.errstate(all="ignore"):
             for name in [name for name in wide if name in plain]:
@@ -126,16 +157,42 @@ class Comparison:
         )
 
         kept = {part.name for result in results for part in result.parts}
-        zeros = [part.name for part in parts if part.is_noise and part.name not in kept]
-        if results:
-            self._note(zeros, "Left out, since in float64 nothing but zeros is left of it: {}.")
-        else:
-            self._leave(zeros, "it is zero in float64, so no error is relative to it")
+        self._account_for_zeros([p for p in parts if p.is_noise and p.name not in kept], results)
+        self._note_small_elements([r for r in results if r.view == "values"])
+        self._note(
+            [short_place(line) for line in census.branches if line not in census.guards],
+            "A test of a dtype decides whether {} runs. The run in float64 takes the same branch, "
+            "so what that formula costs beside the other is not seen. Compare the two with "
+            "find_divergence.",
+        )
         if not parts and not self.unchecked:
             self._leave(["fn"], "it returns and changes no numbers. Return what it computes")
         if census.has_float64 and not census.counts:
             self.notes.append("fn computes in float64 already, and what that loses is not seen.")
         return census, results
+
+    def _account_for_zeros(self, zeros: list[Measured], results: list[Result]) -> None:
+        """Beside real results, some gradients and some state are expected to be zero."""
+        expected = {
+            part.name
+            for part in (zeros if results else ())
+            if part.role != "result" or part.lineage.has_gradient or part.due_to_move is not None
+        }
+        self._note(sorted(expected), "Left out, since it is zero in float64: {}.")
+        others = [part.name for part in zeros if part.name not in expected]
+        self._leave(others, "it is zero in float64, so no error is relative to it")
+
+    def _note_small_elements(self, results: list[Result]) -> None:
+        for result in results:
+            lost = sum(part.without_digits for part in result.parts)
+            size = sum(part.size for part in result.parts)
+            # An error of any size takes the digits of about that share of the elements.
+            if lost > size * max(thresholds.WITHOUT_DIGITS, thresholds.MAGNIFIED * result.error):
+                self.notes.append(
+                    f"In {result.name}, {lost:,} of {size:,} elements have no correct digit. They "
+                    "are too small to show in the error of the whole array. If they matter, check "
+                    "a function that returns only those."
+                )
 
     def _repeatable(self, results: list[Result]) -> list[Result]:
         """Rounding is blamed only for what two plain runs agree on."""
@@ -146,11 +203,12 @@ class Comparison:
             for result in spoiled:
                 if not all(part.is_repeated_in(again) for part in result.parts):
                     varying.append(result)
-        timers = [result.name for result in varying if self._state.get(result.name)]
-        self._note(timers, "Left out, since it changes as a timer does: {}.")
-        reason = f"it differs from run to run. {self.journal.gpu.why_runs_differ}"
-        self._leave([result.name for result in varying if result.name not in timers], reason)
-        return [result for result in results if result not in varying]
+        returned = Output(None, "result")
+        outputs = {p.name: self._state.get(p.name, returned) for r in varying for p in r.parts}
+        if computed := leave_out_timers(self.journal, outputs):
+            self.unchecked.append(not_repeatable(self.journal, listed(computed)))
+        left_out = set(varying)
+        return [result for result in results if result not in left_out]
 
     def _culprits(self, search: Search, results: list[Result]) -> list[Culprit]:
         if spoiled := _spoiled(results):
@@ -164,7 +222,8 @@ class Comparison:
         broken = [result for result in left if math.isinf(result.error)]
         self._leave(
             [result.name for result in broken],
-            "in float64 it is finite or has another shape, and no one line causes that. "
+            "in float64 it has another shape, or is finite in other places, and no one line causes "
+            "that. "
             "find_nonfinite tells where a NaN or an infinity is born",
         )
         self._leave(
@@ -181,17 +240,29 @@ class Comparison:
             "it depends on the signs of eigenvectors or singular vectors, and float64 chooses "
             "others. Fix the signs, as by making the largest element of each vector positive",
         )
+        tipped = set(search.tipped if search.census.has_decisions else ())
         self._note(
-            [result.name for result in left if result in search.tipped],
-            "Rounding tips near ties, as in a ReLU, a sign or a top-k, and that moves {}. "
-            "Opposite roundings tip others, so no line is to blame.",
+            [result.name for result in left if result in tipped],
+            "Some values are almost tied, so rounding flips a ReLU, a sign or a top-k, and that "
+            "moves {}. No single line is at fault.",
         )
-        left = [r for r in left if r not in (*broken, *search.not_repeated, *search.tipped)]
+        accounted_for = {*broken, *search.not_repeated, *tipped}
+        left = [r for r in left if r not in accounted_for and not r.is_harmful]
         if len(search.culprits) == MOST_CULPRITS:
             self.notes.append(f"The search stops at {MOST_CULPRITS} lines, so there may be more.")
         elif not search.culprits:
             self._note([r.name for r in left], "The error of {} is many roundings that add up.")
         return sorted(search.culprits.values(), key=lambda culprit: -culprit.error)
+
+
+def _deviation(result: Result, of_guards: float | None) -> Deviation:
+    """The run in float64 has the program's guards too, so their effect comes on top."""
+    deviation = result.deviation()
+    if of_guards is None:
+        return deviation
+    return replace(
+        deviation, error=max(deviation.error, result.reported(of_guards)), is_harmful=True
+    )
 
 
 def _spoiled(results: list[Result]) -> list[Result]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from edgewise._checks.perturbation.report import Difference
 from edgewise._core.backend import Backend
+from edgewise._core.compare import Comparison
 from edgewise._core.dtypes import PRECISIONS, narrowest
 from edgewise._core.ops import Op
 from edgewise._core.outputs import Outputs
@@ -64,10 +65,6 @@ def _is_far(difference: Difference, eager: Outputs, dtypes: list[str]) -> bool:
     if not dtypes:
         return True
     # An array that should be zero, as the gradient of a bias before a softmax, is all rounding.
-    sizes = [_size(x.item) for x in eager.named.values() if x.dtype in PRECISIONS]
-    is_rounding = np.abs(np.diff(ends)) <= eps * median_low(sizes)
-    return not is_rounding.item()
-
-
-def _size(values: Any) -> float:
-    return float(np.abs(values[np.isfinite(values)]).max(initial=0))
+    floats = (x.item.real.ravel() for x in eager.named.values() if x.dtype in PRECISIONS)
+    usual = median_low(Comparison(flat, flat).largest for flat in floats)
+    return not (np.abs(np.diff(ends)) <= eps * usual).item()

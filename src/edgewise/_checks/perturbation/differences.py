@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgewise._checks.perturbation.report import Difference
-from edgewise._core.dtypes import PRECISIONS
+from edgewise._core.compare import Comparison
+from edgewise._core.dtypes import PRECISIONS, narrowest
 from edgewise._core.outputs import Output, Outputs
 
 
@@ -41,14 +42,18 @@ def _difference(name: str, before: Output, after: Output) -> Difference:
     wide = np.result_type(common, np.float64)
     gaps = np.where(finite, np.abs(new.astype(wide) - old), np.where(changed, np.inf, 0))
     worst = int(np.argmax(np.where(changed, gaps, -1)))
-    largest = max(np.abs(side[finite].astype(wide)).max(initial=0) for side in (old, new))
+    sizes = np.abs(old[finite].astype(wide)), np.abs(new[finite].astype(wide))
+    eps = narrowest([before.dtype]).eps
+    largest = max(Comparison(*sizes, eps).largest, Comparison(*sizes[::-1], eps).largest)
+    # A mask that differs in its last bit is measured against itself.
+    scaled = gaps[finite] / np.maximum(np.maximum(*sizes), largest or 1)
     is_float = before.dtype in PRECISIONS
     return Difference(
         output=name,
         count=int(changed.sum()),
         size=len(old),
         ulps=_ulps(old[finite], new[finite], before.dtype) if is_float and finite.any() else None,
-        scaled_error=float(gaps[finite].max() / (largest or 1)) if finite.any() else None,
+        scaled_error=float(scaled.max()) if finite.any() else None,
         appeared=int((np.isfinite(old) & ~np.isfinite(new)).sum()),
         vanished=int((~np.isfinite(old) & np.isfinite(new)).sum()),
         index=tuple(map(int, np.unravel_index(worst, before.item.shape))),

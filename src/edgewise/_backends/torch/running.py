@@ -1,4 +1,4 @@
-"""Runs a PyTorch call together with its backward pass, for the argument `grad`."""
+"""Runs a PyTorch call, and for the argument `grad` its backward pass too."""
 
 from functools import partial
 from typing import Any
@@ -7,28 +7,30 @@ import torch
 from torch import Tensor
 
 from edgewise._backends.torch import compat
-from edgewise._backends.torch.arrays import is_floating
+from edgewise._backends.torch.arrays import is_floating, is_plain
 from edgewise._backends.torch.journal import TorchJournal
 from edgewise._backends.torch.stream import graph_nodes, leaves_among
 from edgewise._core.call import Misuse
-from edgewise._core.loss import Grad, picked, summed
+from edgewise._core.loss import Grad, Loss
 from edgewise._core.ops import Observer
 from edgewise._core.outputs import Outputs, collect, results_in
 
 
-def differentiate(journal: TorchJournal, grad: Grad, observer: Observer | None) -> Outputs:
+def run(journal: TorchJournal, grad: Grad, observer: Observer | None = None) -> Outputs:
+    if not grad:
+        return collect(journal, journal.execute(journal.invoke, observer))
     with torch.enable_grad():
         return collect(journal, journal.execute(partial(_both_passes, journal, grad), observer))
 
 
-def _both_passes(journal: TorchJournal, grad: Grad) -> Any:
+def _both_passes(journal: TorchJournal, grad: Loss) -> Any:
     returned = journal.invoke()
-    found = results_in(journal, picked(grad, returned), [])
+    found = results_in(journal, grad.picked(returned), [])
     tensors = [item for _, item in found if isinstance(item, Tensor) and is_floating(item)]
     if journal.stream.has_spent(tensors):
         journal.note("fn calls backward itself, so the gradients are those that it computed.")
         return returned
-    loss = summed(grad, tensors)
+    loss = _weighted_sum(grad, grad.only(tensors))
     leaves = leaves_among(graph_nodes([loss]))
     inputs = [*leaves, *(saved.tensor for saved in journal.tensors.values() if saved.requires_grad)]
     argnums = [place and place.argnum for place in map(journal.place_of, inputs)]
@@ -43,3 +45,12 @@ def _both_passes(journal: TorchJournal, grad: Grad) -> Any:
     with compat.own_backward():
         loss.backward()
     return returned
+
+
+def _weighted_sum(grad: Loss, result: Tensor) -> Tensor:
+    weights = grad.cotangent(tuple(result.shape), result.is_complex()) if is_plain(result) else None
+    if weights is not None:
+        with compat.unobserved():
+            factors = torch.from_numpy(weights.conj().copy()).to(result.device, result.dtype)
+        result = result * factors
+    return result.real.sum()

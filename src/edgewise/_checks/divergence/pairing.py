@@ -1,0 +1,135 @@
+"""Accounts for every output of both sides: each is in a pair that can be compared, or unchecked."""
+
+import numpy as np
+
+from edgewise._checks.divergence import scales
+from edgewise._checks.divergence.changes import Changes
+from edgewise._checks.divergence.frontier import ancestors
+from edgewise._checks.divergence.pairs import Pair
+from edgewise._checks.divergence.record import Node
+from edgewise._checks.divergence.results import about_shapes, pair_results, structures
+from edgewise._checks.divergence.sides import Side, Sides
+from edgewise._core.call import Misuse
+from edgewise._core.compare import Comparison
+from edgewise._core.outputs import Output
+from edgewise._core.repeats import leave_out_timers
+from edgewise._core.report import Unchecked, count, listed
+
+
+class Pairing:
+    def __init__(self, sides: Sides) -> None:
+        """Each side has run as it is, and in float64."""
+        self.sides = sides
+        self.unchecked: list[Unchecked] = []
+        for side in sides:
+            self._leave_out_timers(side)
+            self._reconcile_runs(side)
+        results = pair_results(sides.in_float64)
+        self.pairs, self.notes = results.pairs, about_shapes(sides.in_float64, results.pairs)
+        # Two lists may agree as far as the shorter one goes.
+        self.extra_items: list[str] = []
+        differ_in_length = results.are_extra_items and pair_results(sides.natives).are_extra_items
+        for side, names in zip(sides, results.left, strict=True):
+            if differ_in_length and names:
+                self.extra_items.append(f"Only the {side.name} returns {listed(names)}.")
+            else:
+                self._leave(names, f"only the {side.name} returns it")
+        for changes in (Changes(sides, "gradient"), Changes(sides, "state")):
+            self.pairs += changes.pairs
+            self.unchecked += changes.unchecked
+            self.notes += changes.notes
+        if not (self.pairs or self.unchecked or self.extra_items):
+            raise Misuse(
+                "nothing to compare: expected both functions to return arrays or to change some"
+                f"\n{structures(sides.in_float64)}"
+            )
+        self.unchecked += scales.measure(self.pairs, sides)
+        self.unchecked += filter(None, map(self._not_finite, self.pairs))
+
+    def _leave(self, names: list[str], reason: str) -> None:
+        self.unchecked += [Unchecked(listed(names), reason)] if names else []
+
+    def _leave_out_timers(self, side: Side) -> None:
+        """It takes one more run, and only if a stored value is not the same in the first two."""
+        wide, makers = side.record.values, side.record.makers
+        doubtful = {
+            name: output
+            for name, output in side.native.items()
+            if output.is_stored_python_value and not makers.get(name)
+            if name not in wide or wide[name].text != output.text
+        }
+        if self.sides.on_any_rank(bool(doubtful)):
+            again = side.run()
+            varying = {
+                n: x for n, x in doubtful.items() if n not in again or again[n].text != x.text
+            }
+            leave_out_timers(side.journal, varying)
+            for name in varying:
+                del side.native[name]
+                wide.pop(name, None)
+
+    def _reconcile_runs(self, side: Side) -> None:
+        """Leaves the run as it is and the one in float64 with the same outputs."""
+        native, wide = side.native, side.record.values
+        uneven = []
+        for name in [name for name in native | wide if name not in native or name not in wide]:
+            output = native.get(name) or wide[name]
+            before = _before(side, output)
+            if before is None or (name in native and not np.array_equal(before.item, output.item)):
+                uneven.append(name)
+            elif name in wide:
+                # Its whole update was rounded away.
+                native[name] = before
+            else:
+                # A jit returns a new array for one that it passes through.
+                del native[name]
+        shared = (name for name in native if name in wide)
+        uneven += [name for name in shared if native[name].item.shape != wide[name].item.shape]
+        reason = f"in float64 the {side.name} does not have it, or has it in another shape"
+        self._leave(uneven, reason)
+        for name in uneven:
+            if name in native:
+                wide[name] = native[name]
+                side.record.makers[name] = []
+            else:
+                del wide[name]
+
+    def _not_finite(self, pair: Pair) -> Unchecked | None:
+        """Two NaNs are no sign that two programs agree, unless both sides put them there."""
+        if pair.is_exact:
+            return None
+        first, second = (x.ravel() for x in pair.both(self.sides.natives))
+        compared = Comparison(first, second)
+        if not first.size or compared.finite_in_both == first.size:
+            return None
+        nodes = [
+            side.record.makers[name] or side.record.nodes
+            for side, names in zip(self.sides, pair.names, strict=True)
+            for name in names
+        ]
+        behind = ancestors(node for makers in nodes for node in makers)
+        computed = compared.nan_in_both and any(map(_makes_a_nan, behind))
+        wide = pair.both(self.sides.in_float64)
+        in_float64 = Comparison(wide[0].ravel(), wide[1].ravel())
+        overflowed = not compared.changed and in_float64.finite_in_both > compared.finite_in_both
+        is_all = not compared.finite_in_both and not compared.changed and pair.role != "state"
+        if not (computed or overflowed or is_all or compared.nan_in_both > in_float64.nan_in_both):
+            return None
+        hidden = first.size - compared.finite_in_both
+        return Unchecked(
+            pair.name,
+            f"both sides have a NaN or an infinity in {hidden:,} of {count(first.size, 'element')}"
+            ", which hides whether they agree there. find_nonfinite tells where that is born",
+        )
+
+
+def _before(side: Side, output: Output) -> Output | None:
+    if output.role != "state" or not side.backend.arrays.is_array(output.source):
+        return None
+    return output._replace(item=side.on_host(output.source))
+
+
+def _makes_a_nan(node: Node) -> bool:
+    is_computed = bool(node.parents) and node.kind not in ("move", "cast", "select")
+    is_new = not any(parent.summary.has_nan for parent in node.parents)
+    return node.summary.has_nan and is_computed and is_new and "fill" not in node.op

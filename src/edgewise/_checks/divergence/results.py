@@ -1,0 +1,113 @@
+"""Pairs what the two sides return: by name, or else in order."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from edgewise._checks.divergence.pairs import Pair, as_it_is, with_axes
+from edgewise._checks.divergence.sides import Values
+from edgewise._core.call import Misuse
+from edgewise._core.layouts import axes_between
+
+INDEX = re.compile(r"\[-?\d+\]|(?<=\.)\d+\b")
+_SHOWN = 12
+
+
+class PairedResults(NamedTuple):
+    pairs: list[Pair]
+    # On each side, the results that have no counterpart.
+    left: tuple[list[str], list[str]]
+    # Whether those are items that only one side's list has, which makes the results differ.
+    are_extra_items: bool = False
+
+
+def pair_results(values: Sequence[Values]) -> PairedResults:
+    first, second = ([name for name, x in own.items() if x.role == "result"] for own in values)
+    left = [n for n in first if n not in values[1]], [n for n in second if n not in values[0]]
+    if not any(left) or _are_items_of_one_list(values, first, second, left):
+        pairs = _pairs(values, [(name, name) for name in first if name in values[1]])
+        if pairs is not None:
+            return PairedResults(pairs, left, any(left))
+    if (pairs := _pairs(values, _in_order(first, second))) is not None:
+        return PairedResults(pairs, ([], []))
+    # A library's output may carry a flag or a count that the other side's does not.
+    arrays, others = _split(values[0], first), _split(values[1], second)
+    if (arrays[0] or others[0]) and (pairs := _pairs(values, _in_order(arrays[0], others[0]))):
+        shared = set(arrays[1]) & set(others[1])
+        pairs += _pairs(values, [(name, name) for name in arrays[1] if name in shared]) or []
+        alone = [[name for name in names if name not in shared] for names in (arrays[1], others[1])]
+        return PairedResults(pairs, (alone[0], alone[1]))
+    raise Misuse(
+        "the results cannot be paired: expected as many arrays on each side, with the same shapes "
+        "but for the order of their axes. Wrap one side in a function that picks, slices or "
+        f"reshapes its results\n{structures(values)}"
+    )
+
+
+def _are_items_of_one_list(
+    values: Sequence[Values], first: list[str], second: list[str], left: Sequence[list[str]]
+) -> bool:
+    """True for two lists of tokens with other lengths, or two dicts with other integer keys."""
+    patterns = [{INDEX.sub("[]", name) for name in names} for names in (first, second)]
+    is_one_empty = not (first and second)
+    extra = [own[name] for own, names in zip(values, left, strict=True) for name in names]
+    are_python_values = all(output.text for output in extra)
+    is_regrouped = len(first) == len(second)
+    if is_one_empty:
+        return are_python_values and all(INDEX.search(name) for name in (*first, *second))
+    return patterns[0] == patterns[1] and (are_python_values or is_regrouped)
+
+
+def _split(values: Values, names: list[str]) -> tuple[list[str], list[str]]:
+    """The arrays and floats, and the integers and text of Python's."""
+    exact = {name for name in names if values[name].dtype in ("int", "text")}
+    return [name for name in names if name not in exact], [name for name in names if name in exact]
+
+
+def _in_order(first: list[str], second: list[str]) -> list[tuple[str, str]] | None:
+    """A name that both have holds, unless it is only a position."""
+    if len(first) != len(second):
+        return None
+    named = {name for name in set(first) & set(second) if INDEX.sub("", name) != "result "}
+    rest = ([name for name in names if name not in named] for names in (first, second))
+    return [*((name, name) for name in first if name in named), *zip(*rest, strict=True)]
+
+
+def _pairs(values: Sequence[Values], names: list[tuple[str, str]] | None) -> list[Pair] | None:
+    if names is None:
+        return None
+    pairs = []
+    for first, second in names:
+        shape = values[0][first].item.shape
+        if (axes := axes_between(values[1][second].item.shape, shape)) is None:
+            return None
+        pairs.append(Pair(([first], [second]), "result", (as_it_is, with_axes(axes, shape))))
+    return pairs
+
+
+def about_shapes(values: Sequence[Values], pairs: list[Pair]) -> list[str]:
+    """A note for each result that had to be rearranged."""
+    notes = []
+    for pair in pairs:
+        (first,), (second,) = pair.names
+        wanted, shape = values[0][first].item.shape, values[1][second].item.shape
+        if shape != wanted:
+            axes = axes_between(shape, wanted) or ()
+            how = (
+                "It is reshaped" if list(axes) == sorted(axes) else f"Its axes are taken as {axes}"
+            )
+            notes.append(
+                f"In the candidate, {second} has shape {list(shape)}, and not {list(wanted)}. "
+                f"{how} for the comparison."
+            )
+    return notes[:_SHOWN]
+
+
+def structures(values: Sequence[Values]) -> str:
+    lines = []
+    for side, own in zip(("reference", "candidate"), values, strict=True):
+        results = [(name, value) for name, value in own.items() if value.role == "result"]
+        lines.append(f"the {side} returns{':' if results else ' no array'}")
+        lines += [f"    {name}: {x.dtype}{list(x.item.shape)}" for name, x in results[:_SHOWN]]
+        lines += [f"    and {len(results) - _SHOWN} more"] if len(results) > _SHOWN else []
+    return "\n".join(lines)

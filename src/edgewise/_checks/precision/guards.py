@@ -1,0 +1,152 @@
+"""Finds what a clamp or an epsilon costs that the program takes from its dtype.
+
+Such a guard is in the run in float64 too, where it would hide its own harm. So one more run does
+without it, except at the values that it is there for: a zero, or an infinity.
+"""
+
+import math
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgewise._checks.precision import branches
+from edgewise._checks.precision.report import Culprit
+from edgewise._core.backend import Backend
+from edgewise._core.compare import SMALLEST_MASK
+from edgewise._core.dtypes import FLOAT16, FLOAT32, FLOAT64, PRECISIONS, Precision, narrowest
+from edgewise._core.location import Location, Site, line_of
+from edgewise._core.ops import WideOp
+
+# A guard keeps values this far from 0 or from 1, at most.
+_NEAR = 0.1
+
+
+class Guard(NamedTuple):
+    """One element that a guard has changed."""
+
+    site: Site
+    precision: Precision
+    constant: float
+    value: float
+    guarded: float
+
+    def culprit(self, result: str, error: float) -> Culprit:
+        line, *callers = self.site.lines
+        return Culprit(
+            filename=line.filename,
+            lineno=line.lineno,
+            op=self.site.op,
+            phase="forward",
+            dtype=self.precision.name,
+            cause="guard",
+            result=result,
+            error=error,
+            share=1.0,
+            operands=(self.value, self.constant),
+            exact=self.value,
+            rounded=self.guarded,
+            module=self.site.module,
+            callers=tuple(callers),
+            advice=self._advice(),
+        )
+
+    def _advice(self) -> str:
+        is_half = self.precision.eps > FLOAT32.eps
+        if abs(self.constant) >= SMALLEST_MASK:
+            wider = ", or run this part in bfloat16 or float32" if self.precision is FLOAT16 else ""
+            return (
+                "The clamp hides an overflow, and loses the values that it cuts off. Scale them "
+                f"down before they get this large{wider}."
+            )
+        return (
+            "The epsilon is too large for these values. Use a fixed one that is far smaller than "
+            f"they are{', and compute this line in float32' if is_half else ''}."
+        )
+
+
+def guards_in(op: WideOp, backend: Backend) -> dict[int, float]:
+    """The op's constants that come from a dtype, by their positions."""
+    is_clamp = op.kind == "clamp"
+    if not (is_clamp or op.name == "add") or op.is_backward:
+        return {}
+    precision, found = narrowest(op.dtypes), {}
+    for position, operand in enumerate(op.read if precision is not FLOAT64 else ()):
+        is_number = isinstance(operand, int | float) or backend.arrays.is_floating(operand)
+        if not is_number or np.shape(operand):
+            continue
+        size = abs(value := backend.arrays.host(operand).item())
+        is_bound = is_clamp and (1 - _NEAR <= size < 1 or SMALLEST_MASK <= size < math.inf)
+        if isinstance(value, complex) or not (0 < size <= _NEAR or is_bound):
+            continue
+        frames = op.site().frames
+        if _is_in_finfo(size) or (frames and branches.reads_dtypes_number(frames[0])):
+            found[position] = float(value)
+    return found if len(found) < len(op.read) else {}
+
+
+def _is_in_finfo(size: float) -> bool:
+    return any(
+        size in (p.eps, 1 - p.eps, p.smallest / p.eps, p.largest) for p in PRECISIONS.values()
+    )
+
+
+class WithoutGuards:
+    """An observer of a run in float64."""
+
+    asks_for_sites = True
+
+    def __init__(self, backend: Backend, lines: Collection[Location]) -> None:
+        self._backend, self._lines = backend, lines
+        # For each line, the element that its guard has changed most.
+        self.worst: dict[Location, Guard] = {}
+
+    def __call__(self, op: WideOp) -> Any:
+        backend, arrays = self._backend, self._backend.arrays
+        constants = guards_in(op, backend)
+        if not constants or line_of(op.site()) not in self._lines:
+            return op.run()
+        others = [x for i, x in enumerate(op.read) if i not in constants and arrays.is_array(x)]
+        if not others:
+            return op.run()
+        given = np.array(arrays.host(max(others, key=np.ndim)))
+        result = op.run()
+
+        def unguarded(guarded: NDArray[Any]) -> NDArray[Any]:
+            values = np.broadcast_to(given, guarded.shape)
+            for constant in constants.values():
+                is_spared = _needs_no_guard(values, constant, op.kind == "clamp")
+                if op.kind == "clamp":
+                    is_spared &= guarded == constant
+                self._note(op, constant, values[is_spared], guarded[is_spared])
+                guarded = np.where(is_spared, values, guarded)
+            return guarded
+
+        output = backend.flow.edited(op.outputs(result)[0], unguarded)
+        return backend.flow.with_outputs(op, result, {0: output})
+
+    def _note(
+        self, op: WideOp, constant: float, values: NDArray[Any], guarded: NDArray[Any]
+    ) -> None:
+        if not values.size:
+            return
+        site, at = op.site(), int(np.argmax(abs(guarded / values - 1)))
+        ends = float(values[at]), float(guarded[at])
+        guard = Guard(site, narrowest(op.dtypes), constant, *ends)
+        known = self.worst.get(line_of(site), guard)
+        self.worst[line_of(site)] = max(known, guard, key=lambda g: abs(g.guarded / g.value - 1))
+
+
+def _needs_no_guard(values: NDArray[Any], constant: float, is_clamp: bool) -> NDArray[np.bool_]:
+    """Whether the program could go on with the values as they are."""
+    if abs(constant) >= SMALLEST_MASK:
+        is_inside = np.isfinite(values) & (abs(values) > abs(constant))
+    elif abs(constant) > _NEAR:
+        is_inside = (abs(values) < 1) & (values != 0)
+    else:
+        # Float64 leaves noise of a value that is zero, which needs the guard as well.
+        is_inside = (values * constant > 0 if is_clamp else values != 0) & (
+            abs(values) > abs(constant) * math.sqrt(FLOAT64.eps)
+        )
+    return np.asarray(is_inside)

@@ -1,0 +1,25 @@
+"""Two runs of one call differ: why?"""
+
+from collections.abc import Mapping
+
+from edgewise._core.outputs import Output
+from edgewise._core.report import Unchecked, listed
+from edgewise._core.undo.journal import Journal
+
+
+def leave_out_timers(journal: Journal, varying: Mapping[str, Output]) -> list[str]:
+    """Of the outputs that differ from run to run, returns those that are computed.
+
+    A Python value that the call stores, and that is new each time, is a timer or an id. Later
+    runs of the journal no longer have it among their outputs.
+    """
+    timers = [name for name, output in varying.items() if output.is_stored_python_value]
+    if timers:
+        journal.note(f"Not compared, since it changes as a timer does: {listed(timers)}.")
+        journal.ignored.update(timers)
+    return [name for name in varying if name not in journal.ignored]
+
+
+def not_repeatable(journal: Journal, what: str) -> Unchecked:
+    reason = "it differs from run to run, with the same arguments and random state"
+    return Unchecked(what, f"{reason}. {journal.gpu.why_runs_differ}")
