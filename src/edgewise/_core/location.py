@@ -171,9 +171,17 @@ class Site:
 
     @property
     def lines(self) -> tuple[Location, ...]:
-        lines = [frame.location for frame in self.frames] or [Location("<unknown>", 0)]
+        lines = [frame.location for frame in self.frames] or [_line_that_asked()]
         # A comprehension or a lambda is a frame of its own, on the line of its caller.
         return tuple(dict.fromkeys(lines))
+
+
+def _line_that_asked() -> Location:
+    """A function of JAX that is diagnosed directly has no line of the user's in its trace."""
+    for frame in live_frames():
+        if is_users(frame.f_code.co_filename):
+            return Frame(frame.f_code, frame.f_lasti).location
+    return Location("<unknown>", 0)
 
 
 def _library_folders() -> Iterator[str]:
