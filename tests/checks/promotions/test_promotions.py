@@ -207,6 +207,51 @@ def test_a_callback_is_listed_as_unchecked():
     assert "pure_callback" in report.unchecked[0].what
 
 
+@pytest.mark.parametrize("name", ["erfcx", "fresnel", "hyp1f1", "wofz"])
+def test_what_a_function_of_jax_converts_for_itself_is_no_promotion(name):
+    function, x = getattr(jax.scipy.special, name), jnp.array([0.5, 1.5], "bfloat16")
+    args = [x] * (3 if name == "hyp1f1" else 1)
+    assert found(function, *args) == found(lambda *args: function(*args), *args) == []
+
+
+@pytest.mark.parametrize("function", [jnp.add, jax.scipy.special.xlogy, jax.nn.leaky_relu])
+def test_a_function_of_jax_given_directly_is_found_at_the_line_that_asked(function):
+    report = find_promotions(function, jnp.ones(2, "bfloat16"), jnp.ones(2))
+    (promotion,) = report.promotions
+    assert promotion.source.startswith("report = find_promotions(function")
+
+
+def increment(x):
+    return x + 1
+
+
+@pytest.mark.filterwarnings(
+    "ignore:`torch.jit:DeprecationWarning", "ignore:`torch.jit:FutureWarning"
+)
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: torch.jit.script(increment),
+        lambda: torch.jit.trace(increment, torch.ones(2)),
+        lambda: torch.jit.script(nn.Linear(2, 2)),
+    ],
+    ids=["function", "traced", "module"],
+)
+def test_torchscript_is_unchecked_only_if_it_runs(build):
+    scripted, x = build(), torch.ones(2)
+    expected = scripted(x)
+
+    def fn(x, is_scripted):
+        return scripted(x) if is_scripted else x * x
+
+    assert find_promotions(fn, x, False).ok
+    (unchecked,) = find_promotions(fn, x, True).unchecked
+    assert "TorchScript" in unchecked.reason
+    assert "return scripted(x)" in unchecked.what
+    assert not find_promotions(scripted, x).ok
+    assert scripted(x).equal(expected)
+
+
 def test_both_halves_of_a_torch_function_and_the_module_path():
     class Scale(torch.autograd.Function):
         @staticmethod

@@ -153,6 +153,26 @@ def is_scripted(item: Any) -> bool:
     return issubclass(type(item), torch.jit.ScriptModule | torch._C.ScriptFunction)
 
 
+@contextmanager
+def seeing_torchscript(on_call: Callable[[str], None]) -> Iterator[None]:
+    """Gives `on_call` the name of each scripted or traced function or method that is called."""
+
+    def announcing(original: Any) -> Any:
+        def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            on_call(self.name)
+            return original.__get__(self)(*args, **kwargs)
+
+        return call
+
+    with ExitStack() as undo:
+        for kind in (torch._C.ScriptFunction, torch._C.ScriptMethod):
+            # `guards.patched` would use getattr, whose result no longer binds to an instance.
+            original = vars(kind)["__call__"]
+            undo.callback(setattr, kind, "__call__", original)
+            kind.__call__ = announcing(original)  # type: ignore[method-assign]
+        yield
+
+
 # Operators
 
 

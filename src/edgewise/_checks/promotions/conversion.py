@@ -1,9 +1,12 @@
 """What the observers of both frameworks report, and how they are run."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from edgewise._checks.promotions.flow import Node
 from edgewise._core.location import Site
+from edgewise._core.outputs import collect
 from edgewise._core.report import Unchecked, could_not_follow
 from edgewise._core.undo.journal import Journal
 
@@ -13,11 +16,14 @@ from edgewise._core.undo.journal import Journal
 # "numpy": a tensor met a NumPy array, and NumPy computed the result.
 # "number": a tensor with no dimensions took a dtype that cannot hold its value.
 Reason = Literal["mixed", "integer", "weak", "store", "layer", "numpy", "number"]
+# Why a conversion is plainly meant. `intent.py` has the rules.
+Intent = Literal["count", "cast back", "running total"]
 
 
 class Operand(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
+    node: Node
     # Among the operands of its operation, where that is known.
     position: int | None = None
 
@@ -28,16 +34,24 @@ class Conversion:
     reason: Reason
     converted: Operand
     after: str
+    result: Node
     cause: Operand | None = None
-    # For a "number", its value before and after.
+    # For a "number", or an integer that `after` cannot hold: its value before and after.
     values: tuple[complex, complex] | None = None
+    is_in_place: bool = False
+    intent: Intent | None = None
 
 
-def observe(journal: Journal, observer: Any) -> list[Unchecked]:
-    """Runs fn for an observer. An error comes through only if fn raises without one too."""
+def observe(journal: Journal, observer: Any, keep: Callable[[Any], None]) -> list[Unchecked]:
+    """Runs fn for an observer, and hands `keep` each value that fn returned or changed.
+
+    An error comes through only if fn raises without an observer too.
+    """
     try:
         with journal.undoing():
-            journal.execute(journal.invoke, observer)
+            returned = journal.execute(journal.invoke, observer)
+            for output in collect(journal, returned).named.values():
+                keep(output.item)
     except Exception as error:
         reason = could_not_follow(error)
         # Another run would leave this rank out of step.

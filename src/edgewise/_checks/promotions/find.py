@@ -2,16 +2,23 @@
 
 import ast
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
 from typing import Any
 
-from edgewise._checks.promotions.conversion import Conversion, Operand
+from edgewise._checks.promotions.conversion import Conversion, Intent, Operand
+from edgewise._checks.promotions.flow import HALVES
 from edgewise._checks.promotions.report import Promotion, PromotionReport
 from edgewise._core.backend import backend_for
 from edgewise._core.call import describe_call
-from edgewise._core.location import Site
-from edgewise._core.report import number
+from edgewise._core.location import Site, short_place
+from edgewise._core.report import count, number
+
+_LEFT_OUT: dict[Intent, str] = {
+    "count": "a count, a mask or positions become floats that can hold them",
+    "cast back": "a float32 sum or adapter is cast back to 16 bits",
+    "running total": "16-bit values are added to a float32 running total",
+}
 
 
 def find_promotions(
@@ -23,6 +30,8 @@ def find_promotions(
     """Find each line where ``fn(*args)`` converts array data to another dtype unasked.
 
     A JAX function is traced, and a PyTorch one is run once. What it changes is put back.
+    Conversions that are plainly meant get only a note: a count that becomes a float, as in
+    ``total / mask.sum()``, and a float32 sum or adapter that is cast back to 16 bits.
 
     Args:
         fn: A function, a model or a whole training step. It may be compiled.
@@ -47,17 +56,27 @@ def find_promotions(
     conversions, unchecked = observing.conversions(journal)
     first: dict[object, Conversion] = {}
     counts: Counter[object] = Counter()
-    for conversion in conversions:
+    for conversion in (each for each in conversions if not each.intent):
         site = conversion.site
         key = site.lines[0], site.op, conversion.converted.dtype, conversion.after
         first.setdefault(key, conversion)
         counts[key] += 1
     cast = "{}.astype(jnp.{})" if backend.name == "jax" else "{}.to(torch.{})"
     promotions = (_promotion(conversion, counts[key], cast) for key, conversion in first.items())
-    return PromotionReport(tuple(promotions), tuple(unchecked), journal.notes)
+    notes = _notes(conversions)
+    return PromotionReport(tuple(promotions), tuple(unchecked), (*journal.notes, *notes))
 
 
-def _promotion(conversion: Conversion, count: int, cast: str) -> Promotion:
+def _notes(conversions: list[Conversion]) -> Iterator[str]:
+    for intent, what in _LEFT_OUT.items():
+        lines = [each.site.lines[0] for each in conversions if each.intent == intent]
+        if lines:
+            amount = len(set(lines))
+            place = f"{'The first' if amount > 1 else 'It'} is at {short_place(lines[0])}"
+            yield f"Left out as intended: {count(amount, 'line')} where {what}. {place}."
+
+
+def _promotion(conversion: Conversion, times: int, cast: str) -> Promotion:
     site = conversion.site
     line, *callers = site.lines
     return Promotion(
@@ -67,7 +86,7 @@ def _promotion(conversion: Conversion, count: int, cast: str) -> Promotion:
         conversion.converted.dtype,
         conversion.after,
         *_cause_and_advice(conversion, cast),
-        count,
+        times,
         site.module,
         tuple(callers),
     )
@@ -83,14 +102,22 @@ def _cause_and_advice(conversion: Conversion, cast: str) -> tuple[str, str]:
     if conversion.reason == "numpy":
         advice = f"Make it a tensor first, with `torch.as_tensor(…, dtype=torch.{before})`."
         return "a NumPy operand, which hands the operation to NumPy and its rules", advice
+    rounding = ""
+    if conversion.values and conversion.reason != "number":
+        old, new = (f"{value.real:,.0f}" for value in conversion.values)
+        rounding = f"The integer {old} becomes {new} in {after}. "
     if cause is None:
         whole = "Use `//` if you mean whole numbers. " * ("div" in site.op)
-        return "the operation, which has no integer form", f"{whole}For floats, write {explicit}."
-    if conversion.values:
+        advice = f"{rounding}{whole}For floats, write {explicit}."
+        return "the operation, which has no integer form", advice
+    if rounding:
+        wider = "float32" if after in HALVES else "float64"
+        advice = f"{rounding}Cast both operands to {wider}, or keep to integers."
+    elif conversion.values:
         old, new = map(number, conversion.values)
         advice = (
-            f"A tensor with no dimensions takes the other's dtype, in which {old} is {new}. To "
-            f"compute in {before}, use {_written_cast(site, cause, before, cast)}."
+            f"A tensor with no dimensions takes the other's dtype, in which its value {old} is "
+            f"{new}. To compute in {before}, use {_written_cast(site, cause, before, cast)}."
         )
     elif conversion.reason == "weak":
         advice = "The other was made from Python numbers, and has no dtype of its own: give it one."

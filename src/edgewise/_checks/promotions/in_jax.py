@@ -6,20 +6,25 @@ operand, and accumulators, whose dtype stays inside.
 """
 
 import ast
+import math
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
+import numpy as np
 
 from edgewise._backends.jax import compat
-from edgewise._backends.jax.arrays import is_array
+from edgewise._backends.jax.arguments import holds_ref
+from edgewise._backends.jax.arrays import host, is_array, is_live
 from edgewise._backends.jax.interpreter import Interpreter
 from edgewise._backends.jax.jaxprs import FOREIGN, AnyJaxpr, inner_jaxprs, opened
 from edgewise._backends.jax.journal import JaxJournal
 from edgewise._backends.jax.ops import Op
 from edgewise._checks.promotions.conversion import Conversion, Operand, observe
+from edgewise._checks.promotions.flow import MOST_INTEGERS_READ, Flow, Node, kind_of, source
+from edgewise._checks.promotions.intent import depends_on_values, judged, worst_rounding
 from edgewise._core.dtypes import PRECISIONS
 from edgewise._core.location import Frame, is_in_package, live_frames
 from edgewise._core.report import Unchecked
@@ -33,6 +38,7 @@ _COMPLEX_OF = {"float32": "complex64", "float64": "complex128"}
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 # Only their first operand is data.
 _INDEXING = {"gather", "dynamic_slice"}
+_CONTROL_FLOW = {"scan", "while", "cond", "shard_map"}
 _FLOATING_ONLY = {
     *("acos", "asin", "atan", "atan2", "cos", "cosh", "div", "erf", "exp", "exp2", "expm1", "log"),
     *("log1p", "logistic", "rsqrt", "sin", "sinh", "sqrt", "tan", "tanh"),
@@ -44,6 +50,7 @@ _UNKNOWN_LAYER = "?"
 @dataclass(eq=False)
 class _Value:
     aval: Any
+    node: Node
     # The call into JAX that made it. None for an input or a constant.
     call: "_LibraryCall | None" = None
     # The value that it is a reshaped or converted copy of, within that call.
@@ -51,10 +58,12 @@ class _Value:
     is_literal: bool = False
     # It holds only what Python numbers put there, as the result of where(mask, 0.0, -inf) does.
     is_picked: bool = False
+    # Its values, if they are integers and are known.
+    integers: Any = None
 
     @property
     def dtype(self) -> str:
-        return str(getattr(self.aval, "dtype", "bool"))
+        return self.node.dtype
 
     @property
     def shape(self) -> tuple[int, ...] | None:
@@ -65,6 +74,28 @@ class _Value:
         return bool(getattr(self.aval, "weak_type", False)) and (
             not self.aval.shape or self.is_picked
         )
+
+
+def _dtype_and_size(aval: Any) -> tuple[str, int]:
+    shape = getattr(aval, "shape", ())
+    return str(getattr(aval, "dtype", "bool")), math.prod(shape)
+
+
+def _integers_in(array: Any, aval: Any) -> Any:
+    dtype, size = _dtype_and_size(aval)
+    is_known = is_live(array) or isinstance(array, np.ndarray | np.generic | int)
+    is_read = is_known and dtype.startswith(("int", "uint")) and size <= MOST_INTEGERS_READ
+    return host(array) if is_read else None
+
+
+def _given(aval: Any, array: Any = None, is_literal: bool = False) -> _Value:
+    """An input or a constant."""
+    integers = _integers_in(array, aval)
+    node = source(*_dtype_and_size(aval), integers)
+    # jnp.zeros broadcasts a scalar.
+    if "float" in node.dtype and not aval.shape and array is not None and not holds_ref(array):
+        node.origin = "given" if host(array) else "zeros"
+    return _Value(aval, node, is_literal=is_literal, integers=integers)
 
 
 @dataclass(eq=False)
@@ -79,12 +110,11 @@ class _LibraryCall:
         visible = self.escaped | self.latest
         for found in self.candidates:
             is_comparison = found.site.op in _COMPARISONS and visible == {"bool"}
+            is_complex = found.cause is not None and "complex" in found.cause.dtype
             if found.after in visible or is_comparison:
                 yield found
-                return
-            if (whole := _COMPLEX_OF.get(found.after)) in visible and found.reason == "mixed":
+            elif is_complex and (whole := _COMPLEX_OF.get(found.after)) in visible:
                 yield replace(found, after=whole)
-                return
 
 
 class _Conversions(Interpreter):
@@ -94,31 +124,53 @@ class _Conversions(Interpreter):
         super().__init__(self._on_types)
         self.calls: list[_LibraryCall] = []
         self.unchecked: list[Unchecked] = []
+        self.flow = Flow()
         self._of_array: dict[int, _Value] = {}
 
-    @property
     def found(self) -> list[Conversion]:
-        return [conversion for call in self.calls for conversion in call.conversions()]
+        return list(judged(self.flow, (list(call.conversions()) for call in self.calls)))
 
     def constant(self, value: Any, aval: Any, is_literal: bool) -> _Value:
-        return _Value(aval, is_literal=is_literal)
+        return _given(aval, value, is_literal)
 
-    def read(self, jaxpr: AnyJaxpr, parent: Op | None = None) -> None:
-        self.escape(self.run(jaxpr, [_Value(v.aval) for v in opened(jaxpr)[0].invars], parent))
+    def read(self, jaxpr: AnyJaxpr, arrays: Sequence[Any]) -> None:
+        avals = [variable.aval for variable in opened(jaxpr)[0].invars]
+        outputs = self.run(jaxpr, list(map(_given, avals, arrays)))
+        self.escape(outputs)
+        self.flow.outputs += [value.node for value in outputs]
 
     def _on_types(self, op: Op) -> list[_Value]:
         return self._on(op, op.operands, [variable.aval for variable in op.equation.outvars])
 
     def on_arrays(self, op: Op) -> list[Any]:
+        # This comes first, since the operation may donate its operands.
+        operands = [self._of_array.get(id(x)) or self._first_seen(x) for x in op.operands]
         results = op.run()
-        if not op.is_move:
-            operands = [self._of_array.get(id(x)) or _Value(jax.typeof(x)) for x in op.operands]
+        if op.is_move:
+            nodes = [value.node for value in operands]
+            avals = list(map(jax.typeof, results))
+            values = [_Value(x, self.flow.add("move", nodes, *_dtype_and_size(x))) for x in avals]
+        else:
             values = self._on(op, operands, list(map(jax.typeof, results)))
-            for result, value in zip(results, values, strict=True):
-                if is_array(result) and not any(result is operand for operand in op.operands):
-                    self._of_array[id(result)] = value
-                    weakref.finalize(result, self._of_array.pop, id(result), None)
+        for result, value in zip(results, values, strict=True):
+            if not any(result is operand for operand in op.operands):
+                value.integers = _integers_in(result, value.aval)
+                self._remember(result, value)
         return results
+
+    def _first_seen(self, array: Any) -> _Value:
+        value = _given(jax.typeof(array), array)
+        self._remember(array, value)
+        return value
+
+    def _remember(self, array: Any, value: _Value) -> None:
+        if is_array(array):
+            self._of_array[id(array)] = value
+            weakref.finalize(array, self._of_array.pop, id(array), None)
+
+    def keep(self, output: Any) -> None:
+        if value := self._of_array.get(id(output)):
+            self.flow.outputs.append(value.node)
 
     def _on(self, op: Op, operands: list[_Value], types: list[Any]) -> list[_Value]:
         results = self._record(op, operands, types)
@@ -126,8 +178,34 @@ class _Conversions(Interpreter):
             reason = "it runs outside of JAX, so its conversions cannot be seen"
             self.unchecked.append(Unchecked(f"`{op.name}` at {op.site().lines[0]}", reason))
         for body in inner_jaxprs(op.params):
-            self.read(body, op)
+            self._read_body(op, body, operands, results)
         return results
+
+    def _read_body(
+        self, op: Op, body: AnyJaxpr, operands: list[_Value], results: list[_Value]
+    ) -> None:
+        """Reads a loop or a branch once, and joins its data flow to that around it."""
+        call = results[0].call if results else None
+        inputs = [_given(variable.aval) for variable in opened(body)[0].invars]
+        passed = _passed_to(op, body, operands)
+        for inner, outer in zip(inputs, passed, strict=True) if passed else ():
+            inner.node = self.flow.add("move", [outer.node], *_dtype_and_size(inner.aval))
+            # The counter of a loop inside JAX is no operand of the user's.
+            inner.call = call if outer.is_literal or outer.call is call else None
+        outputs = self.run(body, inputs, op)
+        self.escape([value for value in outputs if value.call is not call])
+        if call:
+            call.latest = {result.dtype for result in results}
+        if not passed or body is op.params.get("cond_jaxpr"):
+            return
+        for inner, outer in zip(outputs, results, strict=True):
+            joined = self.flow.add("move", [inner.node], outer.dtype, outer.node.size)
+            # Of several branches, each flows into the result.
+            if outer.node.kind == "move":
+                joined.operands.append(outer.node)
+            outer.node = joined
+        for carry, output in zip(_carry_among(op, inputs), outputs, strict=False):
+            carry.node.operands.append(output.node)
 
     def escape(self, values: Sequence[_Value]) -> None:
         for value in values:
@@ -137,15 +215,19 @@ class _Conversions(Interpreter):
     def _record(self, op: Op, operands: list[_Value], avals: list[Any]) -> list[_Value]:
         # The casts of a built-in derivative only mirror those of the forward pass.
         if op.is_backward and not op.is_in_backward_rule:
-            return [_Value(aval) for aval in avals]
+            return [_Value(aval, Node(*_dtype_and_size(aval))) for aval in avals]
         norm = _outside_flax_norm(op)
         if not self.calls or self.calls[-1].key != (norm or op.users_frames):
             self.calls.append(_LibraryCall(norm or op.users_frames))
         call = self.calls[-1]
         self.escape([value for value in operands if value.call is not call])
-        results = [_Value(aval, call) for aval in avals]
-        call.latest = {result.dtype for result in results}
         originals = [v.original if v.call is call and v.original else v for v in operands]
+        # The flow passes over the casts that JAX inserts, so that those in it are the user's.
+        data = originals[:1] if op.name in _INDEXING else originals
+        nodes = [] if op.name in _CONTROL_FLOW else [value.node for value in data]
+        kind = kind_of(op.name)
+        results = [_Value(x, self.flow.add(kind, nodes, *_dtype_and_size(x)), call) for x in avals]
+        call.latest = {result.dtype for result in results}
         if op.name in _SAME_DATA:
             results[0].original = originals[0]
             results[0].is_picked = originals[0].is_python_number and originals[0].is_picked
@@ -171,7 +253,26 @@ class _Conversions(Interpreter):
             if layer is None or layer.dtype is not None:
                 return
             name = type(layer).__name__
-        call.candidates.append(Conversion(op.site(name), "layer", _operand(operand), result.dtype))
+        site, converted = op.site(name), _operand(operand)
+        call.candidates.append(Conversion(site, "layer", converted, result.dtype, result.node))
+
+
+def _passed_to(op: Op, body: AnyJaxpr, operands: list[_Value]) -> list[_Value]:
+    """The operands that become the inputs of a body. Nothing for an operation of another kind."""
+    if op.name not in _CONTROL_FLOW:
+        return []
+    if body is op.params.get("cond_jaxpr"):
+        for_test = op.params["cond_nconsts"]
+        return operands[:for_test] + operands[for_test + op.params["body_nconsts"] :]
+    return operands[len(operands) - len(opened(body)[0].invars) :]
+
+
+def _carry_among(op: Op, inputs: list[_Value]) -> list[_Value]:
+    """The inputs of a loop's body that receive its first outputs in the next step."""
+    if op.name == "scan":
+        first, size = compat.scan_sizes(op.params)
+        return inputs[first : first + size]
+    return inputs[op.params["body_nconsts"] :] if op.name == "while" else []
 
 
 def _only_raises(op: Op) -> bool:
@@ -219,21 +320,21 @@ def _candidates(
         site, converted = op.site(), _operand(value, i)
         cause = None if j is None else _operand(others[j], j)
         is_from_integer = "int" in value.dtype and "int" not in after
+        made, lost = result.node, worst_rounding(value.integers, after)
         if cause and op.name.startswith("scatter") and i == 0 and _is_widened(value, after):
-            yield Conversion(
-                site, "store", cause._replace(position=None), value.dtype, _operand(value)
-            )
+            stored = cause._replace(position=None)
+            yield Conversion(site, "store", stored, value.dtype, made, _operand(value))
         elif cause and value.aval.weak_type and not is_from_integer:
             if not _is_widened(value, after) and "int" not in after:
-                yield Conversion(site, "weak", converted, after, cause)
+                yield Conversion(site, "weak", converted, after, made, cause)
         elif (
             is_from_integer
             and op.name in _FLOATING_ONLY
             and (j is None or others[j].is_python_number or others[j].is_literal)
         ):
-            yield Conversion(site, "integer", converted, after)
+            yield Conversion(site, "integer", converted, after, made, values=lost)
         elif cause and (is_from_integer or _is_widened(value, after)):
-            yield Conversion(site, "mixed", converted, after, cause)
+            yield Conversion(site, "mixed", converted, after, made, cause, lost)
 
 
 def _names_a_dtype(op: Op) -> bool:
@@ -264,7 +365,7 @@ def _is_widened(value: _Value, after: str) -> bool:
 
 
 def _operand(value: _Value, position: int | None = None) -> Operand:
-    return Operand(value.dtype, tuple(value.aval.shape), position)
+    return Operand(value.dtype, tuple(value.aval.shape), value.node, position)
 
 
 def conversions(journal: JaxJournal) -> tuple[list[Conversion], list[Unchecked]]:
@@ -272,21 +373,29 @@ def conversions(journal: JaxJournal) -> tuple[list[Conversion], list[Unchecked]]
 
     def function(arrays: dict[int, Any]) -> list[Any]:
         outputs = arguments.invoke(arrays)[1]().named.values()
-        return [item for item, _, _ in outputs if isinstance(item, jax.Array)]
+        return [output.item for output in outputs if isinstance(output.item, jax.Array)]
 
     try:
         jaxpr = journal.trace(function, arguments.arrays)
     except Exception:
         # It needs concrete values. If the fault is fn's own, the run raises it again.
         jaxpr = None
+    in_trace: list[Conversion] = []
     if jaxpr is not None:
-        traced.read(jaxpr)
-        if all(conversion.site.op != _UNKNOWN_LAYER for conversion in traced.found):
-            return traced.found, list(dict.fromkeys(traced.unchecked))
+        traced.read(jaxpr, jax.tree.leaves(arguments.arrays))
+        in_trace = traced.found()
+        if not any(map(_needs_a_run, in_trace)):
+            return in_trace, list(dict.fromkeys(traced.unchecked))
     run = _Conversions()
     with jax.disable_jit():
-        unchecked = observe(journal, run.on_arrays)
+        unchecked = observe(journal, run.on_arrays, run.keep)
+    in_run = run.found()
     # The trace also has the branches that were not taken.
-    seen = {conversion.site.lines[0] for conversion in run.found}
-    untaken = [c for c in traced.found if c.site.lines[0] not in seen and c.reason != "layer"]
-    return run.found + untaken, list(dict.fromkeys([*traced.unchecked, *run.unchecked, *unchecked]))
+    seen = {conversion.site.lines[0] for conversion in in_run}
+    untaken = [c for c in in_trace if c.site.lines[0] not in seen and c.reason != "layer"]
+    return in_run + untaken, list(dict.fromkeys([*traced.unchecked, *run.unchecked, *unchecked]))
+
+
+def _needs_a_run(conversion: Conversion) -> bool:
+    is_unknown_layer = conversion.site.op == _UNKNOWN_LAYER and not conversion.intent
+    return is_unknown_layer or depends_on_values(conversion)

@@ -59,7 +59,7 @@ class PromotionReport(Report):
         found = self.promotions
         if not found:
             where_seen = ", as far as could be seen" if self.unchecked else ""
-            yield Paragraph(f"No array is converted implicitly{where_seen}.")
+            yield Paragraph(f"No array is converted by accident{where_seen}.")
         else:
             first = " Mend the first one first, since it may cause others." * (len(found) > 1)
             yield Paragraph(
@@ -75,5 +75,5 @@ class PromotionReport(Report):
             yield Paragraph(text, where(Location(item.filename, item.lineno), item.callers))
         if rest := found[_SHOWN:]:
             lines = [f"{p.before} to {p.after} at {Location(p.filename, p.lineno)}" for p in rest]
-            yield Paragraph(f"And in {len(rest)} more:", tuple(lines))
+            yield Paragraph(f"And in {count(len(rest), 'more place')}:", tuple(lines))
         yield from closing(self.unchecked, self.notes)
