@@ -52,7 +52,7 @@ def assert_wrong_in(report, upstream):
 
 
 def assert_promotes_only_in(report, packages):
-    """Libraries do turn step counts and positions into floats, and that is a true finding."""
+    """Some releases mix dtypes on purpose in ways that cannot be told from an accident."""
     assert not report.unchecked, str(report)
     assert all(set(packages) & set(Path(p.filename).parts) for p in report.promotions), str(report)
     assert report.ok == (not report.promotions)
@@ -85,7 +85,6 @@ class Run:
 
     # A pattern for the path of each weight that comes before the fault.
     upstream = "first"
-    promoting_packages = ()
     # Whether `find_nonfinite` may take the gradient of the forward pass itself.
     takes_grad = True
 
@@ -123,7 +122,7 @@ def a_sound_step_is_ok_and_trains_on_as_its_twin(build):
         assert_ok(run.diagnose(find_nonfinite, run.step()))
         if run.takes_grad:
             assert_ok(run.diagnose(find_nonfinite, run.forward(), grad=True))
-        assert_promotes_only_in(run.diagnose(find_promotions, run.step()), run.promoting_packages)
+        assert_ok(run.diagnose(find_promotions, run.step()))
 
     _assert_ends_as_its_twin(build, pause)
 

@@ -34,7 +34,6 @@ def train_step(field, y0):
 
 class NeuralOde(Run):
     upstream = "layer"
-    promoting_packages = ("diffrax", "equinox")
 
     def __init__(self, fault):
         self.field = Field(eqx.nn.Linear(3, 3, key=jax.random.key(0)), fault)

@@ -56,8 +56,6 @@ def train_step(batch, model, state, optimizer_state, key):
 
 
 class Donating(Run):
-    promoting_packages = ("optax", "equinox")
-
     def __init__(self, fault):
         model, state = eqx.nn.make_with_state(Network)(fault, jax.random.key(0))
         optimizer_state = ADAM.init(eqx.filter(model, eqx.is_inexact_array))

@@ -15,7 +15,6 @@ from tests.stacks.promises import (
     Run,
     assert_born_in,
     assert_ok,
-    assert_promotes_only_in,
     assert_right,
     assert_widened,
     assert_wrong_in,
@@ -109,8 +108,7 @@ def assert_fits_as_its_twin(pause):
 def test_a_sound_training_step_is_ok_and_fits_as_its_twin():
     def pause(module, *args):
         assert_ok(find_nonfinite(module.training_step, *args, grad=True))
-        report = find_promotions(module.training_step, *args)
-        assert_promotes_only_in(report, ["lightning", "torchmetrics"])
+        assert_ok(find_promotions(module.training_step, *args))
 
     assert_fits_as_its_twin(pause)
 

@@ -53,8 +53,6 @@ def linen_step(state, x, y):
 
 
 class Linen(Run):
-    promoting_packages = ("optax",)
-
     def __init__(self, fault):
         self.x, self.y = examples(jnp.asarray)
         variables = LinenNetwork(no_fault).init(jax.random.key(0), self.x)

@@ -45,8 +45,6 @@ def nnx_step(model, optimizer, metrics, x, y):
 
 
 class NnxArguments(Run):
-    promoting_packages = ("optax", "flax")
-
     def __init__(self, fault):
         self.model = NnxNetwork(fault, nnx.Rngs(0))
         optimizer = nnx.Optimizer(self.model, ADAM, wrt=nnx.Param)

@@ -43,7 +43,6 @@ def train_step(model, optimizer, batch):
 
 class Lora(Run):
     upstream = "v_proj.lora_A"
-    promoting_packages = ("transformers",)
 
     def __init__(self, fault, checkpoints):
         base, self.batch = ARCHITECTURES["llama"].build(use_cache=False)

@@ -73,6 +73,9 @@ class _TensorFlow(Flow):
             dtype, size = dtype_name(result.dtype), result.numel()
             is_new = not nodes and kind != "ramp"
             node = _created(name, result) if is_new else self.add(kind, nodes, dtype, size)
+            # State that is added to in place is still state.
+            if is_operand and kind == "add" and nodes[0].origin in ("given", "weight"):
+                node.origin = nodes[0].origin
             self._nodes[result] = node
             base = compat.base_of(result)
             if is_operand and base is not result:

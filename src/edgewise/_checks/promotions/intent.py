@@ -180,10 +180,7 @@ def _is_running_total(conversion: Conversion, routes: _Routes) -> bool:
     if result.size == 1:
         is_total = conversion.is_in_place or result.origin == "accumulator"
         return is_total and result not in routes.into_array
-    target = conversion.cause.node
-    while target.kind == "add":
-        target = target.operands[0]
-    is_state = target.origin in ("given", "weight")
+    is_state = conversion.cause.node.origin in ("given", "weight")
     return conversion.is_in_place and is_state and result not in routes.into_matmul
 
 
