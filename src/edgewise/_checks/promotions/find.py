@@ -15,7 +15,7 @@ from edgewise._core.location import Site, short_place
 from edgewise._core.report import count, number
 
 _LEFT_OUT: dict[Intent, str] = {
-    "count": "a count, a mask or positions become floats that can hold them",
+    "count": "a count, a mask or positions become floats",
     "cast back": "a float32 sum or adapter is cast back to 16 bits",
     "running total": "16-bit values are added to a float32 running total",
 }
