@@ -65,10 +65,10 @@ def _is_equal(first: Flat, second: Flat) -> Flat:
     return (first == second) | ((first != first) & (second != second))
 
 
-def mask_level(flat: Flat, is_shared: Callable[[float], bool] = lambda _: True) -> float:
+def mask_level(flat: Flat, is_mask: Callable[[float], bool] | None = None) -> float:
     """The magnitude from which values are a mask, or infinity if there is no mask.
 
-    `is_shared` says whether the other side has the same values wherever these reach a magnitude.
+    `is_mask` judges the values from a magnitude on. Without it, they are one if there are several.
     """
     level, top = math.inf, _largest_below(flat, math.inf)
     for _ in range(_MOST_MASKS):
@@ -77,10 +77,14 @@ def mask_level(flat: Flat, is_shared: Callable[[float], bool] = lambda _: True) 
         lowest = _MASK_SPREAD * top
         top = _largest_below(flat, lowest)
         if 0 < top < lowest / _MASK_GAP:
-            if not is_shared(lowest):
+            if not (is_mask(lowest) if is_mask else _has_several(flat, lowest)):
                 break
             level = lowest
     return level
+
+
+def _has_several(flat: Flat, level: float) -> bool:
+    return sum(int((abs(piece) >= level).sum()) for piece in pieces(flat)) > 1
 
 
 def _largest_below(flat: Flat, bound: float) -> float:
@@ -129,7 +133,9 @@ class Comparison:
         """A mask is a large value that both sides have at the same places."""
 
         def is_shared(level: float) -> bool:
-            return not self._count(lambda _, a, b: (abs(a) >= level) & (gaps(a, b, 0) > self._eps))
+            # A single large value that is rounded may as well be a real one, such as a total.
+            eps = self._eps if _has_several(self.reference, level) else 0
+            return not self._count(lambda _, a, b: (abs(a) >= level) & (gaps(a, b, 0) > eps))
 
         return mask_level(self.reference, is_shared)
 

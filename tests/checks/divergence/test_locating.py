@@ -113,33 +113,30 @@ def test_no_pattern_is_named_where_none_fits():
     )
 
 
-def block(x, w, b, scale=0.5, shift=0.0, eps=1e-5, turn=False, has_bias=True):
+def block(x, w, b, scale=0.5, eps=1e-5, turn=False, has_bias=True):
     for _ in range(2):
         x = x.sin() @ (w.T if turn else w)
         x = (x + b if has_bias else x).tanh()
         x = x * scale if scale else x
-        x = x.exp() + shift if shift else x.exp()
+        x = x.exp()
         x = F.layer_norm(x, (8,), eps=eps)
     return x
 
 
 @pytest.mark.parametrize(
-    ("fault", "pattern"),
+    ("fault", "side", "op", "constants"),
     [
-        (
-            {"scale": 0},
-            "A constant factor: if the result is multiplied by 2 in the reference's `mul`",
-        ),
-        ({"shift": 1e-3, "eps": 1e-2}, "A constant differs: if 0.01 is replaced by 1e-05"),
-        ({"turn": True}, "A transpose: if `argument 1` is transposed in the candidate's `mm`"),
-        ({"has_bias": False}, "A part is left out: if `argument 2` is dropped in the reference's"),
+        ({"scale": 0}, "reference", "mul", (0.5,)),
+        ({"eps": 1e-2}, "candidate", "native_layer_norm", (1e-2,)),
+        ({"turn": True}, "candidate", "mm", ()),
+        ({"has_bias": False}, "reference", "add", ()),
     ],
 )
-def test_a_mend_is_tried_in_every_layer_and_to_the_end(fault, pattern):
+def test_the_line_is_shown_with_its_constants_and_no_repair_is_guessed(fault, side, op, constants):
     args = normal(5, 8), normal(8, 8, seed=1), normal(8, seed=2)
     report = find_divergence(block, block, *args, candidate_kwargs=fault)
-    assert_pattern(report, pattern)
-    assert report.patterns[0].endswith("the two agree.")
+    first = next(suspect for suspect in report.suspects if suspect.side == side)
+    assert (first.op, first.constants, report.patterns) == (op, constants, ()), str(report)
 
 
 def test_a_weight_that_differs_is_named_by_its_path():

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from edgewise import find_perturbation
-from edgewise._checks.perturbation.compare import differences
+from edgewise._checks.perturbation.differences import differences
 from edgewise._core import progress
 from edgewise._core.outputs import Output, Outputs
 from tests.cases.casebook import cases_about, marked_lines

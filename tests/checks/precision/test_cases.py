@@ -40,7 +40,7 @@ CAUSES = {
     "jax-scan_carries_a_bfloat16_total": "absorption",
     "jax-state_space_gain_subtracts_one": "cancellation",
     "jax-trend_by_normal_equations": "cancellation",
-    "jax-log_of_one_minus_a_saturated_sigmoid": "cancellation",
+    "jax-log_of_one_minus_a_saturated_sigmoid": "saturation",
     "jax-variance_in_one_pass": "cancellation",
     "jax-ids_pass_through_a_float32_batch": "integers",
     "jax-slope_of_sinc_near_zero": "cancellation",

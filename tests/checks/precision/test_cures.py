@@ -73,7 +73,7 @@ CURES = [
         *(lambda x: 1 - x.cos(), lambda x: 2 * (x / 2).sin() ** 2),
     ),
     (
-        *("sigmoid(-x)", "cancellation", lambda: normal(16, mean=13)),
+        *("sigmoid(-x)", "saturation", lambda: normal(16, mean=13)),
         *(lambda x: 1 - x.sigmoid(), lambda x: (-x).sigmoid()),
     ),
     (

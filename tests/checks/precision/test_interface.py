@@ -73,7 +73,7 @@ def test_the_module_is_named():
 def test_a_result_that_has_left_the_framework_is_searched_too(fw, finish):
     report = find_precision_loss(lambda x: finish(gain(fw.xp, x)[0].item()), fw.constant(SMALL))
     assert lines_of(*report.culprits) == marked_lines(gain), str(report)
-    assert ("NumPy" in " ".join(report.notes)) == (finish is np.float32)
+    assert ("NumPy" in str(report.unchecked)) == (finish is np.float32)
 
 
 def test_a_complex_result():

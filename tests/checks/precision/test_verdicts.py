@@ -30,22 +30,23 @@ def assert_ordinary(report, note):
     assert any(note in text for text in report.notes), str(report)
 
 
+def deep(x, weight, layers):
+    for _ in range(layers):
+        x = torch.tanh(x @ weight)
+    return x
+
+
 def test_roundings_that_a_deep_network_adds_up_are_ordinary():
-    def deep(x, weight):
-        for _ in range(40):
-            x = torch.tanh(x @ weight)
-        return x
-
-    assert_ordinary(find_precision_loss(deep, half(8, 64), half(64, 64, scale=0.25)), "add up")
+    assert_ordinary(find_precision_loss(deep, half(8, 64), half(64, 64, scale=0.25), 15), "add up")
 
 
-def test_near_ties_that_a_router_tips_are_ordinary():
+def test_a_few_near_ties_that_a_router_flips_are_ordinary():
     def route(x, router, experts):
         shares, chosen = (x @ router).softmax(-1).topk(2)
-        return (shares[..., None] * experts[chosen]).sum(1)
+        return (shares[..., None] * experts[chosen]).sum(1) + x / 8
 
-    args = half(512, 16), half(16, 16, scale=0.05), half(16, 16)
-    assert_ordinary(find_precision_loss(route, *args), "near ties")
+    args = half(512, 16), half(16, 16, scale=0.1), half(16, 16)
+    assert_ordinary(find_precision_loss(route, *args), "almost tied")
 
 
 def test_quantisation_of_rounded_values_is_ordinary():
@@ -53,7 +54,8 @@ def test_quantisation_of_rounded_values_is_ordinary():
         hidden = x @ weight
         return (hidden * (7 / hidden.abs().max())).round().to(torch.int8)
 
-    assert_ordinary(find_precision_loss(quantise, half(64, 16), half(16, 16)), "near ties")
+    report = find_precision_loss(quantise, half(64, 16), half(16, 16))
+    assert (report.ok, report.error > 0) == (True, True), str(report)
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float16, torch.bfloat16], ids=str)

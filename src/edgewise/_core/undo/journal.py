@@ -19,7 +19,7 @@ from edgewise._core import guards
 from edgewise._core.call import Call, Stopped, stopping_the_run
 from edgewise._core.gpu import GpuEffects
 from edgewise._core.guards import Result
-from edgewise._core.objects import traits
+from edgewise._core.objects import is_library_code, traits
 from edgewise._core.ops import Observer
 from edgewise._core.places import Place, roots
 from edgewise._core.progress import Progress
@@ -31,6 +31,10 @@ from edgewise._core.undo.snapshot import Snapshot
 
 # How many seconds a thread that the run started may take to end, as one that saves a checkpoint.
 _THREAD_PATIENCE = 5.0
+# What counters, flags and ids are made of.
+_FLAGS = {int, bool, str, bytes, type(None)}
+# The step to the number of items in a container.
+_LENGTH = " (its length)"
 
 
 class WouldCommunicate(RuntimeError):
@@ -275,22 +279,29 @@ class Journal(FollowedState):
                     is_ours = self.is_our_attribute(old, step[1:])
                 else:
                     is_ours = not is_shared or id(value) in added_to_shared
-                if is_ours:
-                    is_cleared = value is None and step in before
-                    yield (
-                        self._place_in(old, step),
-                        "None" if is_cleared else value,
-                        before.get(step),
-                    )
-            if len(now.values) < len(old.values) and not is_shared:
-                yield self._place_in(old, ".__len__()"), len(now.values), len(old.values)
+                if not is_ours or (type(value) in _FLAGS and self._is_bookkeeping(old, step)):
+                    continue
+                is_cleared = value is None and step in before
+                yield self._place_in(old, step), "None" if is_cleared else value, before.get(step)
+            has_shrunk = len(now.values) < len(old.values) and not is_shared
+            if has_shrunk and not self._is_bookkeeping(old, _LENGTH):
+                yield self._place_in(old, _LENGTH), len(now.values), len(old.values)
+
+    def _is_bookkeeping(self, holder: Snapshot, step: str) -> bool:
+        """A package's globals and private attributes hold counters and ids that are its own."""
+        if not self.keeps_all_values:
+            return True
+        root = self._place_in(holder, step).root
+        is_global = root.is_captured and root.step in self.package_globals
+        is_global &= root.step not in self.own_names
+        return is_global or (step.startswith("._") and is_library_code(holder.kind))
 
     def old_values(self) -> Iterator[tuple[Place, Any]]:
         """All that the call's objects held before the run."""
         for old in self.snapshots.values():
             yield from ((self._place_in(old, step), value) for step, value in old.parts() if step)
             if old.values:
-                yield self._place_in(old, ".__len__()"), len(old.values)
+                yield self._place_in(old, _LENGTH), len(old.values)
 
     def _place_in(self, holder: Snapshot, step: str) -> Place:
         if place := self.place_of(holder.item):

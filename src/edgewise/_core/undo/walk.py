@@ -68,6 +68,8 @@ class Walk:
         self.codes: dict[int, CodeType] = {}
         # Globals, default arguments and closed-over variables, which start a path of their own.
         self.variables: list[tuple[str, Any]] = []
+        # The names of those that are globals of installed packages.
+        self.package_globals: set[str] = set()
         self.cell_names: dict[int, str] = {}
         # A wrapper such as jit calls what it wraps with no Python code.
         self.names = {"__wrapped__"}
@@ -338,6 +340,8 @@ class Walk:
         known = self.namespace(module_globals).attributes
         own = [(name, known[name]) for name in sorted(known.keys() & mentioned.names)]
         self.variables += own
+        if is_installed(code.co_filename):
+            self.package_globals.update(name for name, _ in own)
         yield from (value for _, value in own)
         for name in mentioned.imported:
             yield sys.modules.get(name)
