@@ -18,6 +18,9 @@ from tests.stacks.rotary import assert_blames_the_angles, under_autocast, unguar
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 TEXT = "A print can change the result of a compiled function, and so can a cast."
+ANSWER = "Ein Ausdruck kann das Ergebnis einer Funktion verändern."
+DISTILGPT2 = "distilbert/distilgpt2"
+HEALTHY = [DISTILGPT2, "google-t5/t5-small", "sentence-transformers/all-MiniLM-L6-v2"]
 
 
 def widened(x, table):
@@ -91,6 +94,75 @@ def test_the_rotary_fault_in_a_pretrained_llama():
     report = find_precision_loss(under_autocast, model, batch)
     print(report)
     assert_blames_the_angles(report)
+
+
+def pretrained(name, dtype):
+    """A model, and a function of it that returns its main output and a loss."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokens = tokenizer([TEXT], return_tensors="pt")
+    kind = {"gpt2": "AutoModelForCausalLM", "t5": "AutoModelForSeq2SeqLM"}
+    loader = next((loader for key, loader in kind.items() if key in name), "AutoModel")
+    model = getattr(transformers, loader).from_pretrained(name, dtype=dtype)
+
+    def forward(model):
+        if loader == "AutoModel":
+            hidden = model(**tokens).last_hidden_state
+            return hidden, hidden.float().mean(1).square().sum()
+        labels = tokenizer(text_target=ANSWER, return_tensors="pt")["input_ids"]
+        output = model(**tokens, labels=labels if "t5" in name else tokens["input_ids"])
+        return output.logits, output.loss
+
+    return model, forward
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_pretrained_model_and_its_gradients_are_ok(name, dtype):
+    model, forward = pretrained(name, dtype)
+    report = find_precision_loss(forward, model, grad=lambda outputs: outputs[1])
+    print(report)
+    # Its logits lie near -100, where bfloat16 has steps of 0.5.
+    if (name, dtype) == (DISTILGPT2, torch.bfloat16):
+        assert [culprit.module for culprit in report.culprits] in ([], ["lm_head"])
+        model.lm_head = InFloat32(model.lm_head)
+        report = find_precision_loss(forward, model, grad=lambda outputs: outputs[1])
+        print(report)
+    assert report.ok
+
+
+class InFloat32(torch.nn.Module):
+    def __init__(self, head):
+        super().__init__()
+        self.head = head
+
+    def forward(self, hidden):
+        return hidden.float() @ self.head.weight.float().T
+
+
+def test_the_bfloat16_head_of_distilgpt2_spoils_its_log_probabilities():
+    model, forward = pretrained(DISTILGPT2, torch.bfloat16)
+
+    def log_probabilities(model):
+        return forward(model)[0].float().log_softmax(-1)
+
+    report = find_precision_loss(log_probabilities, model)
+    print(report)
+    assert [culprit.module for culprit in report.culprits] == ["lm_head"]
+    model.lm_head = InFloat32(model.lm_head)
+    report = find_precision_loss(log_probabilities, model)
+    print(report)
+    assert report.ok
+
+
+def test_an_overflow_behind_the_clamp_of_t5_is_named():
+    model, forward = pretrained("google-t5/t5-small", torch.float16)
+    model.half()
+    assert find_precision_loss(forward, model).ok
+    model.encoder.block[5].layer[1].DenseReluDense.wo.weight.data *= 8
+    report = find_precision_loss(forward, model)
+    print(report)
+    assert {culprit.cause for culprit in report.culprits} & {"guard", "overflow"}
+    assert "float64" not in " ".join(culprit.advice for culprit in report.culprits)
 
 
 def flax_gpt2(activation):

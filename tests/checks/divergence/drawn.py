@@ -1,4 +1,4 @@
-"""Seeded random programs, single changes to them, and an oracle that shares no code with edgewise."""
+"""Seeded random programs, single changes to them, and an oracle that does not use edgewise."""
 
 import copy
 import math

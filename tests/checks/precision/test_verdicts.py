@@ -37,7 +37,7 @@ def deep(x, weight, layers):
 
 
 def test_roundings_that_a_deep_network_adds_up_are_ordinary():
-    assert_ordinary(find_precision_loss(deep, half(8, 64), half(64, 64, scale=0.25), 15), "add up")
+    assert_ordinary(find_precision_loss(deep, half(8, 64), half(64, 64, scale=0.25), 19), "add up")
 
 
 def test_a_few_near_ties_that_a_router_flips_are_ordinary():

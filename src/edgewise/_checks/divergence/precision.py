@@ -38,32 +38,6 @@ def by_lines(side: Side) -> DivergenceReport | None:
         for each in culprits
     )
     first = culprits[0]
-    found = f"In {first.dtype}, it gives {first.rounded:.9g} where the exact value is {first.exact:.9g}."
-    return DivergenceReport("precision", suspects, patterns=(f"{found} {first.advice}".strip(),))
-
-
-def by_weights(
-    wide: Side, narrow: Side, parts: Callable[[Values], bool]
-) -> DivergenceReport | None:
-    """One array whose rounding alone opens the gap, as that of rotary frequencies can."""
-    rounded = list(wide.reading.rounded.items())
-
-    def parts_with(chosen: list[tuple[object, str]]) -> bool:
-        return parts(wide.in_float64(wide.recorder(_Sites, Reading(dict(chosen)))).values)
-
-    ends = range(1, len(rounded))
-    key, dtype = rounded[bisect_left(ends, True, key=lambda end: parts_with(rounded[:end]))]
-    if not parts_with([(key, dtype)]):
-        return None
-    summary = next(leaf.summary for leaf in wide.record.leaves if leaf.key == key)
-    record = narrow.in_float64(narrow.recorder(_Sites))
-    copies = [
-        n for n in record.leaves if (n.summary.size, n.summary.peak) == (summary.size, summary.peak)
-    ]
-    if not copies:
-        return None
-    readers = (n for n in record.nodes if not n.is_move and copies[0] in sources_of(n))
-    suspects = [replace(s, values=()) for s in suspects_at(narrow.name, list(readers))]
     rounded, exact = told_apart(first.rounded, first.exact)
     found = f"In {first.dtype} it gives {rounded}, and the exact value is {exact}."
     return DivergenceReport("precision", suspects, patterns=(f"{found} {first.advice}".strip(),))
