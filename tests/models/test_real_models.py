@@ -121,12 +121,6 @@ def test_a_healthy_pretrained_model_and_its_gradients_are_ok(name, dtype):
     model, forward = pretrained(name, dtype)
     report = find_precision_loss(forward, model, grad=lambda outputs: outputs[1])
     print(report)
-    # Its logits lie near -100, where bfloat16 has steps of 0.5.
-    if (name, dtype) == (DISTILGPT2, torch.bfloat16):
-        assert [culprit.module for culprit in report.culprits] in ([], ["lm_head"])
-        model.lm_head = InFloat32(model.lm_head)
-        report = find_precision_loss(forward, model, grad=lambda outputs: outputs[1])
-        print(report)
     assert report.ok
 
 
@@ -148,6 +142,7 @@ def test_the_bfloat16_head_of_distilgpt2_spoils_its_log_probabilities():
     report = find_precision_loss(log_probabilities, model)
     print(report)
     assert [culprit.module for culprit in report.culprits] == ["lm_head"]
+    assert "in float32" in report.culprits[0].advice
     model.lm_head = InFloat32(model.lm_head)
     report = find_precision_loss(log_probabilities, model)
     print(report)

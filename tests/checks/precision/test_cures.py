@@ -118,7 +118,7 @@ CURES = [
         *(scattered, lambda x: scattered(x.float()).bfloat16()),
     ),
     (
-        *("Widening afterwards", "cancellation", lambda: normal(16)),
+        *("Upcasting afterwards", "cancellation", lambda: normal(16)),
         lambda x: ((x * 1.0001).tanh() - x.tanh()).double(),
         lambda x: ((x.double() * 1.0001).tanh() - x.double().tanh()).float(),
     ),

@@ -23,7 +23,9 @@ class _Dependence(NamedTuple):
 
 
 def is_in_branch(frame: Frame) -> bool:
-    return frame.location.lineno in _dependence(frame.code).branches
+    """False for a line that only works out a bound or an epsilon."""
+    found = _dependence(frame.code)
+    return frame.location.lineno in found.branches - found.readers
 
 
 def reads_dtypes_number(frame: Frame) -> bool:

@@ -69,14 +69,21 @@ def advice_for(
             "The system is ill-conditioned. Centre and scale its columns, and for least squares "
             f"use `lstsq` in place of the normal equations. Or {span}"
         )
+    if "softmax" in magnifier or magnifier == "logsumexp":
+        size = float(np.median(abs(scene.due)))
+        step = precision.eps * 2.0 ** np.floor(np.log2(size or 1))
+        return (
+            f"Logits of about {size:.0f} are rounded to steps of {step:.2g} in {scene.dtype}, so "
+            f"upcasting them afterwards is too late. Compute this line {widen}"
+        )
     if magnifier == "sqrt":
         return (
             "The square root magnifies what rounding leaves of a value near zero. If that is a "
             "squared distance or a variance, subtract first and then square."
         )
     if magnifier:
-        return f"Widening afterwards is too late. Rearrange the formula, or {span}"
-    return f"The error grows a little at each of many steps. Run those {widen}"
+        return f"Upcasting afterwards is too late. Rearrange the formula, or {span}"
+    return f"No one step magnifies the error. Compute this line and what follows it {widen}"
 
 
 def _for_saturation(scene: Scene) -> str:
@@ -122,6 +129,7 @@ def _better_formula(scene: Scene, path: list[str], magnifier: str) -> str:
     averages = {"mean", "reduce_sum", "sum"} & set(path)
     if magnifier == "sub" and averages and set(_SQUARES) & set(path):
         return "If this is a variance, subtract the mean first, and square what is left."
-    if "softmax" in magnifier and abs(np.mean(scene.due)) > 3 * np.std(scene.due):
+    is_offset = abs(np.mean(scene.due)) > 3 * np.std(scene.due)
+    if "softmax" in magnifier and is_offset and scene.name in ("add", "addmm"):
         return "The logits share a large offset, which a softmax ignores. Take it out of the bias."
     return ""

@@ -50,7 +50,7 @@ class Result:
         # The states of an optimizer have one name, and are told apart by a number.
         name = re.sub(r" #\d+$", "", max(self.parts, key=lambda part: part.distance).name)
         name += f" (and {len(self.parts) - 1:,} more)" if len(self.parts) > 1 else ""
-        of = {"update": "the update of ", "probabilities": "the exponential of "}
+        of = {"update": "the update of ", "probabilities": "the probability behind "}
         return of.get(self.view, "") + name
 
     @cached_property

@@ -201,6 +201,9 @@ class Search:
         if is_one_of_many and result.precision.eps > FLOAT32.eps and not result.is_harmful:
             return
         drifts = result.is_update
+        logarithms = [link for link in path if link.step.kind == "log"]
+        if result.view == "probabilities" and logarithms and not suspicion.magnifier:
+            suspicion = Suspicion(suspicion.source, logarithms[-1], suspicion.loses_inside)
         if not drifts and not suspicion.loses_inside and not suspicion.magnifier:
             drifts = self._leans_one_way(line, result, error, scale)
             if not drifts and error < thresholds.UNEXPLAINED * precision.eps:
