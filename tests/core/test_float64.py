@@ -10,21 +10,19 @@ import torch
 
 from edgewise._core.backend import backend_for
 from edgewise._core.call import describe_call
-from edgewise._core.outputs import collect
+from edgewise._core.loss import loss_for
 
 
 def outputs_of(fn, *args, how="plain", grad=False):
     call = describe_call(fn, args, None, None)
     backend = backend_for(call, None)
-    journal = backend.Journal(call)
+    journal, loss = backend.Journal(call), loss_for(grad, is_random=True)
     with journal.undoing():
         if how != "plain":
             observer = (lambda op: op.run_with_rounding()) if how == "rounded" else None
-            outputs = backend.run_in_float64(journal, grad, observer)
-        elif grad:
-            outputs = backend.differentiate(journal, grad, None)
+            outputs = backend.run_in_float64(journal, loss, observer)
         else:
-            outputs = collect(journal, journal.execute(journal.invoke))
+            outputs = backend.run(journal, loss)
         assert not outputs.unchecked
         return {name: x.item for name, x in outputs.on_host(backend.arrays).named.items()}
 

@@ -21,7 +21,7 @@ from edgewise import (
     find_precision_loss,
     find_promotions,
 )
-from tests.core.diagnostics import ALL
+from tests.core.diagnostics import ALL, each_eager_diagnostic
 from tests.frameworks import check
 
 
@@ -145,3 +145,10 @@ def test_the_truth_of_an_ok_report_does_not_warn(name):
     report = report_of(name)
     with warnings.catch_warnings(action="error"):
         assert bool(report) is True
+
+
+@each_eager_diagnostic
+def test_ipython_prints_the_report_and_not_its_fields(diagnose):
+    pretty = pytest.importorskip("IPython.lib.pretty").pretty
+    report = diagnose(torch.sin, torch.ones(2, requires_grad=True))
+    assert pretty(report) == str(report)

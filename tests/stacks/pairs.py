@@ -24,6 +24,8 @@ class Pair:
     weights: dict
     replace: Callable
     framework: object = "torch"
+    # The reference's.
+    model: object = None
 
     def compare(self):
         return find_divergence(self.reference, self.candidate, framework=self.framework)
@@ -104,9 +106,8 @@ def torch_against_flax(name, dtype, **settings):
     def replace(path, weight):
         params.update(unflatten_dict(flatten_dict(params) | {path: weight}))
 
-    return Pair(
-        lambda: model(**batch).logits, lambda: forward(params), weights, replace, ("torch", "jax")
-    )
+    sides = lambda: model(**batch).logits, lambda: forward(params)
+    return Pair(*sides, weights, replace, ("torch", "jax"), model)
 
 
 def name_of(path):

@@ -46,6 +46,17 @@ def test_a_pair_is_the_same_and_a_fault_in_each_layer_is_named(kind, name):
         assert str(layer) in report.suspects[0].module.replace("/", ".").split("."), str(report)
 
 
+@needs_flax
+def test_another_gelu_in_a_bfloat16_port_is_named():
+    """JAX rounds the constants of the tanh form to bfloat16, which must not hide the form."""
+    pair = pairs.torch_against_flax("gpt2", torch.bfloat16)
+    for block in pair.model.transformer.h:
+        block.mlp.act = torch.nn.GELU()
+    report = pair.compare()
+    assert report.verdict == "different", str(report)
+    assert any("act" in suspect.module for suspect in report.suspects), str(report)
+
+
 def test_left_padding_without_positions_is_named_in_gpt2():
     model, batch = pairs.built("gpt2", torch.float32)
     ids = batch["input_ids"][:1]

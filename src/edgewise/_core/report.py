@@ -159,7 +159,7 @@ def number(value: complex) -> str:
 def percent(share: float) -> str:
     """With two digits, as in ``0.06%``."""
     rough = float(f"{100 * share:.2g}")
-    return f"{rough:,.10g}%" if rough >= 1e-4 else f"{rough:.1e}%"
+    return f"{rough:,.10g}%" if rough >= 1e-4 or not rough else f"{rough:.1e}%"
 
 
 def told_apart(first: float, second: float) -> tuple[str, str]:

@@ -5,12 +5,9 @@ cleared, from operands which are. Most of those only take another way to the sam
 matters spoils the most, so it has the longest way to go to the results.
 """
 
-import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import zip_longest
 
-from edgewise._checks.divergence import thresholds
 from edgewise._checks.divergence.record import Node
 from edgewise._checks.divergence.twins import Graph
 
@@ -42,21 +39,7 @@ class Frontier:
 
     def cleared(self, *more: Collection[Node]) -> set[Node]:
         agreeing = [*self.graph.twins, *self.graph.within, *(n for nodes in more for n in nodes)]
-        # For each node, how closely the best of the twins that it feeds agrees.
-        graph, closest = self.graph, dict[Node, float]()
-        for node in agreeing:
-            if node.is_telling and node not in self.results:
-                closest[node] = graph.distances.get(node, 0) if node in graph.twins else 0
-        for node in reversed(graph.nodes):
-            for parent in node.parents if node in closest else ():
-                closest[parent] = min(closest.get(parent, math.inf), closest[node])
-        # A small fault may be lost in the noise of later arrays, without having gone away.
-        return {
-            node
-            for node, distance in closest.items()
-            if node in graph.twins
-            or graph.distances.get(node, math.inf) > thresholds.VANISHED * distance
-        }
+        return ancestors(node for node in agreeing if node.is_telling and node not in self.results)
 
     def pieces(self) -> list[Node]:
         """What is worth looking for in the other side's arrays."""
@@ -117,46 +100,11 @@ class Frontier:
         ]
         return set(behind)
 
-    def suspects(self, other: "Frontier") -> list[Node]:
-        own = self._ranked([*self.first(self.holders), *self._opposite(other)])
+    def suspects(self) -> list[Node]:
+        own = self.first(self.holders)
         ranked = [*own[:1], *self.lead_up(own[:1], is_near=True), *own[1:3]]
-        if own and own[0] in self.graph.overlapping:
-            # Arrays that agree in part may differ only where they are padding.
-            loose = self.first(self.holders, self.graph.overlapping)
-            ranked += [node for node in loose[:1] if node not in self.results]
-        # The first may only take another way, to a fault that comes right after it.
-        after, before = self._following(own[:1]), self.lead_up(own[:1])
-        ranked += [n for pair in zip_longest(after, before) for n in pair if n] + own[3:]
+        ranked += [*self.lead_up(own[:1]), *own[3:]]
         return [node for node in dict.fromkeys(ranked) if not node.is_leaf]
-
-    def _following(self, nodes: list[Node]) -> list[Node]:
-        reached, found = set(nodes), []
-        for node in self.graph.nodes[nodes[0].index :] if nodes else ():
-            if node in self.heights and not reached.isdisjoint(node.parents):
-                reached.add(node)
-                is_near = self.heights[node] >= self.heights[nodes[0]] - _FOLLOWING
-                found += [node] if is_near and _computes(node) else []
-        return found
-
-    def _opposite(self, other: "Frontier") -> list[Node]:
-        """If the other side works in pieces, only some of which are wrong, every array here holds
-        a right one. So this finds what stands opposite to the first wrong piece."""
-        for first in other.first(other.holders)[:1]:
-            before, holders = next(other.agreed_before(first), (None, []))
-            if before is not None:
-                return [] if before in other.graph.twins else self._readers(holders[-1])
-            # Nothing was computed before it, but the same op may have made a piece that is right.
-            for piece, holders in other.graph.within.items():
-                if piece.site and piece.site == first.site:
-                    return [node for node in holders[:1] if node in self.heights]
-        return []
-
-    def _readers(self, holder: Node) -> list[Node]:
-        sources, cleared, found = {holder}, self.cleared(), list[Node]()
-        for node in self.graph.nodes[holder.index :]:
-            if node in self.heights and node not in cleared and sources.intersection(node.parents):
-                (found.append if _computes(node) else sources.add)(node)
-        return found
 
     def lead_up(self, nodes: list[Node], is_near: bool = False) -> list[Node]:
         """What made their operands and has no twin, as masks and indices never have.

@@ -70,14 +70,12 @@ class Parting:
         ]
         for graph, other in (self.graphs, self.graphs[::-1]):
             graph.find_twins(other)
-        for graph, other in (self.graphs, self.graphs[::-1]):
-            graph.find_near_misses(other)
         pieces = [frontier.pieces() for frontier in self.frontiers]
         for i, side in enumerate(sides):
             side.in_float64(
                 side.recorder(Search).prepare(self.graphs[i], self.graphs[1 - i], pieces[1 - i])
             )
-        self.nodes = [own.suspects(other) for own, other in (self.frontiers, self.frontiers[::-1])]
+        self.nodes = [frontier.suspects() for frontier in self.frontiers]
 
     @property
     def suspects(self) -> tuple[Suspect, ...]:

@@ -22,6 +22,7 @@ class Pairing:
         self.sides = sides
         self.unchecked: list[Unchecked] = []
         for side in sides:
+            self._leave_out_shared(side)
             self._leave_out_timers(side)
             self._reconcile_runs(side)
         results = pair_results(sides.in_float64)
@@ -48,6 +49,15 @@ class Pairing:
 
     def _leave(self, names: list[str], reason: str) -> None:
         self.unchecked += [Unchecked(listed(names), reason)] if names else []
+
+    def _leave_out_shared(self, side: Side) -> None:
+        """Another thread moves the items of a queue between the runs. A note names the queue."""
+        journals = [each.journal for each in self.sides]
+        shared = {name for own in journals for name in own.names_of(own.threads.kept.values())}
+        for values in (side.native, side.record.values):
+            for name in [name for name in values if name.rpartition("[")[0] in shared]:
+                if values[name].is_stored_python_value:
+                    del values[name]
 
     def _leave_out_timers(self, side: Side) -> None:
         """It takes one more run, and only if a stored value is not the same in the first two."""

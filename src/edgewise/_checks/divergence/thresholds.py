@@ -19,9 +19,6 @@ WORTH_A_NOTE = 1e-4
 BLIND = 0.1
 # On the way to the results, a gap this much smaller than theirs is not their cause.
 NEGLIGIBLE_SHARE = 1e-3
-# Arrays with summaries this close are meant to be the same, if neither has a twin. Their gap
-# has vanished only where it is this many times smaller.
-NEAR_MISS, VANISHED = 1e-3, 300
 # A float64 run that parts this much more than the real ones do is no likeness of them.
 UNFAITHFUL = 30
 

@@ -55,8 +55,6 @@ class Graph:
         shares = self.tolerances[:, 3] / np.maximum(self.features[:, 3], np.finfo(float).tiny)
         self._reach = float(np.quantile(shares, 0.98)) if len(shares) else 0.0
         self.twins: dict[Node, list[Node]] = {}
-        # To the nearest twin, or failing that, to a node that it just misses.
-        self.distances: dict[Node, float] = {}
         # The other side's nodes that hold all of a node, those that it holds, and any overlap.
         self.within: dict[Node, list[Node]] = defaultdict(list)
         self.holders: dict[Node, list[Node]] = defaultdict(list)
@@ -76,19 +74,6 @@ class Graph:
                 found = other.like(self.features[node.index], self.tolerances[node.index])
                 if found := [twin for twin in found if twin.is_telling or node.is_leaf]:
                     self.twins[node] = found
-                    self.distances[node] = _distance(node, found)
-
-    def find_near_misses(self, other: "Graph") -> None:
-        """Once both sides have their twins."""
-        for node in self.nodes:
-            if node.is_telling and node not in self.twins and node.summary.size > _NEIGHBOURS:
-                near = other.like(
-                    node.summary.features, thresholds.NEAR_MISS * _sizes(node.summary)
-                )
-                if near := [
-                    n for n in near if n not in other.twins and n.summary.size == node.summary.size
-                ]:
-                    self.distances[node] = _distance(node, near)
 
 
 def _sizes(summary: Summary) -> Floats:
@@ -96,13 +81,6 @@ def _sizes(summary: Summary) -> Floats:
     sizes = np.full_like(summary.features, summary.peak)
     sizes[:3] = summary.features[[1, 1, 2]]
     return sizes
-
-
-def _distance(node: Node, others: list[Node]) -> float:
-    gaps = np.abs(
-        [other.summary.features - node.summary.features for other in others[:_NEIGHBOURS]]
-    )
-    return float((gaps / (_sizes(node.summary) + np.finfo(float).tiny)).max(1).min())
 
 
 def _noise(first: Summary, second: Summary) -> float:

@@ -264,7 +264,7 @@ class Journal(FollowedState):
     def new_values(self) -> Iterator[tuple[Place, Any, Any]]:
         """What the run stored in older objects, each with what was there before, or None."""
         stand_ins = set(map(id, self._substitutes.values()))
-        added_to_shared = {id(value) for edit in self.edits for _, value in edit.added}
+        added_to_shared = {id(value): True for edit in self.edits for _, value in edit.added}
         for old in self.changed():
             is_shared = not old.has_its_contents() and self.threads.own_contents_of(old.item, self)
             now = Snapshot(old.item)
@@ -273,12 +273,15 @@ class Journal(FollowedState):
                 if not step or id(value) in stand_ins or before.get(step, before) is value:
                     continue
                 # A value that has only moved is no new one, but the object now holds another there.
-                if id(value) in old.held and (not self.keeps_all_values or step == "[…]"):
+                is_in_place = self.keeps_all_values and step != "[…]" and not is_shared
+                if id(value) in old.held and not is_in_place:
                     continue
                 if step[0] == ".":
                     is_ours = self.is_our_attribute(old, step[1:])
                 else:
-                    is_ours = not is_shared or id(value) in added_to_shared
+                    is_ours = not is_shared or added_to_shared.pop(id(value), False)
+                    # Its index depends on what the other thread has added.
+                    step = "[…]" if is_shared and now.keys is None else step
                 if not is_ours or (type(value) in _FLAGS and self._is_bookkeeping(old, step)):
                     continue
                 is_cleared = value is None and step in before

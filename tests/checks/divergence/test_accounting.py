@@ -1,0 +1,308 @@
+"""Every value is compared in its place or is unchecked, whatever stands beside it."""
+
+import decimal
+import itertools
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from edgewise import find_divergence
+from tests.checks.divergence.answers import assert_pattern, assert_same, normal
+
+X = normal(6, 8)
+KEPT = torch.ones(6, 8, dtype=torch.bool).tril()
+
+
+def assert_unchecked(report, words):
+    assert report.verdict == "undecided", str(report)
+    assert any(words in str(item) for item in report.unchecked), str(report)
+
+
+# Masks and sizes
+
+
+@pytest.mark.parametrize("filler", [1e9, -1e9, 3e38, -torch.inf, torch.nan])
+@pytest.mark.parametrize("add", [False, True], ids=["filled", "added"])
+def test_a_mask_hides_no_difference_and_loosens_no_tolerance(filler, add):
+    def masked(y):
+        return y + torch.where(KEPT, 0, filler) if add else y.masked_fill(~KEPT, filler)
+
+    assert find_divergence(masked, lambda x: masked(-x), X).verdict == "different"
+    report = find_divergence(lambda x: masked(x.tan()), lambda x: masked(x.sin() / x.cos()), X)
+    assert_same(report)
+    assert max(report.gap.rtol, report.gap.atol) < 1e-5
+
+
+def test_a_mask_at_the_end_of_each_dtypes_range():
+    def masked(x):
+        return x.masked_fill(~KEPT, torch.finfo(x.dtype).min)
+
+    report = find_divergence(masked, masked, X, candidate_args=[X.bfloat16()])
+    assert_same(report)
+    options = {"rtol": report.gap.rtol, "atol": report.gap.atol}
+    torch.testing.assert_close(masked(X.bfloat16()).float(), masked(X), **options)
+    assert_unchecked(find_divergence(masked, masked, X, candidate_args=[X.half()]), "-65504")
+
+
+def test_a_mask_in_other_places_is_a_difference():
+    pair = (lambda x, kept=kept: x.masked_fill(~kept, -1e9) for kept in (KEPT, KEPT.tril(-1)))
+    assert find_divergence(*pair, X).verdict == "different"
+
+
+def test_small_probabilities_count_beside_large_ones():
+    def clamped(x):
+        return (9 * x).softmax(-1).clamp(min=1e-9)
+
+    assert find_divergence(lambda x: (9 * x).softmax(-1), clamped, X).verdict == "different"
+
+
+def test_a_small_output_gets_a_tolerance_of_its_own():
+    def reference(x):
+        return 1e6 * (x @ x.T - 1), 1e-6 * (x @ x.T - 1)
+
+    report = find_divergence(reference, lambda x: reference(x.flip(1)), X)
+    assert_same(report)
+    assert f"result [1]: atol={report.tolerances[1].atol:g}" in str(report)
+    assert report.tolerances[1].atol < 1e-10 < report.gap.atol
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [lambda x: x.log().mean(), torch.sqrt, lambda x: (1e30 * x).square().sum()],
+    ids=["all", "some", "overflow"],
+)
+def test_what_is_not_finite_on_both_sides_is_unchecked(fn):
+    assert_unchecked(find_divergence(fn, fn, X), "hides whether they agree")
+
+
+def test_two_kinds_of_rounding_noise_are_not_the_same():
+    def one_pass(x):
+        return x.square().mean() - x.mean().square()
+
+    report = find_divergence(lambda x: x.var(), one_pass, torch.full((999,), 3000.3))
+    assert not report.ok, str(report)
+
+
+# Shapes
+
+
+def test_a_view_in_place_of_a_transpose_is_a_difference():
+    x = normal(2, 5, 12)
+
+    def split(x):
+        return x.view(2, 5, 3, 4) * 2
+
+    assert find_divergence(split, lambda x: x.view(2, 3, 5, 4) * 2, x).verdict == "different"
+    x.requires_grad_()
+    assert_same(find_divergence(split, lambda x: split(x).transpose(1, 2), x, grad=True))
+    assert_same(find_divergence(split, lambda x: x * 2, x, grad=True))
+    with pytest.raises(ValueError, match="cannot be paired"):
+        find_divergence(split, lambda x: x.view(8, 15) * 2, x)
+
+
+def test_the_indices_of_a_sparse_result_count():
+    pair = lambda x: torch.eye(3).to_sparse() * x, lambda x: torch.eye(3).flip(0).to_sparse() * x
+    assert find_divergence(*pair, torch.tensor(0.7)).verdict == "different"
+
+
+# Values that are no arrays
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ([3, 1], [3, 2]),
+        ([3, 1], [3, 1, 2]),
+        ([], [0]),
+        ([[3, 1], [2]], [[3], [1, 2]]),
+        ({4: 1}, {5: 1}),
+        (2**62, 2**62 + 1),
+        (2**90, 2**90 + 1),
+        (True, False),
+        ("the cat", "the cot"),
+        (None, 0),
+        (decimal.Decimal(1), decimal.Decimal(2)),
+        (torch.float16, torch.float32),
+        (np.array(["a"]), np.array(["b"])),
+        ({1, 2}, {1, 3}),
+    ],
+    ids=str,
+)
+def test_python_values_in_the_results(first, second):
+    def returning(value):
+        return lambda x: {"loss": x.sum(), "other": value}
+
+    assert_same(find_divergence(returning(first), returning(first), X))
+    assert not find_divergence(returning(first), returning(second), X).ok
+
+
+def test_the_report_shows_text_and_extra_items():
+    report = find_divergence(lambda x: (x, "cat", [1]), lambda x: (x, "cot", [1, 2]), X)
+    assert "result [1]: reference 'cat', candidate 'cot'" in str(report)
+    assert_pattern(report, "Only the candidate returns result [2][1].")
+
+
+def test_typed_keys_are_compared():
+    pair = [lambda key, i=i: jax.random.split(key)[i] for i in (0, 1)]
+    assert_same(find_divergence(pair[0], pair[0], jax.random.key(0)))
+    assert find_divergence(*pair, jax.random.key(0)).verdict == "different"
+
+
+def test_a_long_list_of_floats_is_judged_as_an_array_is():
+    x = normal(40, 40)
+    pair = lambda x: (x @ x).tolist(), lambda x: (x.flip(1) @ x.flip(0)).tolist()
+    assert_same(find_divergence(*pair, x))
+
+
+def test_every_number_of_the_gap_is_named():
+    report = find_divergence(lambda x: x * 1, lambda x: x * 1.25, torch.tensor([-8.0]))
+    assert "the result, element [0]: reference -8, candidate -10" in str(report)
+    assert "a relative difference of 20%" in str(report)
+
+
+# State
+
+
+def test_a_scheduler_that_one_side_does_not_step():
+    def training(steps_the_scheduler):
+        torch.manual_seed(0)
+        model = nn.Linear(8, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 100)
+
+        def step(x):
+            model(x).sum().backward()
+            optimizer.step()
+            if steps_the_scheduler:
+                scheduler.step()
+
+        return step
+
+    assert_same(find_divergence(training(True), training(True), X))
+    report = find_divergence(training(True), training(False), X)
+    assert (report.verdict, report.gap.output) == ("different", "scheduler.last_epoch")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda box: setattr(box, "count", 1),
+        lambda box: setattr(box, "cache", None),
+        lambda box: setattr(box, "cache", box.other),
+        lambda box: setattr(box, "fresh", X * 2),
+        lambda box: box.queue.pop(),
+    ],
+    ids=["a value that it holds", "cleared", "rebound", "new", "popped"],
+)
+def test_a_change_that_one_side_makes_is_not_ok(change):
+    def changing(change):
+        box = types.SimpleNamespace(count=0, limit=1, cache=X + 1, other=X + 2, queue=[4, 5])
+        return lambda x: (change(box), x.sin())[1]
+
+    assert_same(find_divergence(changing(change), changing(change), X))
+    assert not find_divergence(changing(change), changing(id), X).ok
+
+
+def test_a_timer_on_one_side_is_noted():
+    ticks, log = itertools.count(), {}
+
+    def timed(x):
+        log["nanoseconds"] = next(ticks)
+        return x.sin()
+
+    report = find_divergence(torch.sin, timed, X)
+    assert_same(report)
+    assert any("timer" in note for note in report.notes)
+
+
+# Gradients
+
+
+def test_a_softmax_backward_that_a_plain_sum_would_not_show(fw):
+    def softmax(x):
+        return fw.xp.exp(x) / fw.xp.exp(x).sum(-1)[:, None]
+
+    too_large = fw.with_backward(lambda x: x * 1, lambda g, x: 5 * g)
+    x = fw.array(X.tolist())
+    report = find_divergence(softmax, lambda x: softmax(too_large(x)), x, grad=True)
+    assert_pattern(report, "5 times the reference")
+
+
+def test_a_port_gets_the_same_cotangent():
+    x = X.clone().requires_grad_()
+    own = [jnp.asarray(X.tolist())]
+    assert_same(
+        find_divergence(torch.sin, lambda x: jnp.sin(x).T, x, candidate_args=own, grad=True)
+    )
+
+
+def affine(gain, bias, is_swapped):
+    class Affine(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, gain, bias):
+            return X * gain + bias
+
+        @staticmethod
+        def backward(ctx, g):
+            return ((g * X).sum(0), g.sum(0))[:: -1 if is_swapped else 1]
+
+    return Affine.apply(gain, bias).tanh().sum()
+
+
+@pytest.mark.parametrize("is_fresh", [False, True])
+def test_gradients_are_paired_by_their_weights_and_not_by_their_values(is_fresh):
+    values = (torch.ones(8), torch.zeros(8)) if is_fresh else X[:2]
+    weight, bias, gamma, beta = (x.clone().requires_grad_() for x in (*values, *values))
+
+    def compare(is_swapped):
+        pair = lambda: affine(weight, bias, False), lambda: affine(gamma, beta, is_swapped)
+        return find_divergence(*pair, grad=True)
+
+    assert_same(compare(False))
+    assert compare(True).verdict == "different"
+
+
+def test_weights_that_are_all_alike_cannot_be_told_apart():
+    first, second, one, other = (torch.zeros(8, requires_grad=True) for _ in range(4))
+
+    def reference():
+        return (X + first).sin() * (X + second).exp()
+
+    assert_same(find_divergence(reference, lambda: (X + one).sin() * (X + other).exp(), grad=True))
+    report = find_divergence(reference, lambda: (X + other).exp() * (X + one).sin(), grad=True)
+    assert_unchecked(report, "paired in order")
+
+
+def test_a_fused_gradient_in_the_wrong_order_is_a_difference():
+    class Halves(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, w: w * 1)
+        backward = staticmethod(lambda ctx, grad: grad.roll(3, 0))
+
+    parts = [part.clone().requires_grad_() for part in X.chunk(2)]
+
+    def fused(w):
+        a, b = Halves.apply(w).chunk(2)
+        return a.sin() * b
+
+    own = [X.clone().requires_grad_()]
+    report = find_divergence(
+        lambda w: w[0].sin() * w[1], fused, parts, candidate_args=own, grad=True
+    )
+    assert report.verdict == "different"
+
+
+def test_a_gradient_that_one_side_does_not_compute():
+    w, x = X.clone().requires_grad_(), normal(6, 8, seed=1)
+    own = [jnp.asarray(array.tolist()) for array in (w, x)]
+    # Nobody asked for that of the input, which JAX computes all the same.
+    assert_same(find_divergence(torch.mul, jnp.multiply, w, x, candidate_args=own, grad=True))
+    x.requires_grad_()
+    report = find_divergence(
+        torch.mul, lambda x: own[0] * x, w, x, candidate_args=own[1:], grad=True
+    )
+    assert_unchecked(report, "the gradient of argument 0: only the reference computes it")
