@@ -49,7 +49,7 @@ print(as_ported)
 
 kernels["mix"] = kernels["mix"].T
 transposed = ew.find_divergence(original, port, batch)
-print(transposed.patterns[0])
+print(transposed)
 
 settings["eps"] = 1e-5
 mended = ew.find_divergence(original, port, batch)
@@ -57,9 +57,8 @@ print(mended)
 
 ew.claim(
     "The square matrix is named first, and then the epsilon. With both mended, the two agree.",
-    "is transposed" in as_ported.patterns[0]
-    and 'kernels["mix"]' in as_ported.suspects[0].source
-    and "A constant differs" in transposed.patterns[0]
+    'kernels["mix"]' in as_ported.suspects[0].source
+    and {1e-5, 1e-6} <= {value for line in transposed.suspects for value in line.constants}
     and mended.ok,
 )
 
