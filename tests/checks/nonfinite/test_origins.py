@@ -172,5 +172,5 @@ def test_misuse(fw):
 
 def test_the_report_shows_the_line_and_escapes_it(fw):
     report = find_nonfinite(lambda x: fw.xp.sqrt(x) * (1 < 2), fw.array([-3.0]))
-    assert "from -3" in str(report)
+    assert "computed from the operand -3" in str(report)
     assert "(1 &lt; 2)" in report._repr_html_()

@@ -38,6 +38,11 @@ class _Entry:
         of = self.output or "a random weighted sum of the results"
         return f"The slope of {of} with respect to {name}{element}:"
 
+    def _slopes(self, measured: dict[str, str]) -> tuple[str, ...]:
+        slopes = {"claimed by autodiff": number(self.claimed), **measured}
+        width = max(map(len, slopes))
+        return tuple(f"{label:{width}}  {slope}" for label, slope in slopes.items())
+
 
 @dataclass(frozen=True, kw_only=True)
 class Mismatch(_Entry):
@@ -65,8 +70,8 @@ class Mismatch(_Entry):
     cuts: tuple[Location, ...] = ()
 
     def _paragraphs(self) -> Iterator[Paragraph]:
-        measured = _sides(*self.sides) if self.sides else [f"measured  {number(self.measured)}"]
-        yield Paragraph(self._heading(), (f"claimed   {number(self.claimed)}", *measured))
+        measured = _sides(*self.sides) if self.sides else {"measured": number(self.measured)}
+        yield Paragraph(self._heading(), self._slopes(measured))
         if self.advice:
             yield Paragraph(self.advice, tuple(map(str, self.cuts)))
 
@@ -92,7 +97,7 @@ class Kink(_Entry):
     right: float
 
     def _paragraphs(self) -> Iterator[Paragraph]:
-        lines = (f"claimed   {number(self.claimed)}", *_sides(self.left, self.right))
+        lines = self._slopes(_sides(self.left, self.right))
         yield Paragraph(f"{_KINKS[self.kind]} {self._heading()}", lines)
 
 
@@ -105,7 +110,7 @@ class CheckedArray:
         path: As in a `Mismatch`.
         shape: The array's shape.
         resolution: For a fault in all of the array, as a fraction of its derivative. None if
-            the derivative is zero, and was measured to be.
+            the derivative is zero, or negligible beside the other arrays'. It is below 1.
         element_resolution: For a fault in one element, as a fraction of the root mean square
             of the array's derivative. None likewise.
     """
@@ -194,7 +199,7 @@ class GradientReport(Report):
         for item in self.unchecked[:_SHOWN]:
             yield Paragraph(f"Not checked: {item}.")
         if others := self.unchecked[_SHOWN:]:
-            yield Paragraph(f"Nor were {len(others)} more; see `.unchecked`.")
+            yield Paragraph(f"And {count(len(others), 'more array')}: see `.unchecked`.")
         if self.ok:
             yield Paragraph(self._coverage())
         yield from map(Paragraph, self.notes)
@@ -221,9 +226,9 @@ def _names(arrays: tuple[Any, ...]) -> tuple[str, ...]:
     return (*names[:10], f"… and {len(names) - 10} more") if len(names) > 11 else tuple(names)
 
 
-def _sides(left: float, right: float) -> list[str]:
+def _sides(left: float, right: float) -> dict[str, str]:
     shown = ["undefined" if math.isnan(slope) else number(slope) for slope in (left, right)]
-    return [f"left      {shown[0]}", f"right     {shown[1]}"]
+    return {"measured from the left": shown[0], "measured from the right": shown[1]}
 
 
 def _percent(fraction: float) -> str:

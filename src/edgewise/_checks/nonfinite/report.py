@@ -17,7 +17,8 @@ class Origin:
     Attributes:
         phase: ``"input"``, ``"forward"``, or ``"backward"`` if it came by way of a gradient.
         filename: The file, or None for an input.
-        lineno: The line. For a built-in derivative it is the line of the forward operation.
+        lineno: The line. For a built-in derivative it is the line of the forward operation, or
+            that of ``backward`` if the forward pass ran before the call.
         op: The operation, or None for an input.
         is_derivative: Whether it was born in the built-in derivative of that operation.
         argnum: For an input, its positional argument. Otherwise None.
@@ -108,12 +109,20 @@ class NonfiniteReport(Report):
             text = f"{thing} is born in {op} and reaches {origin.reaches}{way}."
             lines = [*where(Location(origin.filename, origin.lineno), origin.callers), value]
             if origin.operands:
-                start = "from" if origin.is_elementwise else "from operands that go up to"
-                lines.append(f"{start} {' and '.join(map(number, origin.operands))}")
+                lines.append(_operands(origin))
             if origin.steps:
-                lines.append(f"at loop step {', inner step '.join(map(str, origin.steps))}")
+                steps = ", inner step ".join(map(str, origin.steps))
+                lines.append(f"at loop step {steps}, counting from 0")
             yield Paragraph(
                 text, (*lines, f"in {origin.module}") if origin.module else tuple(lines)
             )
         if origin.advice:
             yield Paragraph(origin.advice)
+
+
+def _operands(origin: Origin) -> str:
+    *others, last = map(number, origin.operands)
+    values = f"{', '.join(others)} and {last}" if others else last
+    if origin.is_elementwise:
+        return f"computed from the {'operands' if others else 'operand'} {values}"
+    return f"most extreme value of {'each' if others else 'the'} operand: {values}"
