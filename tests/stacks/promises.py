@@ -32,6 +32,7 @@ def assert_ok(report):
 def assert_right(report):
     assert report.ok, str(report)
     assert report.checked, str(report)
+    assert (report.resolution or 0) < 1, str(report)
 
 
 def assert_born_in(report, fault, phase="forward"):

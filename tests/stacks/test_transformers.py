@@ -64,6 +64,18 @@ def test_a_sound_model_has_the_right_gradient(name):
         assert_right(check(model, kwargs=batch))
 
 
+@pytest.mark.sweep("name", keep=3)
+@pytest.mark.parametrize("name", ["t5", "vit", "swin", "convnext", "clip", "hubert"])
+def test_faint_and_noisy_gradients_are_right_under_autocast(name):
+    model, batch = ARCHITECTURES[name].build()
+
+    def loss(model):
+        with torch.autocast(model.device.type, torch.bfloat16):
+            return model(**batch).loss
+
+    assert_right(check(loss, model))
+
+
 @each_architecture
 def test_a_nan_in_the_forward_pass_is_traced_to_its_line_and_module(name):
     model, batch, site = planted(name, faults.nan_in_forward)

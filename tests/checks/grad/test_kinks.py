@@ -65,8 +65,13 @@ def test_a_bound_that_the_dtype_rounds(fw, dtype, size):
 @pytest.mark.sweep("fw")
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_on_a_bound(fw, dtype):
-    x = fw.array(np.clip(normal(300), -0.1, 0.3), dtype)
-    assert check(lambda x: fw.xp.clip(x, -0.1, 0.3), x).ok
+    def clipped(spread):
+        x = fw.array(np.clip(spread * normal(300), -0.1, 0.3), dtype)
+        return check(lambda x: fw.xp.clip(x, -0.1, 0.3), x)
+
+    assert clipped(0.08).ok
+    # Most values are then on a bound, which the dtype rounds to their other side.
+    assert clipped(1).verdict != "wrong"
     assert check(lambda x: fw.xp.clip(x, -0.0625, 0.25), fw.array([0.25], dtype)).verdict == "kink"
 
 

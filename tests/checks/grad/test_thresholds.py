@@ -72,8 +72,15 @@ def test_errors_that_cancel_along_one_tangent_show_along_another(monkeypatch):
     assert passed() > 0
 
 
+def test_the_limit_for_a_lost_derivative_keeps_every_resolution_below_one(monkeypatch):
+    assert w.an_underflow(4.5e-8).verdict == "undecided"
+    assert 0.5 < w.an_underflow(1.5e-7).resolution < 1
+    monkeypatch.setattr(thresholds, "LOST", thresholds.LOST * 1.9)
+    assert "measured so coarsely" in str(w.an_underflow(1.5e-7))
+
+
 def test_every_threshold_has_a_test():
-    tested = {row[0] for row in WITNESSES} | {"BAD_LUCK", "TANGENTS"}
+    tested = {row[0] for row in WITNESSES} | {"BAD_LUCK", "TANGENTS", "LOST"}
     assert tested == set(thresholds.__annotations__)
 
 

@@ -111,7 +111,14 @@ def test_a_small_element_beside_a_large_one(fw):
 )
 def test_a_derivative_that_rounds_to_zero_is_no_fault(fw, function, dtype):
     report = check(lambda x: function(fw.xp, x), fw.array(normal(9), dtype))
-    assert report.verdict == "ok", str(report)
+    assert_ok_unless_lost(report)
+
+
+def assert_ok_unless_lost(report):
+    """Only a derivative that the dtype loses may be left unchecked, and then it must be."""
+    assert report.verdict in ("ok", "undecided"), str(report)
+    assert all("exact one" in item.reason for item in report.unchecked), str(report)
+    assert (report.resolution or 0) < 1
 
 
 def saturated_logits(seed):
@@ -119,13 +126,13 @@ def saturated_logits(seed):
     return rng.normal(size=(3, 4)) + 22 * np.eye(4)[rng.integers(4, size=3)]
 
 
-def softmax(fw, factor_in_float32=1.0):
+def softmax(fw):
     def forward(x):
         return fw.xp.exp(x) / fw.xp.exp(x).sum(1)[:, None]
 
     def backward(grad, x):
-        p, factor = forward(x), factor_in_float32 if x.dtype.itemsize == 4 else 1.0
-        return factor * p * (grad - (grad * p).sum(1)[:, None])
+        p = forward(x)
+        return p * (grad - (grad * p).sum(1)[:, None])
 
     return fw.with_backward(forward, backward)
 
@@ -133,15 +140,7 @@ def softmax(fw, factor_in_float32=1.0):
 @pytest.mark.sweep("fw")
 def test_a_derivative_that_saturation_cancels_is_no_fault(fw):
     reports = [check(softmax(fw), fw.array(saturated_logits(seed))) for seed in range(6)]
-    assert {report.verdict for report in reports} == {"ok"}
-
-
-@pytest.mark.sweep("fw")
-def test_the_resolution_admits_that_saturation_took_the_digits(fw):
-    x = fw.array(saturated_logits(0))
-    resolution = check(softmax(fw), x).resolution
-    assert resolution > 1
-    assert check(softmax(fw, 1 + resolution), x).mismatches[0].pattern == "dtype"
+    assert {report.verdict for report in reports} == {"undecided"}
 
 
 def test_saturation_excuses_no_fault_that_every_dtype_has(fw):
@@ -286,7 +285,7 @@ class TestNoFalseAlarm:
             return fw.xp.log(fw.xp.exp(logits - logits[0]).sum())
 
         report = check(cross_entropy, fw.array([margin, 0, 1], dtype))
-        assert report.verdict == "ok", str(report)
+        assert_ok_unless_lost(report)
 
     @pytest.mark.sweep("fw", "at")
     @pytest.mark.parametrize("at", [[0.0] * 3, [0.0, 0.3, 0.7]], ids=["all zero", "one zero"])

@@ -123,6 +123,12 @@ def a_factor_in_bfloat16(size):
     return check(fn, fw.array(normal(1000), "bfloat16"))
 
 
+def an_underflow(size):
+    """The slopes go up to `size`, and float16 has nothing between zero and 6e-8."""
+    slopes = torch.linspace(0, size, 100)
+    return check(lambda x: (x.float() * slopes).sum(), between(100, "float16"))
+
+
 def a_rule_that_cancels(size):
     """The slope is x, to which it adds a large number and takes it off again."""
     square = fw.with_slope(lambda x: x * x / 2, lambda x: (x + 2**24 * size) - 2**24 * size)

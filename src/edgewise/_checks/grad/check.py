@@ -9,6 +9,7 @@ import numpy as np
 
 from edgewise._checks.grad import kinks, thresholds
 from edgewise._checks.grad.interfaces import Mode, Subject
+from edgewise._checks.grad.masks import excuse_masked_rows
 from edgewise._checks.grad.native import compare_with_native
 from edgewise._checks.grad.precision import same_results, start_survey
 from edgewise._checks.grad.probes import Inputs, random_factors, random_weights
@@ -21,7 +22,7 @@ from edgewise._core.call import describe_call
 from edgewise._core.dtypes import FLOAT64
 from edgewise._core.gpu import without_float64
 from edgewise._core.places import place_name
-from edgewise._core.report import Unchecked
+from edgewise._core.report import Unchecked, listed
 from edgewise._core.undo.journal import WouldCommunicate
 
 
@@ -131,11 +132,12 @@ def _check(subject: Subject, mode: Mode, names: Names) -> GradientReport:
         kinks.settle(survey)
     is_shadow = survey.point.program is not subject.native
     notes = compare_with_native(subject, survey) if is_shadow else []
+    excuse_masked_rows(subject, survey)
 
     unchecked = [
         Unchecked(place_name(*names.of_input(leaf)), _why_unchecked(survey, leaf))
         for leaf in survey.not_wrong
-        if leaf in survey.unexplained or leaf in survey.doubts or not survey.tolerances[leaf]
+        if not survey.is_settled(leaf)
     ]
     if not same_results(subject, y, subject.differentiated_value()):
         reason = (
@@ -148,6 +150,13 @@ def _check(subject: Subject, mode: Mode, names: Names) -> GradientReport:
     if not subject.has_float64:
         how = without_float64(subject.journal.framework)
         notes.append(f"Only large errors could be seen, since {how} to see small ones.")
+    if negligible := [leaf for leaf in survey.not_wrong if leaf in survey.negligible]:
+        arrays = listed([place_name(*names.of_input(leaf)) for leaf in negligible])
+        notes.append(
+            f"The derivative for {arrays} is right in {survey.point.program.precision.name}. In "
+            f"{subject.native.precision.name} it is within the rounding of the whole gradient, "
+            "so it counts as zero."
+        )
     if inputs.iterates:
         share = f"{thresholds.SOLVER_ERROR:.1%}"
         notes.append(f"fn loops until a test passes, so a rule was allowed an error of {share}.")
@@ -174,6 +183,11 @@ def _why_unchecked(survey: Survey, leaf: Leaf) -> str:
         return (
             "the rule and the differences disagree here, but at no element that could be "
             "measured alone. Try other inputs, or a smaller part of the function"
+        )
+    if resolution := survey.resolution(leaf):
+        return (
+            f"it was measured so coarsely that an error of {resolution[0]:.0%} could have passed. "
+            "Check it in a wider dtype"
         )
     if leaf in survey.findings:
         return "it sits on a kink, and no point nearby could be measured. Move it off the kink"

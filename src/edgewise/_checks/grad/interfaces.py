@@ -58,6 +58,9 @@ class Subject(Protocol):
     def shadows(self) -> Iterator[Program]:
         """The same function in wider arithmetic, best first. Any of them may fail to run."""
 
+    def with_masks_at(self, value: float) -> Program:
+        """A float64 shadow that adds `value` in place of each finite mask. It may fail to run."""
+
     def derivative(self, seed: Vector) -> "Subject":
         """The derivative as a function of the inputs and then of `seed`, a cotangent or tangent."""
 

@@ -15,6 +15,7 @@ from statistics import median_high
 import numpy as np
 
 from edgewise._checks.grad import thresholds
+from edgewise._checks.grad.digits import Digits
 from edgewise._checks.grad.directions import Direction, Field, norm, unit
 from edgewise._checks.grad.distances import Distance, Exact
 from edgewise._checks.grad.elements import Element, Finding
@@ -48,6 +49,8 @@ def _compare(subject: Subject, survey: Survey) -> list[str]:
     survey.progress.stage = f"comparing with {subject.native.precision.name}"
     first, second = survey.probes
     probes, resolutions = [first, second], defaultdict(list)
+    noise: dict[Leaf, float] = defaultdict(float)
+    compared = [leaf for leaf in survey.not_wrong if leaf not in survey.doubts]
     if survey.point.mode == "forward":
         seeds = range(thresholds.TANGENTS)
         probes = [*((survey.rules[0], survey.inputs.even(5 + seed)) for seed in seeds), second]
@@ -57,17 +60,51 @@ def _compare(subject: Subject, survey: Survey) -> list[str]:
             errors[leaf] = max(error, errors.get(leaf, 0.0))
         for leaf, resolution in comparison.resolutions.items():
             resolutions[leaf].append(resolution)
+        for leaf, size in comparison.noise.items():
+            noise[leaf] = max(size, noise[leaf])
     survey.in_own_dtype = {leaf: median_high(found) for leaf, found in resolutions.items()}
-    sound = [leaf for leaf in survey.not_wrong if leaf not in survey.doubts]
+    errors |= _settle_coarse(subject, survey, probes, compared, noise)
+    sound = [x for x in survey.not_wrong if x not in survey.doubts and x not in survey.negligible]
     worst = max(sound, key=errors.__getitem__, default=None)
     precision, about_tf32 = subject.native.precision, _about_tf32(subject)
     if worst is None or not errors[worst] > tolerance_for(precision.eps):
         return []
-    cause = "That can come from rounding, or from a constant that depends on the dtype."
+    cause = "That can come from rounding, an underflow, or a constant that depends on the dtype."
     return [
         f"In {precision.name} the derivative for {place_name(worst.argnum, worst.path)} is "
         f"{errors[worst]:.1%} away from the exact one. {about_tf32 or cause}"
     ]
+
+
+def _settle_coarse(
+    subject: Subject,
+    survey: Survey,
+    probes: list[tuple[Rule, Field]],
+    compared: list[Leaf],
+    noise: dict[Leaf, float],
+) -> dict[Leaf, float]:
+    """Looks again at the arrays that rounding leaves much room, and returns their errors."""
+    survey.negligible.clear()
+    passed = set(survey.not_wrong) - survey.doubts.keys()
+    blamed = [leaf for leaf in compared if leaf not in passed]
+    coarse = [
+        leaf
+        for leaf in compared
+        if leaf in passed and any(survey.tolerances[leaf])
+        if survey.in_own_dtype[leaf][0] > thresholds.LOST
+    ]
+    # The last cotangent is the larger. For a loss, that would only act as a loss scale.
+    if survey.point.mode == "forward" or len(survey.point.y) == 1:
+        probes = probes[:-1]
+    digits = Digits(subject, survey, probes, _floor(subject), noise)
+    # A custom rule that underflows or cancels is at fault itself.
+    if blamed and not subject.custom_rules():
+        digits.excuse(blamed)
+    return digits.settle(coarse)
+
+
+def _floor(subject: Subject) -> float:
+    return max(thresholds.DTYPE_ERROR, native_eps(subject))
 
 
 def _is_tf32_coarsest(subject: Subject) -> bool:
@@ -88,6 +125,8 @@ class _Comparison:
         self.is_first = shadow is survey.rules[0]
         self.is_reverse = shadow.point.mode == "reverse"
         self.resolutions: dict[Leaf, tuple[float, float]] = {}
+        # How far off rounding alone takes each array, where its error made that worth measuring.
+        self.noise: dict[Leaf, float] = {}
 
     @property
     def eps(self) -> float:
@@ -96,19 +135,22 @@ class _Comparison:
 
     @property
     def floor(self) -> float:
-        return max(thresholds.DTYPE_ERROR, self.eps)
+        return _floor(self.subject)
 
     def run(self) -> dict[Leaf, float]:
         """The relative error of each array's derivative."""
-        errors, peaks = {}, {}
+        errors, peaks, blind = {}, {}, {}
         for leaf in self.survey.not_wrong:
             exact, error = self._compared(leaf, self.native)
             errors[leaf] = exact.distance(error, _HARMLESS * self.floor)
             peaks[leaf] = exact.peak(exact.values)
+            blind[leaf] = self._blind_share(leaf, exact)
         least = self.floor * (_HARMLESS if self.is_first else 1)
         notable = [x for x, e in errors.items() if e.whole > least or max(e) > self.floor]
         rounding = self.shadow.point.program.rounding()
         noise = self._noise(notable, lambda rule: rule.run_by(rounding))
+        if self.is_first:
+            self.noise = {leaf: seen.whole for leaf, seen in noise.items()}
         noise = {leaf: self._with_cancellation(leaf, seen) for leaf, seen in noise.items()}
         limits = {
             leaf: Distance(
@@ -123,8 +165,17 @@ class _Comparison:
         for leaf, error in errors.items() if self.is_first else ():
             # A fault must stand out at the points nearby too, whose rounding may be larger.
             whole, _, element = (1.5 * a + b for a, b in zip(limits[leaf], error, strict=True))
-            self.resolutions[leaf] = whole, element * (1 + peaks[leaf])
+            self.resolutions[leaf] = whole + blind[leaf], element * (1 + peaks[leaf])
         return {leaf: error.whole for leaf, error in errors.items()}
+
+    def _blind_share(self, leaf: Leaf, exact: Exact) -> float:
+        """The share of a tiny derivative that `_compared` does not count as an error."""
+        size = norm(exact.values)
+        if size <= thresholds.NEGLIGIBLE * self.shadow.magnitude / self.inputs.typical[leaf]:
+            return 0.0
+        if size < exact.size:
+            return math.inf
+        return 2 * narrowest([leaf.dtype]).smallest * math.sqrt(len(exact.values)) / size
 
     def _is_open(self, leaf: Leaf) -> bool:
         finding = self.survey.findings.get(leaf)

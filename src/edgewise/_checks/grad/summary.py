@@ -1,12 +1,10 @@
 """Turns what a survey found into a report in the user's terms."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
-from edgewise._checks.grad import thresholds
 from edgewise._checks.grad.directions import leaf_at
 from edgewise._checks.grad.elements import Finding
 from edgewise._checks.grad.interfaces import Mode, Subject
@@ -89,19 +87,10 @@ def summarize(
 
 def _checked(names: Names, survey: Survey) -> tuple[CheckedArray, ...]:
     arrays = []
-    for leaf in survey.inputs.leaves:
-        finding, tolerances = survey.findings.get(leaf), survey.tolerances[leaf]
-        is_right = not (finding and finding.is_wrong) and leaf not in survey.unexplained
-        is_right &= leaf not in survey.doubts
-        if not is_right or not tolerances or names.is_seed(leaf):
-            continue
-        whole = element = None
-        if tolerance := max(filter(None, tolerances), default=None):
-            of_array, of_element = survey.in_own_dtype.get(leaf, (0.0, 0.0))
-            seen = thresholds.BAD_LUCK * tolerance
-            whole = max(2 * survey.inputs.allowance(leaf), seen, of_array)
-            element = max(whole, seen * math.sqrt(leaf.size), of_element)
-        arrays.append(CheckedArray(leaf.argnum, leaf.path, leaf.shape, whole, element))
+    for leaf in survey.not_wrong:
+        if survey.is_settled(leaf) and not names.is_seed(leaf):
+            whole, element = survey.resolution(leaf) or (None, None)
+            arrays.append(CheckedArray(leaf.argnum, leaf.path, leaf.shape, whole, element))
     return tuple(arrays)
 
 

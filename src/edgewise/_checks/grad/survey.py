@@ -89,6 +89,8 @@ class Survey:
     unresolved: dict[Leaf, Reading] = field(default_factory=dict)
     # The resolutions, for an array and for an element, of the comparison with the function's dtype.
     in_own_dtype: dict[Leaf, tuple[float, float]] = field(default_factory=dict)
+    # Arrays whose derivative in that dtype is only rounding noise beside the others'.
+    negligible: set[Leaf] = field(default_factory=set)
     # Why nothing could be settled, where a cause is known.
     doubts: dict[Leaf, str] = field(default_factory=dict)
 
@@ -130,6 +132,23 @@ class Survey:
     @property
     def kinks(self) -> list[Finding]:
         return [finding for finding in self.findings.values() if not finding.is_wrong]
+
+    def resolution(self, leaf: Leaf) -> tuple[float, float] | None:
+        """For a fault in the array and in one element. None if its derivative counts as zero."""
+        tolerance = max(filter(None, self.tolerances[leaf]), default=None)
+        if tolerance is None or leaf in self.negligible:
+            return None
+        of_array, of_element = self.in_own_dtype.get(leaf, (0.0, 0.0))
+        seen = thresholds.BAD_LUCK * tolerance
+        whole = max(2 * self.inputs.allowance(leaf), seen, of_array)
+        return whole, max(whole, seen * math.sqrt(leaf.size), of_element)
+
+    def is_settled(self, leaf: Leaf) -> bool:
+        """Whether it was measured, and so finely that an error of 100% would have shown."""
+        if leaf in self.unexplained or leaf in self.doubts or not self.tolerances[leaf]:
+            return False
+        resolution = self.resolution(leaf)
+        return resolution is None or resolution[0] < 1
 
     def _is_open(self, leaf: Leaf) -> bool:
         return not any(leaf in x for x in (self.findings, self.unexplained, self.doubts))

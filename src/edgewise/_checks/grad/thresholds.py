@@ -74,6 +74,9 @@ DTYPE_ERROR: Annotated[
 ROUNDING_MARGIN: Annotated[
     float, "Rounding explains this many times the error of a shadow that rounds after each step."
 ] = 4
+LOST: Annotated[
+    float, "A derivative that is off by this share in its own dtype is not ok, even from rounding."
+] = 0.5
 TANGENTS: Annotated[
     int, "Forward mode is compared along this many directions, since errors may cancel along one."
 ] = 6

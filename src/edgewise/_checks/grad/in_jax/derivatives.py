@@ -19,7 +19,7 @@ from edgewise._backends.jax.widening import Widen, dtype_of
 from edgewise._checks.grad.demand import GradientDemand, require_room_for_program
 from edgewise._checks.grad.in_jax import sources
 from edgewise._checks.grad.in_jax.flat_call import FlatCall
-from edgewise._checks.grad.in_jax.shadow import dtypes_in, widened_precision
+from edgewise._checks.grad.in_jax.shadow import MasksAt, dtypes_in, widened_precision
 from edgewise._checks.grad.in_jax.vectors import ArraySpace, common_accelerator, to_vector
 from edgewise._checks.grad.interfaces import Mode, Program, Subject
 from edgewise._checks.grad.vectors import Flat, Leaf, Values, Vector, lay_out, total_size
@@ -122,6 +122,9 @@ class _Subject:
             yield _Widened(self, None)
         if self.native.precision is not FLOAT64:
             yield _Eager(self, self.function, FLOAT64)
+
+    def with_masks_at(self, value: float) -> Program:
+        return _Widened(self, None, widen=MasksAt(value=value))
 
     def derivative(self, seed: Vector) -> Subject:
         count, transform = len(self.inputs), _vjp if self.mode == "reverse" else _jvp
@@ -307,9 +310,14 @@ class _Eager(_Program):
 
 class _Widened(_Program):
     def __init__(
-        self, subject: _Subject, traced_at: Precision | None, rounds: bool = False
+        self,
+        subject: _Subject,
+        traced_at: Precision | None,
+        rounds: bool = False,
+        widen: Widen | None = None,
     ) -> None:
         self.subject, self.traced_at, self.rounds = subject, traced_at, rounds
+        self._widen = widen or Widen()
         self.precision = widened_precision(subject.jaxpr)
         self._compiled: dict[Transform, Callable[..., list[Any]]] = {}
 
@@ -323,7 +331,7 @@ class _Widened(_Program):
     def run(self, transform: Transform, x: Values, seeds: list[Any]) -> Any:
         subject = self.subject
         if transform not in self._compiled:
-            jaxpr, widen = subject.trace(transform, self.traced_at), Widen()
+            jaxpr, widen = subject.trace(transform, self.traced_at), self._widen
             if self.rounds:
                 widen = Widen(dtypes_in(subject.trace(transform, None)), subject.native.precision)
             # As arguments, the constants are not folded, which is slow for large ones.

@@ -1,11 +1,17 @@
-"""Reads from a jaxpr how precise its own arithmetic is, and how precise its shadow can be.
+"""Reads from a jaxpr how precise it and its shadow are, and makes a shadow with other masks.
 
 The shadow is the same program evaluated in float64, by `widening.Widen`.
 """
 
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+
 from edgewise._backends.jax.jaxprs import FOREIGN, AnyJaxpr
-from edgewise._backends.jax.ops import ops_in
-from edgewise._backends.jax.widening import dtype_of
+from edgewise._backends.jax.ops import Op, ops_in
+from edgewise._backends.jax.widening import Widen, dtype_of
+from edgewise._checks.grad.masks import MASKED
 from edgewise._core.dtypes import FLOAT64, Precision, narrowest
 
 
@@ -22,3 +28,15 @@ def dtypes_in(jaxpr: AnyJaxpr) -> dict[object, Precision]:
             key = op.name, getattr(variable.aval, "shape", ())
             found[key] = narrowest([dtype_of(variable), found.get(key, FLOAT64).name])
     return found
+
+
+@dataclass(frozen=True, kw_only=True)
+class MasksAt(Widen):
+    """A shadow that puts `value` in place of each finite mask that is added."""
+
+    value: float
+
+    def _widened(self, op: Op, operands: list[Any]) -> list[Any]:
+        if op.name == "add" and jnp.result_type(*operands) == jnp.float64:
+            operands = [jnp.where((x < MASKED) & jnp.isfinite(x), self.value, x) for x in operands]
+        return super()._widened(op, operands)

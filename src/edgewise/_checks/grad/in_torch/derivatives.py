@@ -22,7 +22,7 @@ from edgewise._backends.torch.journal import TorchJournal
 from edgewise._backends.torch.ops import Op
 from edgewise._checks.grad.in_torch import padding, sources
 from edgewise._checks.grad.in_torch.flat_call import FlatCall
-from edgewise._checks.grad.in_torch.shadow import Dtypes, Widen, rounding_to, without_tf32
+from edgewise._checks.grad.in_torch.shadow import Dtypes, Widen, masks_at, rounding_to, without_tf32
 from edgewise._checks.grad.in_torch.vectors import (
     TensorSpace,
     cotangent_for,
@@ -38,6 +38,9 @@ from edgewise._core.location import Location
 from edgewise._core.places import place_name
 from edgewise._core.report import Unchecked
 from edgewise._core.undo.journal import Journal
+
+# By how much a loss scale is lowered after an overflow. A scaler halves it, which takes many runs.
+_BACKOFF = 16
 
 # From the inputs to the results. Wide constants, if there are any, come second.
 FlatFunction = Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]
@@ -110,6 +113,9 @@ class _Subject:
             is_available = self.has_float64 or precision is not FLOAT64
             if is_available and precision.eps < self.native.precision.eps:
                 yield _Program(self, precision, widens=True)
+
+    def with_masks_at(self, value: float) -> Program:
+        return _Program(self, FLOAT64, widens=True, mask=value)
 
     def derivative(self, seed: Vector) -> Subject:
         self.flat.demand.require(order=2)
@@ -233,6 +239,7 @@ class _Program:
     observer: Any = None
     rounds: bool = False
     avoids_tf32: bool = False
+    mask: float | None = None
 
     def narrowest_in_rule(self) -> Precision:
         # A rounding run has filled these in.
@@ -245,6 +252,17 @@ class _Program:
         return self.run(x, lambda _, results: results())  # type: ignore[no-any-return]
 
     def vjp(self, x: Values, cotangent: Vector, strided: bool) -> list[Flat]:
+        # A step with a loss scaler has no underflow but at its scale, which it lowers on overflow.
+        scale = self.subject.flat.loss_scale if self.rounds or not self.widens else 1.0
+        while scale > 1:
+            scaled = self._vjp(x, cotangent * scale, strided)
+            if all(gradient.isfinite().all() for gradient in scaled):
+                wide = (g.to(torch.promote_types(g.dtype, torch.float32)) for g in scaled)
+                return [gradient / scale for gradient in wide]
+            scale /= _BACKOFF
+        return self._vjp(x, cotangent, strided)
+
+    def _vjp(self, x: Values, cotangent: Vector, strided: bool) -> list[Flat]:
         def pull_back(inputs: list[Tensor], function: Callable[[], list[Tensor]]) -> list[Tensor]:
             results = function()
             pairs = zip(results, self.subject.outputs, strict=True)
@@ -307,6 +325,8 @@ class _Program:
                 stand_ins = dict(zip(map(id, subject.tensors), inputs, strict=True))
                 observer = Widen(self.precision, subject.flat.census.draws, is_narrow, stand_ins)
                 widen = observer
+            if self.mask is not None:
+                observer = masks_at(self.mask, observer)
             if self.rounds:
                 observer = rounding_to(subject.dtypes, subject.native.precision, observer)
 

@@ -1,5 +1,6 @@
 """Turns a call into a function from a list of tensors to a list of tensors."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from edgewise._backends.torch.stream import (
     leaves_among,
 )
 from edgewise._checks.grad.demand import GradientDemand, bytes_of_shadow
+from edgewise._checks.grad.directions import norm
 from edgewise._checks.grad.in_torch import padding
 from edgewise._checks.grad.in_torch.loops import Loops
 from edgewise._checks.grad.in_torch.shadow import Draw
@@ -97,6 +99,14 @@ def demand_of(journal: TorchJournal, read: list[Tensor]) -> GradientDemand:
     return GradientDemand(sum(free) if free else None, how, varied, constant)
 
 
+def _scale_between(scaled: Trial, plain: Trial) -> float:
+    """As a power of two, which changes no digit of a gradient."""
+    sizes = [norm(to_vector(list(trial.results.values()))) for trial in (scaled, plain)]
+    if not 0 < sizes[1] < sizes[0] < math.inf:
+        return 1.0
+    return 2.0 ** round(math.log2(sizes[0] / sizes[1]))
+
+
 class FlatCall:
     """Runs fn twice to learn what it reads and returns. Calling it runs fn again."""
 
@@ -107,6 +117,8 @@ class FlatCall:
         self.journal = journal
         self.unchecked: list[Unchecked] = []
         self._stops_at_backward = False
+        # What a loss scaler in fn multiplies its loss by.
+        self.loss_scale = 1.0
         demand_of(journal, [saved.tensor for saved in journal.tensors.values()]).require()
         first = self._trial()
         self.demand = demand_of(journal, [*first.census.read.values(), *first.leaves])._replace(
@@ -120,9 +132,11 @@ class FlatCall:
             if not all(later <= first.passes[0] for later in first.passes):
                 reason = "they reach weights or rules that the first does not. Check each loss"
                 self.unchecked.append(Unchecked("the later backward passes of fn", reason))
+            scaled = self._trial()
             # The scale of a loss is no part of its derivative, and would overflow float16.
             journal.ignores_scaler = True
             first = self._trial()
+            self.loss_scale = _scale_between(scaled, first)
         second = self._trial()
         self.census, self.functions = second.census, second.functions
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,43 +14,81 @@ from edgewise._backends.torch.arrays import dtype_of, is_plain, tensors_in, wide
 from edgewise._backends.torch.attention import dropped
 from edgewise._backends.torch.equivalents import equivalent_of
 from edgewise._backends.torch.ops import Op
-from edgewise._core.dtypes import FLOAT64, Precision, narrowest
+from edgewise._checks.grad.masks import MASKED
+from edgewise._core.dtypes import FLOAT32, FLOAT64, Precision, narrowest
 from edgewise._core.ops import Observer
 
 # An op and the shape of its result.
 Draw = tuple[Any, torch.Size]
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
+# Autocast leaves float64 alone, so a shadow lacks its casts. They matter where terms may cancel.
+_ACCUMULATING = ("sum", "mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
 
 
 class Dtypes:
-    """An observer that keeps the narrowest dtype of the results of each op, by their shape."""
+    """An observer that keeps the narrowest dtype of each op's results and operands, by shape."""
 
     def __init__(self) -> None:
         self.seen: dict[Draw, Precision] = {}
+        self.operands: dict[Draw, Precision] = {}
 
     def __call__(self, op: Op) -> Any:
         result = op.run()
-        for tensor in tensors_in(op.outputs(result)):
-            key = op.name, tensor.shape
-            self.seen[key] = narrowest([dtype_of(tensor), self.seen.get(key, FLOAT64).name])
+        for known, values in ((self.seen, op.outputs(result)), (self.operands, op.operands)):
+            for tensor in tensors_in(values):
+                key = op.name, tensor.shape
+                known[key] = narrowest([dtype_of(tensor), known.get(key, FLOAT64).name])
         return result
 
 
 def rounding_to(dtypes: Dtypes, otherwise: Precision, observer: Observer) -> Observer:
     """Rounds what a widened op gives, as the same op did in the run that `dtypes` saw."""
 
+    def as_cast(op: Op, operand: Any) -> Any:
+        if not (isinstance(operand, Tensor) and is_plain(operand) and operand.is_floating_point()):
+            return operand
+        precision = dtypes.operands.get((op.name, operand.shape), FLOAT64)
+        return _rounded(operand, precision) if precision.eps > FLOAT32.eps else operand
+
     def rounding(op: Op) -> Any:
+        if op.name in _ACCUMULATING and not op.written:
+            op = op.on(map(partial(as_cast, op), op.operands))
         result = observer(op)
         for tensor in () if op.is_view or op.is_uninitialized else tensors_in(op.outputs(result)):
             if is_plain(tensor) and not compat.overlaps_itself(tensor):
                 precision = dtypes.seen.get((op.name, tensor.shape), otherwise)
                 parts = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-                narrow = parts.to(getattr(torch, precision.name))
-                parts.copy_(narrow.to(parts.dtype).where(narrow.isfinite(), parts))
+                parts.copy_(_rounded(parts, precision))
         return result
 
     return rounding
+
+
+def _rounded(tensor: Tensor, precision: Precision) -> Tensor:
+    narrow = tensor.to(getattr(torch, precision.name))
+    return narrow.to(tensor.dtype).where(narrow.isfinite(), tensor)
+
+
+def masks_at(value: float, observer: Observer) -> Observer:
+    """Puts `value` in place of each finite mask that an op adds."""
+
+    def replaced(term: Any) -> Any:
+        if not isinstance(term, Tensor) or not term.is_floating_point():
+            return term
+        return term.double().masked_fill((term < MASKED) & term.isfinite(), value)
+
+    def replacing(op: Op) -> Any:
+        if "scaled_dot_product" in op.name:
+            # The backward pass of a fused attention adds the mask again.
+            return observer(op.on(map(replaced, op.operands)))
+        if op.name not in ("add", "addmm", "baddbmm") or op.is_backward:
+            return observer(op)
+        # An in-place op must get the very tensor that it was called on.
+        kept = op.schema.aliases
+        return observer(replace(op, args=(*op.args[:kept], *map(replaced, op.args[kept:]))))
+
+    return replacing
 
 
 def without_tf32(op: Op) -> Any:

@@ -1,0 +1,62 @@
+"""Keeps a row that is wholly masked by addition from being taken for a wrong rule.
+
+In ``scores + mask``, a mask such as ``finfo.min`` rounds the scores away, even in float64. A
+softmax of a row that is all masked is then constant, while its derivative is that of the exact sum.
+No rule is at fault, so the function is surveyed again with masks that are too small to do that.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from edgewise._checks.grad import thresholds
+from edgewise._checks.grad.interfaces import Subject
+from edgewise._checks.grad.precision import same_results
+from edgewise._checks.grad.survey import Survey
+from edgewise._checks.grad.vectors import Vector
+from edgewise._core.memory import tolerating_failure
+
+# A finite term below this is taken for a mask. The mildest in use is -1e4, rounded to bfloat16.
+MASKED = -9e3
+# The exponential of either is zero, but float64 keeps a score that is added to the mild one.
+_MILD, _ABSORBING = -(2.0**10), -(2.0**100)
+
+_REASON = (
+    "a row is wholly masked by adding a huge negative number, which rounds its scores away. The "
+    "derivative ignores that rounding, so it does not match the result in that row. With a milder "
+    "mask it matches. Mask with `where`, `masked_fill` or a boolean mask, or leave one element of "
+    "each row unmasked"
+)
+
+
+def excuse_masked_rows(subject: Subject, survey: Survey) -> None:
+    """Turns the faults that a milder mask removes into doubts."""
+    wrong = [leaf for leaf, finding in survey.findings.items() if finding.is_wrong]
+    mild = _mild_survey(subject, survey) if wrong and subject.has_float64 else None
+    if mild is None:
+        return
+    mild.run(sorted(wrong, key=lambda leaf: leaf.start))
+    for leaf in wrong:
+        finding = mild.findings.get(leaf) or mild.unexplained.get(leaf)
+        if finding and finding.is_wrong:
+            survey.findings[leaf] = finding
+        else:
+            del survey.findings[leaf]
+            survey.doubts[leaf] = _REASON
+
+
+def _mild_survey(subject: Subject, survey: Survey) -> Survey | None:
+    """None unless the results depend on a mask rounding the scores away."""
+    with tolerating_failure():
+        mild = replace(survey.point, program=subject.with_masks_at(_MILD))
+        absorbing = replace(survey.point, program=subject.with_masks_at(_ABSORBING))
+        y = _without_masks(absorbing.y)
+        is_absorbed = not np.allclose(_without_masks(mild.y), y, thresholds.NEGLIGIBLE, 0)
+        # A large term that is no mask would have changed the results.
+        if is_absorbed and same_results(subject, _without_masks(subject.results[0]), y):
+            return Survey(survey.inputs, mild, survey.weights, survey.progress)
+    return None
+
+
+def _without_masks(y: Vector) -> Vector:
+    return np.where((y < _MILD / 2) | np.isinf(y), 0.0, y)
