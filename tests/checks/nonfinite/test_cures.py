@@ -194,7 +194,7 @@ FAULTS = [
 ]
 # fmt: on
 # These have a test of their own, below.
-ELSEWHERE = {"kernel", "compiled", "another rank"}
+ELSEWHERE = {"kernel", "compiled", "another rank", "no forward"}
 
 
 def descend(x, rate):

@@ -42,10 +42,13 @@ class Sites:
         self._forward: dict[int, Stack] = {}
         # The nodes that a built-in derivative made, for a second one. They go by its name.
         self._names: dict[int, str] = {}
+        # It was made before the run, so the first operation of the run must not claim it.
+        self._last_older = compat.last_node_number()
 
     def note_forward(self) -> None:
         """Call this from inside each operation. Autograd has by then made its node."""
-        if (number := compat.last_node_number()) not in self._forward:
+        number = compat.last_node_number()
+        if number not in self._forward and number != self._last_older:
             self._forward[number], name = self._origin()
             if name:
                 self._names[number] = name
@@ -53,20 +56,29 @@ class Sites:
     def _origin(self) -> tuple[Stack, str]:
         """The stack, and in a built-in derivative, which has none of its own, its node's name."""
         frames, module = _stack()
-        node = compat.current_node()
-        if node is None or (number := compat.number_of(node)) not in self._forward:
+        if (node := compat.current_node()) is None:
             return (frames, module), ""
         rule = users_frames(list(takewhile(lambda f: f.code is not compat.ENGINE, frames)))
+        if (number := compat.number_of(node)) not in self._forward:
+            return (frames, module), node.name() if self._is_older(node) and not rule else ""
         frames, module = self._forward[number]
         return ((*rule, *frames), module), "" if rule else self._names.get(number, node.name())
 
     def here(self, op: str) -> Site:
         (frames, module), name = self._origin()
-        op = name or op
+        lines = users_frames(frames)
+        if name and self._is_older(compat.current_node()):
+            # No line of the user's is known to be at fault, so the site is in autograd itself.
+            lines = (*(frame for frame in frames if frame.code is compat.ENGINE), *lines)
         if module is None:
-            return Site(op, users_frames(frames))
+            return Site(name or op, lines)
         place = self._place_of(module)
-        return Site(op, users_frames(frames), place.path if place else type(module).__name__)
+        return Site(name or op, lines, place.path if place else type(module).__name__)
+
+    def _is_older(self, node: Any) -> bool:
+        """Whether its forward operation ran before the run, and was therefore not seen."""
+        number = compat.number_of(node)
+        return number not in self._forward and number <= self._last_older
 
 
 def _stack() -> Stack:

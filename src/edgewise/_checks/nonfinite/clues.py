@@ -11,6 +11,7 @@ from edgewise._checks.nonfinite.singular import POLES, singular_elements, singul
 from edgewise._checks.nonfinite.tracker import Birth, first_index, fits
 from edgewise._core.arrays import Arrays, Devices
 from edgewise._core.dtypes import narrowest
+from edgewise._core.location import is_users
 from edgewise._core.memory import Allowance
 from edgewise._core.ops import Op
 
@@ -39,6 +40,12 @@ class _Ran(NamedTuple):
 
 def plain_name(name: str) -> str:
     return name.removeprefix("foreach_").removeprefix("linalg_")
+
+
+def is_of_unseen_forward(op: Op) -> bool:
+    """Whether it differentiates what ran before the call. Its site is then not the user's."""
+    frames = op.site().frames if op.is_derivative else ()
+    return bool(frames) and not is_users(frames[0].code.co_filename)
 
 
 class Clues:
@@ -96,6 +103,12 @@ class Clues:
         self, op: Op, operands: Sequence[Any], outputs: Sequence[Any], birth: Birth, output: int
     ) -> Birth:
         birth = self._with_operands(op, operands, outputs, birth, output)
+        if is_of_unseen_forward(op):
+            site = op.site()
+            # The operands of a step of a derivative mean nothing without those of its operation.
+            return replace(
+                birth, site=replace(site, frames=site.frames[1:]), operands=(), clue="no forward"
+            )
         if op.is_opaque:
             return replace(birth, clue="kernel")
         known = self._singular[op.site().frames[:1]]

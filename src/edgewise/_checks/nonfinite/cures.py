@@ -5,7 +5,7 @@ import math
 
 from edgewise._checks.nonfinite.clues import plain_name
 from edgewise._checks.nonfinite.singular import POLES
-from edgewise._checks.nonfinite.tracker import Birth
+from edgewise._checks.nonfinite.tracker import SAVED_BY_FORWARD, Birth
 from edgewise._core.dtypes import narrowest
 from edgewise._core.report import number
 
@@ -22,6 +22,10 @@ ADVICE = {
         "Op by op it is finite, so no one line is at fault. The compiler rounds differently, "
         "which can push a value over the edge of a domain, as when a difference that should be "
         "zero goes under a root. Clamp such operands."
+    ),
+    "no forward": (
+        "The forward pass ran before this call, so its line and its operands could not be seen. "
+        "Pass a function that computes the loss, with `grad=True`."
     ),
     "kernel": (
         "What `{op}` does inside cannot be seen. Write its formula in plain operations, and "
@@ -41,8 +45,8 @@ ADVICE = {
         "element of each row, or fill with the dtype's lowest finite value."
     ),
     "mask too large": (
-        "{lowest} looks like a mask, and here it leaves {dtype}, which ends at {largest}. Mask "
-        "once, with `where` and the lowest finite {dtype}."
+        "The operand {lowest} looks like a mask, and here it leaves {dtype}, which ends at "
+        "{largest}. Mask once, with `where` and the lowest finite {dtype}."
     ),
     "zero divisor": (
         "In `{op}`, the divisor is zero. Keep it at least {epsilon} from zero, or skip the empty "
@@ -185,6 +189,8 @@ _HUGE = {"float16": 256.0, "float64": 1e154}
 
 def cure(birth: Birth, is_backward: bool) -> str:
     """`is_backward` says that it reaches a gradient, and not the loss."""
+    if birth.place == (None, SAVED_BY_FORWARD):
+        return ADVICE["no forward"]
     if birth.site is None:
         return ADVICE["masked too late" if is_backward and not birth.is_backward else "input"]
     if not (kind := _kind(birth)):

@@ -1,6 +1,7 @@
 """Runs a call as it is, and only if a result is not finite or it raises, follows it op by op."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from edgewise._checks.nonfinite.report import NonfiniteReport
@@ -54,11 +55,15 @@ def find_nonfinite(
     try:
         plain, unchecked = search.run()
     except Exception as error:
-        if isinstance(error, Misuse) or not search.journal.came_from_run(error):
+        is_misuse = isinstance(error, Misuse)
+        if not is_misuse and not search.journal.came_from_run(error):
             raise
-        # A while loop has no gradient, but its value may be what is wrong.
+        # A while loop or a constant has no gradient, but its value may be what is wrong.
         if (report := search.without_gradient()) is not None:
-            return report
+            notes = (f"No gradient was taken: {error}.",) if is_misuse else ()
+            return replace(report, notes=(*report.notes, *notes))
+        if is_misuse:
+            raise
         report = search.finished(search.explain_error(error), [])
         # The exception's class may allow no new attribute.
         vars(error)["report"] = report

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from edgewise._checks.nonfinite.clues import Clues
+from edgewise._checks.nonfinite.clues import Clues, is_of_unseen_forward
 from edgewise._checks.nonfinite.tracker import (
     BORN_HERE,
+    SAVED_BY_FORWARD,
     Array,
     Labels,
     Mask,
@@ -173,7 +174,9 @@ class Follower:
         # While a collective is awaited, gloo copies its result out of a buffer of its own.
         if self._received:
             return self._received
-        labels = self.tracker.given(values, dtype, (None, "a constant"), is_backward)
+        is_saved = op is not None and is_of_unseen_forward(op)
+        place = None, SAVED_BY_FORWARD if is_saved else "a constant"
+        labels = self.tracker.given(values, dtype, place, is_backward)
         self._unplaced += real(np.unique(labels)).tolist()
         return labels
 

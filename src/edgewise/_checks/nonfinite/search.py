@@ -13,6 +13,7 @@ import numpy as np
 from edgewise._checks.nonfinite.follower import Follower
 from edgewise._checks.nonfinite.origins import compiled_origin, first_origin
 from edgewise._checks.nonfinite.report import NonfiniteReport
+from edgewise._checks.nonfinite.spelling import is_spelled_out
 from edgewise._checks.nonfinite.tracker import BORN_HERE, Result
 from edgewise._core.backend import Backend
 from edgewise._core.call import Call
@@ -81,9 +82,7 @@ class Search:
             if origin := first_origin(follower.tracker, labels, result):
                 origins.append(origin)
                 continue
-            # As in `self.best = math.inf`.
-            is_spelled_out = result.role == "state" and not result.is_array
-            if (labels <= 1).any() and not (is_spelled_out and not np.isnan(result.values).any()):
+            if (labels <= 1).any() and not self._is_written_on_purpose(result):
                 reason = (
                     "it is not finite, and was written where no operation could be seen, as by "
                     "Python, NumPy or a kernel"
@@ -99,6 +98,12 @@ class Search:
             return self._not_repeated(unexplained[0])
         notes = [f"The infinities in {listed(masks)} were put there on purpose."] if masks else []
         return NonfiniteReport(unchecked=tuple(unchecked), notes=tuple(notes))
+
+    def _is_written_on_purpose(self, result: Result) -> bool:
+        """As in ``self.best = math.inf``."""
+        if result.role != "state" or result.is_array or np.isnan(result.values).any():
+            return False
+        return is_spelled_out(self.journal, result.name)
 
     def explain_skipped_step(self) -> NonfiniteReport:
         """A scaler hides any bad gradient, and only those that its scale causes are harmless."""

@@ -23,6 +23,8 @@ Labels = int | NDArray[np.int32]
 BORN_HERE = 0
 # An infinity that was written on purpose. It is the highest, so that any other label wins.
 DELIBERATE = 2**30
+# The path of an input that only a derivative reads, where the forward pass ran before the call.
+SAVED_BY_FORWARD = "a tensor that the forward pass saved"
 # How often one operation may run again, to tell which operand made which element bad.
 _RERUNS = 24
 
