@@ -21,5 +21,5 @@ def leave_out_timers(journal: Journal, varying: Mapping[str, Output]) -> list[st
 
 
 def not_repeatable(journal: Journal, what: str) -> Unchecked:
-    reason = "it differs from run to run, with the same arguments and random state"
-    return Unchecked(what, f"{reason}. {journal.gpu.why_runs_differ}")
+    seen = "two calls gave different results with the same arguments and random state"
+    return Unchecked(what, f"it differs from run to run: {seen}. {journal.gpu.why_runs_differ}")

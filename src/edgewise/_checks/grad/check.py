@@ -22,6 +22,7 @@ from edgewise._core.call import describe_call
 from edgewise._core.dtypes import FLOAT64
 from edgewise._core.gpu import without_float64
 from edgewise._core.places import place_name
+from edgewise._core.repeats import not_repeatable
 from edgewise._core.report import Unchecked, listed
 from edgewise._core.undo.journal import WouldCommunicate
 
@@ -118,7 +119,7 @@ def _check(subject: Subject, mode: Mode, names: Names) -> GradientReport:
     if not len(y) or not leaves:
         return summarize(subject, mode, names, None, [], [])
     if obstacle := _obstacle(subject):
-        return summarize(subject, mode, names, None, [Unchecked("fn", obstacle)], [])
+        return summarize(subject, mode, names, None, [obstacle], [])
 
     ignored = np.flatnonzero(np.isinf(y)) if not np.isfinite(y.sum()) else np.array([], int)
     weights = random_weights(
@@ -166,14 +167,12 @@ def _check(subject: Subject, mode: Mode, names: Names) -> GradientReport:
     return summarize(subject, mode, names, survey, unchecked, notes)
 
 
-def _obstacle(subject: Subject) -> str | None:
+def _obstacle(subject: Subject) -> Unchecked | None:
     first, second = subject.results
     if not np.isfinite(first.sum()) and (np.isnan(first).any() or np.isinf(first).all()):
-        return "its result is not finite, so it has no slope. Check it where it is finite"
-    if not same_results(subject, first, second):
-        causes = subject.journal.gpu.why_runs_differ
-        return f"two calls gave different results. {causes}: pass what it gives as an argument"
-    return None
+        reason = "its result is not finite, so it has no slope. Check it where it is finite"
+        return Unchecked("fn", reason)
+    return None if same_results(subject, first, second) else not_repeatable(subject.journal, "fn")
 
 
 def _why_unchecked(survey: Survey, leaf: Leaf) -> str:

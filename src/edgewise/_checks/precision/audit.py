@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from edgewise._checks.precision import thresholds
 from edgewise._checks.precision.lineage import Census
 from edgewise._checks.precision.measures import (
     Measured,
@@ -14,20 +13,20 @@ from edgewise._checks.precision.measures import (
     kept_for_later,
     measure,
 )
+from edgewise._checks.precision.remarks import Remarks
 from edgewise._checks.precision.report import Culprit, Deviation, LineError, PrecisionReport
 from edgewise._checks.precision.results import Result, judged
-from edgewise._checks.precision.search import MOST_CULPRITS, Search
+from edgewise._checks.precision.search import Search
 from edgewise._core.backend import Backend
 from edgewise._core.call import Call
 from edgewise._core.compare import Flat, copied
 from edgewise._core.dtypes import TF32
 from edgewise._core.gpu import NoFloat64
-from edgewise._core.location import short_place
 from edgewise._core.loss import Grad
 from edgewise._core.memory import require_float64, require_room_for_results
 from edgewise._core.outputs import Output
 from edgewise._core.repeats import leave_out_timers, not_repeatable
-from edgewise._core.report import Unchecked, could_not_follow, listed
+from edgewise._core.report import could_not_follow, listed
 from edgewise._core.sizing import footprint_of
 from edgewise._core.undo.journal import WouldCommunicate
 
@@ -35,8 +34,7 @@ from edgewise._core.undo.journal import WouldCommunicate
 class Audit:
     def __init__(self, backend: Backend, call: Call, grad: Grad) -> None:
         self.backend, self.journal, self.grad = backend, backend.Journal(call), grad
-        self.unchecked: list[Unchecked] = []
-        self.notes: list[str] = []
+        self.remarks = Remarks()
         self.journal.keeps_all_values = True
         # The outputs that are stored in some object, without their values.
         self._state: dict[str, Output] = {}
@@ -48,12 +46,14 @@ class Audit:
         journal, devices = self.journal, self.backend.devices
         with journal.undoing():
             outputs = self.backend.run(journal, self.grad)
-            self.unchecked += outputs.unchecked
+            self.remarks.unchecked += outputs.unchecked
             for name, output in list(outputs.named.items()):
                 if is_formatted_number(output):
                     journal.ignored.add(name)
                     del outputs.named[name]
-                    self._note([name], "Not compared, since it is text with rounded numbers: {}.")
+                    self.remarks.note(
+                        [name], "Not compared, since it is text with rounded numbers: {}."
+                    )
                 elif output.role == "state":
                     self._state[name] = output._replace(item=None, source=None)
             flats = {name: self.backend.arrays.flat(x.item) for name, x in outputs.named.items()}
@@ -70,34 +70,30 @@ class Audit:
         guarded: dict[Result, float] = {}
         try:
             if journal.on_any_rank(journal.has_skipped_step):
-                self._leave(["fn"], "GradScaler skipped this step. Check one that it takes")
+                self.remarks.leave(["fn"], "GradScaler skipped this step. Check one that it takes")
             else:
                 footprint = footprint_of(self.backend, journal, self.grad)
                 require_float64(self.backend.name, footprint, with_rounding=False)
                 census, results = self._compare(plain)
                 # Ranks would need different numbers of runs, so each goes on by itself.
                 with journal.alone():
-                    if (
-                        by_line
-                        or _spoiled(results)
-                        or _spoiled_without_tf32(results)
-                        or census.guards
-                    ):
+                    searches = bool(by_line or _spoiled(results) or _spoiled_without_tf32(results))
+                    if searches:
                         require_float64(self.backend.name, footprint, with_rounding=True)
-                        if journal.communicates:
-                            census, results = self._compare(self.plain_run())
+                    if journal.communicates and (searches or census.guards):
+                        census, results = self._compare(self.plain_run())
                     results = self._repeatable(results)
                     search = Search(self.backend, journal, self.grad, census)
                     guarded = search.blame_guards(results) if census.guards else {}
                     culprits = self._culprits(search, results)
                     lines += search.by_line(results) if by_line else ()
         except (WouldCommunicate, NoFloat64) as error:
-            self.unchecked += error.unchecked
+            self.remarks.unchecked += error.unchecked
         except Exception as error:
             # fn has run by itself, so this is no fault of its own.
             if not journal.came_from_run(error):
                 raise
-            self._leave(["fn"], could_not_follow(error))
+            self.remarks.leave(["fn"], could_not_follow(error))
         deviations = [_deviation(result, guarded.get(result)) for result in results]
         # That nothing differs says nothing where the same code ran in both.
         deviations = [each for each in deviations if each.error or not self._is_partial]
@@ -107,27 +103,21 @@ class Audit:
             culprits=tuple(culprits),
             results=tuple(deviations),
             lines=tuple(lines),
-            unchecked=tuple(dict.fromkeys(self.unchecked)),
-            notes=(*journal.notes, *dict.fromkeys(self.notes)),
+            unchecked=tuple(dict.fromkeys(self.remarks.unchecked)),
+            notes=(*journal.notes, *dict.fromkeys(self.remarks.notes)),
         )
-
-    def _leave(self, names: list[str], reason: str) -> None:
-        self.unchecked += [Unchecked(listed(names), reason)] if names else []
-
-    def _note(self, names: list[str], text: str) -> None:
-        self.notes += [text.format(listed(names))] if names else []
 
     def _compare(self, plain: dict[str, Flat]) -> tuple[Census, list[Result]]:
         journal, arrays, census = self.journal, self.backend.arrays, Census(self.backend)
         with journal.undoing():
             outputs = self.backend.run_in_float64(journal, self.grad, census)
             wide = kept_for_later(outputs, census, arrays)
-            self._is_partial = not set(outputs.unchecked) <= set(self.unchecked)
-            self.unchecked += outputs.unchecked
+            self._is_partial = not set(outputs.unchecked) <= set(self.remarks.unchecked)
+            self.remarks.unchecked += outputs.unchecked
             from_numpy = [n for n, x in outputs.named.items() if is_from_numpy(x, arrays)]
             del outputs
         self._is_partial |= bool(from_numpy)
-        self._leave(
+        self.remarks.leave(
             from_numpy,
             "what NumPy does to it was not run in float64. Return the array that goes to NumPy",
         )
@@ -138,61 +128,19 @@ class Audit:
         lone = sorted(plain.keys() ^ wide.keys())
         # A jit returns a new array for one that it passes through, and a run op by op does not.
         rebound = [name for name in lone if name in plain and name in self._state]
-        self._note(rebound, "Left out, since the run in float64 does not change it: {}.")
+        self.remarks.note(rebound, "Left out, since the run in float64 does not change it: {}.")
         reason = "only one of the plain run and the run in float64 has it"
-        self._leave([n for n in lone if n not in plain or n not in self._state], reason)
+        self.remarks.leave([n for n in lone if n not in plain or n not in self._state], reason)
         parts: list[Measured] = []
         with np.errstate(all="ignore"):
             for name in [name for name in wide if name in plain]:
                 output, lineage = wide.pop(name)
                 parts.append(measure(journal, arrays, name, output, plain.pop(name), lineage))
         census.forget_arrays()
-        reason = "it has a NaN in float64 too. find_nonfinite tells where that is born"
-        self._leave([part.name for part in parts if part.has_nan], reason)
         results = judged([part for part in parts if not part.has_nan])
-        self._note(
-            [part.name for part in parts if part.stays],
-            "Rounding keeps {} at the value of an input. If that is an update, pass the array and "
-            "return it within a dict, and it is judged by how far it moves.",
-        )
-
-        kept = {part.name for result in results for part in result.parts}
-        self._account_for_zeros([p for p in parts if p.is_noise and p.name not in kept], results)
-        self._note_small_elements([r for r in results if r.view == "values"])
-        self._note(
-            [short_place(line) for line in census.branches if line not in census.guards],
-            "A test of a dtype decides whether {} runs. The run in float64 takes the same branch, "
-            "so what that formula costs beside the other is not seen. Compare the two with "
-            "find_divergence.",
-        )
-        if not parts and not self.unchecked:
-            self._leave(["fn"], "it returns and changes no numbers. Return what it computes")
-        if census.has_float64 and not census.counts:
-            self.notes.append("fn computes in float64 already, and what that loses is not seen.")
+        self.remarks.on_outputs(parts, results)
+        self.remarks.on_program(census)
         return census, results
-
-    def _account_for_zeros(self, zeros: list[Measured], results: list[Result]) -> None:
-        """Beside real results, some gradients and some state are expected to be zero."""
-        expected = {
-            part.name
-            for part in (zeros if results else ())
-            if part.role != "result" or part.lineage.has_gradient or part.due_to_move is not None
-        }
-        self._note(sorted(expected), "Left out, since it is zero in float64: {}.")
-        others = [part.name for part in zeros if part.name not in expected]
-        self._leave(others, "it is zero in float64, so no error is relative to it")
-
-    def _note_small_elements(self, results: list[Result]) -> None:
-        for result in results:
-            lost = sum(part.without_digits for part in result.parts)
-            size = sum(part.size for part in result.parts)
-            # An error of any size takes the digits of about that share of the elements.
-            if lost > size * max(thresholds.WITHOUT_DIGITS, thresholds.MAGNIFIED * result.error):
-                self.notes.append(
-                    f"In {result.name}, {lost:,} of {size:,} elements have no correct digit. They "
-                    "are too small to show in the error of the whole array. If they matter, check "
-                    "a function that returns only those."
-                )
 
     def _repeatable(self, results: list[Result]) -> list[Result]:
         """Rounding is blamed only for what two plain runs agree on."""
@@ -206,7 +154,7 @@ class Audit:
         returned = Output(None, "result")
         outputs = {p.name: self._state.get(p.name, returned) for r in varying for p in r.parts}
         if computed := leave_out_timers(self.journal, outputs):
-            self.unchecked.append(not_repeatable(self.journal, listed(computed)))
+            self.remarks.unchecked.append(not_repeatable(self.journal, listed(computed)))
         left_out = set(varying)
         return [result for result in results if result not in left_out]
 
@@ -215,43 +163,7 @@ class Audit:
             search.run(spoiled)
         if strict := _spoiled_without_tf32([r for r in results if r not in search.explained]):
             search.run_without_tf32(strict)
-        if names := [result.name for result in search.due_to_tf32]:
-            about_tf32 = self.journal.gpu.about_tf32
-            self.notes.append(f"The error of {listed(names)} comes from TF32. {about_tf32}")
-        left = [result for result in spoiled if result not in search.explained]
-        broken = [result for result in left if math.isinf(result.error)]
-        self._leave(
-            [result.name for result in broken],
-            "in float64 it has another shape, or is finite in other places, and no one line causes "
-            "that. "
-            "find_nonfinite tells where a NaN or an infinity is born",
-        )
-        self._leave(
-            [result.name for result in search.not_repeated if result not in broken],
-            "it is far less off when fn runs op by op. Compiled code, or dropout directly after "
-            "fused attention, may draw other random numbers than that run. Switch dropout off, "
-            "and check again"
-            if search.census.has_draws and self.backend.compiler_changes_draws
-            else "it is far less off when fn runs op by op. The digits are lost in compiled code, "
-            "inside a fused kernel, or in code that edgewise cannot follow",
-        )
-        self._leave(
-            [result.name for result in search.flipped],
-            "it depends on the signs of eigenvectors or singular vectors, and float64 chooses "
-            "others. Fix the signs, as by making the largest element of each vector positive",
-        )
-        tipped = set(search.tipped if search.census.has_decisions else ())
-        self._note(
-            [result.name for result in left if result in tipped],
-            "Some values are almost tied, so rounding flips a ReLU, a sign or a top-k, and that "
-            "moves {}. No single line is at fault.",
-        )
-        accounted_for = {*broken, *search.not_repeated, *tipped}
-        left = [r for r in left if r not in accounted_for and not r.is_harmful]
-        if len(search.culprits) == MOST_CULPRITS:
-            self.notes.append(f"The search stops at {MOST_CULPRITS} lines, so there may be more.")
-        elif not search.culprits:
-            self._note([r.name for r in left], "The error of {} is many roundings that add up.")
+        self.remarks.on_search(search, spoiled)
         return sorted(search.culprits.values(), key=lambda culprit: -culprit.error)
 
 

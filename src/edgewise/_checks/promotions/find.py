@@ -3,13 +3,12 @@
 import ast
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from importlib import import_module
 from typing import Any
 
 from edgewise._checks.promotions.conversion import Conversion, Intent, Operand
 from edgewise._checks.promotions.flow import HALVES
 from edgewise._checks.promotions.report import Promotion, PromotionReport
-from edgewise._core.backend import backend_for
+from edgewise._core.backend import backend_for, framework_module
 from edgewise._core.call import describe_call
 from edgewise._core.location import Site, short_place
 from edgewise._core.report import count, number
@@ -52,7 +51,7 @@ def find_promotions(
     backend = backend_for(call, framework)
     journal = backend.Journal(call)
     # What counts as a conversion is particular to each framework's rules.
-    observing = import_module(f"{__package__}.in_{backend.name}")
+    observing = framework_module(__package__, backend, "conversions")
     conversions, unchecked = observing.conversions(journal)
     first: dict[object, Conversion] = {}
     counts: Counter[object] = Counter()

@@ -16,9 +16,9 @@ _LARGEST_EXACT_IN_FLOAT32 = 2**24
 MOST_INTEGERS_READ = 2**24
 
 # What an operation does. A "move" rearranges or casts, and a "ramp" counts upwards.
-Kind = Literal["move", "add", "scale", "total", "ramp", "matmul", "other"]
+Action = Literal["move", "add", "scale", "total", "ramp", "matmul", "other"]
 # By the names of JAX's primitives, and of PyTorch's functions without their underscores.
-_NAMES: dict[Kind, str] = {
+_NAMES: dict[Action, str] = {
     "move": """
         broadcast_in_dim convert_element_type copy dynamic_slice dynamic_update_slice expand_dims
         gather pbroadcast pvary reshard rev sharding_constraint slice split stage stop_gradient
@@ -59,7 +59,7 @@ class Node:
     dtype: str
     size: int
     origin: Origin | None = None
-    kind: Kind = "other"
+    kind: Action = "other"
     operands: list["Node"] = field(default_factory=list, repr=False)
 
     @property
@@ -67,7 +67,7 @@ class Node:
         return self.dtype.startswith(("float32", "float64", "complex"))
 
 
-def kind_of(name: str) -> Kind:
+def kind_of(name: str) -> Action:
     return _KINDS.get(name, "other")
 
 
@@ -93,7 +93,7 @@ class Flow:
         # What the call returns, or leaves in its state.
         self.outputs: list[Node] = []
 
-    def add(self, kind: Kind, operands: Sequence[Node], dtype: str, size: int) -> Node:
+    def add(self, kind: Action, operands: Sequence[Node], dtype: str, size: int) -> Node:
         """The result of an operation."""
         node = Node(dtype, size, None, kind, list(operands))
         if dtype == "bool":

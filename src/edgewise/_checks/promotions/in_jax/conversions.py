@@ -5,27 +5,29 @@ that call, and the new dtype comes out of the call. That leaves out casts, which
 operand, and accumulators, whose dtype stays inside.
 """
 
-import ast
-import math
 import weakref
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from edgewise._backends.jax import compat
-from edgewise._backends.jax.arguments import holds_ref
-from edgewise._backends.jax.arrays import host, is_array, is_live
+from edgewise._backends.jax.arrays import is_array
 from edgewise._backends.jax.interpreter import Interpreter
 from edgewise._backends.jax.jaxprs import FOREIGN, AnyJaxpr, inner_jaxprs, opened
 from edgewise._backends.jax.journal import JaxJournal
 from edgewise._backends.jax.ops import Op
-from edgewise._checks.promotions.conversion import Conversion, Operand, observe
-from edgewise._checks.promotions.flow import MOST_INTEGERS_READ, Flow, Node, kind_of, source
-from edgewise._checks.promotions.intent import depends_on_values, judged, worst_rounding
-from edgewise._core.dtypes import PRECISIONS
+from edgewise._checks.promotions.conversion import Conversion, observe
+from edgewise._checks.promotions.flow import Flow, Node, kind_of
+from edgewise._checks.promotions.in_jax.rules import INDEXING, candidates_in, is_widened, operand_of
+from edgewise._checks.promotions.in_jax.values import (
+    LibraryCall,
+    Value,
+    dtype_and_size,
+    given_value,
+    integers_in,
+)
+from edgewise._checks.promotions.intent import depends_on_values, judged
 from edgewise._core.location import Frame, is_in_package, live_frames
 from edgewise._core.report import Unchecked
 
@@ -33,113 +35,34 @@ _SAME_DATA = {
     *("broadcast_in_dim", "convert_element_type", "copy", "expand_dims", "reshape", "squeeze"),
     *("pbroadcast", "pvary", "reshard", "stage", "transpose", "real", "imag"),
 }
-# JAX may multiply a real array by a complex one part by part.
-_COMPLEX_OF = {"float32": "complex64", "float64": "complex128"}
-_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
-# Only their first operand is data.
-_INDEXING = {"gather", "dynamic_slice"}
 _CONTROL_FLOW = {"scan", "while", "cond", "shard_map"}
-_FLOATING_ONLY = {
-    *("acos", "asin", "atan", "atan2", "cos", "cosh", "div", "erf", "exp", "exp2", "expm1", "log"),
-    *("log1p", "logistic", "rsqrt", "sin", "sinh", "sqrt", "tan", "tanh"),
-}
 # A trace does not show which layer it is in, nor the dtype that the layer was given.
 _UNKNOWN_LAYER = "?"
 
 
-@dataclass(eq=False)
-class _Value:
-    aval: Any
-    node: Node
-    # The call into JAX that made it. None for an input or a constant.
-    call: "_LibraryCall | None" = None
-    # The value that it is a reshaped or converted copy of, within that call.
-    original: "_Value | None" = None
-    is_literal: bool = False
-    # It holds only what Python numbers put there, as the result of where(mask, 0.0, -inf) does.
-    is_picked: bool = False
-    # Its values, if they are integers and are known.
-    integers: Any = None
-
-    @property
-    def dtype(self) -> str:
-        return self.node.dtype
-
-    @property
-    def shape(self) -> tuple[int, ...] | None:
-        return getattr(self.aval, "shape", None)
-
-    @property
-    def is_python_number(self) -> bool:
-        return bool(getattr(self.aval, "weak_type", False)) and (
-            not self.aval.shape or self.is_picked
-        )
-
-
-def _dtype_and_size(aval: Any) -> tuple[str, int]:
-    shape = getattr(aval, "shape", ())
-    return str(getattr(aval, "dtype", "bool")), math.prod(shape)
-
-
-def _integers_in(array: Any, aval: Any) -> Any:
-    dtype, size = _dtype_and_size(aval)
-    is_known = is_live(array) or isinstance(array, np.ndarray | np.generic | int)
-    is_read = is_known and dtype.startswith(("int", "uint")) and size <= MOST_INTEGERS_READ
-    return host(array) if is_read else None
-
-
-def _given(aval: Any, array: Any = None, is_literal: bool = False) -> _Value:
-    """An input or a constant."""
-    integers = _integers_in(array, aval)
-    node = source(*_dtype_and_size(aval), integers)
-    # jnp.zeros broadcasts a scalar.
-    if "float" in node.dtype and not aval.shape and array is not None and not holds_ref(array):
-        node.origin = "given" if host(array) else "zeros"
-    return _Value(aval, node, is_literal=is_literal, integers=integers)
-
-
-@dataclass(eq=False)
-class _LibraryCall:
-    key: object
-    candidates: list[Conversion] = field(default_factory=list)
-    # The dtypes of the results that the rest of the program reads, and of the latest ones.
-    escaped: set[str] = field(default_factory=set)
-    latest: set[str] = field(default_factory=set)
-
-    def conversions(self) -> Iterator[Conversion]:
-        visible = self.escaped | self.latest
-        for found in self.candidates:
-            is_comparison = found.site.op in _COMPARISONS and visible == {"bool"}
-            is_complex = found.cause is not None and "complex" in found.cause.dtype
-            if found.after in visible or is_comparison:
-                yield found
-            elif is_complex and (whole := _COMPLEX_OF.get(found.after)) in visible:
-                yield replace(found, after=whole)
-
-
 class _Conversions(Interpreter):
-    """Reads a jaxpr, with a `_Value` for each array. `on_arrays` observes a run instead."""
+    """Reads a jaxpr, with a `Value` for each array. `on_arrays` observes a run instead."""
 
     def __init__(self) -> None:
         super().__init__(self._on_types)
-        self.calls: list[_LibraryCall] = []
+        self.calls: list[LibraryCall] = []
         self.unchecked: list[Unchecked] = []
         self.flow = Flow()
-        self._of_array: dict[int, _Value] = {}
+        self._of_array: dict[int, Value] = {}
 
     def found(self) -> list[Conversion]:
         return list(judged(self.flow, (list(call.conversions()) for call in self.calls)))
 
-    def constant(self, value: Any, aval: Any, is_literal: bool) -> _Value:
-        return _given(aval, value, is_literal)
+    def constant(self, value: Any, aval: Any, is_literal: bool) -> Value:
+        return given_value(aval, value, is_literal)
 
     def read(self, jaxpr: AnyJaxpr, arrays: Sequence[Any]) -> None:
         avals = [variable.aval for variable in opened(jaxpr)[0].invars]
-        outputs = self.run(jaxpr, list(map(_given, avals, arrays)))
+        outputs = self.run(jaxpr, list(map(given_value, avals, arrays)))
         self.escape(outputs)
         self.flow.outputs += [value.node for value in outputs]
 
-    def _on_types(self, op: Op) -> list[_Value]:
+    def _on_types(self, op: Op) -> list[Value]:
         return self._on(op, op.operands, [variable.aval for variable in op.equation.outvars])
 
     def on_arrays(self, op: Op) -> list[Any]:
@@ -149,21 +72,21 @@ class _Conversions(Interpreter):
         if op.is_move:
             nodes = [value.node for value in operands]
             avals = list(map(jax.typeof, results))
-            values = [_Value(x, self.flow.add("move", nodes, *_dtype_and_size(x))) for x in avals]
+            values = [Value(x, self.flow.add("move", nodes, *dtype_and_size(x))) for x in avals]
         else:
             values = self._on(op, operands, list(map(jax.typeof, results)))
         for result, value in zip(results, values, strict=True):
             if not any(result is operand for operand in op.operands):
-                value.integers = _integers_in(result, value.aval)
+                value.integers = integers_in(result, value.aval)
                 self._remember(result, value)
         return results
 
-    def _first_seen(self, array: Any) -> _Value:
-        value = _given(jax.typeof(array), array)
+    def _first_seen(self, array: Any) -> Value:
+        value = given_value(jax.typeof(array), array)
         self._remember(array, value)
         return value
 
-    def _remember(self, array: Any, value: _Value) -> None:
+    def _remember(self, array: Any, value: Value) -> None:
         if is_array(array):
             self._of_array[id(array)] = value
             weakref.finalize(array, self._of_array.pop, id(array), None)
@@ -172,7 +95,7 @@ class _Conversions(Interpreter):
         if value := self._of_array.get(id(output)):
             self.flow.outputs.append(value.node)
 
-    def _on(self, op: Op, operands: list[_Value], types: list[Any]) -> list[_Value]:
+    def _on(self, op: Op, operands: list[Value], types: list[Any]) -> list[Value]:
         results = self._record(op, operands, types)
         if op.name in FOREIGN and not inner_jaxprs(op.params) and not _only_raises(op):
             reason = "it runs outside of JAX, so its conversions cannot be seen"
@@ -182,14 +105,14 @@ class _Conversions(Interpreter):
         return results
 
     def _read_body(
-        self, op: Op, body: AnyJaxpr, operands: list[_Value], results: list[_Value]
+        self, op: Op, body: AnyJaxpr, operands: list[Value], results: list[Value]
     ) -> None:
         """Reads a loop or a branch once, and joins its data flow to that around it."""
         call = results[0].call if results else None
-        inputs = [_given(variable.aval) for variable in opened(body)[0].invars]
+        inputs = [given_value(variable.aval) for variable in opened(body)[0].invars]
         passed = _passed_to(op, body, operands)
         for inner, outer in zip(inputs, passed, strict=True) if passed else ():
-            inner.node = self.flow.add("move", [outer.node], *_dtype_and_size(inner.aval))
+            inner.node = self.flow.add("move", [outer.node], *dtype_and_size(inner.aval))
             # The counter of a loop inside JAX is no operand of the user's.
             inner.call = call if outer.is_literal or outer.call is call else None
         outputs = self.run(body, inputs, op)
@@ -207,26 +130,26 @@ class _Conversions(Interpreter):
         for carry, output in zip(_carry_among(op, inputs), outputs, strict=False):
             carry.node.operands.append(output.node)
 
-    def escape(self, values: Sequence[_Value]) -> None:
+    def escape(self, values: Sequence[Value]) -> None:
         for value in values:
             if value.call:
                 value.call.escaped.add(value.dtype)
 
-    def _record(self, op: Op, operands: list[_Value], avals: list[Any]) -> list[_Value]:
+    def _record(self, op: Op, operands: list[Value], avals: list[Any]) -> list[Value]:
         # The casts of a built-in derivative only mirror those of the forward pass.
         if op.is_backward and not op.is_in_backward_rule:
-            return [_Value(aval, Node(*_dtype_and_size(aval))) for aval in avals]
+            return [Value(aval, Node(*dtype_and_size(aval))) for aval in avals]
         norm = _outside_flax_norm(op)
         if not self.calls or self.calls[-1].key != (norm or op.users_frames):
-            self.calls.append(_LibraryCall(norm or op.users_frames))
+            self.calls.append(LibraryCall(norm or op.users_frames))
         call = self.calls[-1]
         self.escape([value for value in operands if value.call is not call])
         originals = [v.original if v.call is call and v.original else v for v in operands]
         # The flow passes over the casts that JAX inserts, so that those in it are the user's.
-        data = originals[:1] if op.name in _INDEXING else originals
+        data = originals[:1] if op.name in INDEXING else originals
         nodes = [] if op.name in _CONTROL_FLOW else [value.node for value in data]
         kind = kind_of(op.name)
-        results = [_Value(x, self.flow.add(kind, nodes, *_dtype_and_size(x)), call) for x in avals]
+        results = [Value(x, self.flow.add(kind, nodes, *dtype_and_size(x)), call) for x in avals]
         call.latest = {result.dtype for result in results}
         if op.name in _SAME_DATA:
             results[0].original = originals[0]
@@ -236,15 +159,15 @@ class _Conversions(Interpreter):
             results[0].is_picked = op.name == "select_n" and all(
                 value.is_python_number for value in originals[1:]
             )
-            call.candidates += _candidates(op, call, operands, originals, results[0])
+            call.candidates += candidates_in(op, call, operands, originals, results[0])
         return results
 
-    def _check_layer(self, op: Op, call: _LibraryCall, operand: _Value, result: _Value) -> None:
+    def _check_layer(self, op: Op, call: LibraryCall, operand: Value, result: Value) -> None:
         """Flax promotes with explicit casts, on behalf of a layer that was given no dtype."""
         promotes = any(
             f.code.co_name == "promote_dtype" for f in op.users_frames[:2] if _in_flax(f)
         )
-        if not (promotes or _outside_flax_norm(op)) or not _is_widened(operand, result.dtype):
+        if not (promotes or _outside_flax_norm(op)) or not is_widened(operand, result.dtype):
             return
         name = _UNKNOWN_LAYER
         if not op.equation:
@@ -253,11 +176,11 @@ class _Conversions(Interpreter):
             if layer is None or layer.dtype is not None:
                 return
             name = type(layer).__name__
-        site, converted = op.site(name), _operand(operand)
+        site, converted = op.site(name), operand_of(operand)
         call.candidates.append(Conversion(site, "layer", converted, result.dtype, result.node))
 
 
-def _passed_to(op: Op, body: AnyJaxpr, operands: list[_Value]) -> list[_Value]:
+def _passed_to(op: Op, body: AnyJaxpr, operands: list[Value]) -> list[Value]:
     """The operands that become the inputs of a body. Nothing for an operation of another kind."""
     if op.name not in _CONTROL_FLOW:
         return []
@@ -267,7 +190,7 @@ def _passed_to(op: Op, body: AnyJaxpr, operands: list[_Value]) -> list[_Value]:
     return operands[len(operands) - len(opened(body)[0].invars) :]
 
 
-def _carry_among(op: Op, inputs: list[_Value]) -> list[_Value]:
+def _carry_among(op: Op, inputs: list[Value]) -> list[Value]:
     """The inputs of a loop's body that receive its first outputs in the next step."""
     if op.name == "scan":
         first, size = compat.scan_sizes(op.params)
@@ -293,79 +216,6 @@ def _outside_flax_norm(op: Op) -> tuple[Frame, ...]:
         if _in_flax(f) and f.code.co_filename.endswith("normalization.py")
     ]
     return frames[inside[-1] + 1 :] or frames[-1:] if inside else ()
-
-
-def _candidates(
-    op: Op, call: _LibraryCall, operands: list[_Value], originals: list[_Value], result: _Value
-) -> Iterator[Conversion]:
-    positions = _data_positions(op, len(operands))
-    # These two take mixed dtypes as they are.
-    is_product = op.name in ("dot_general", "conv_general_dilated")
-    given = {i: originals[i] for i in positions if originals[i].call is not call}
-    for i, value in given.items():
-        after = result.dtype if is_product else operands[i].dtype
-        if value.dtype in (after, "bool") or value.is_python_number or value.is_literal:
-            continue
-        if _names_a_dtype(op):
-            return
-        others = {
-            j: other for j, other in given.items() if other.dtype not in (value.dtype, "bool")
-        }
-        # An operand that has the new dtype explains it best, then any other that has its own.
-        j = min(
-            others,
-            key=lambda j: (others[j].is_python_number, others[j].dtype != after),
-            default=None,
-        )
-        site, converted = op.site(), _operand(value, i)
-        cause = None if j is None else _operand(others[j], j)
-        is_from_integer = "int" in value.dtype and "int" not in after
-        made, lost = result.node, worst_rounding(value.integers, after)
-        if cause and op.name.startswith("scatter") and i == 0 and _is_widened(value, after):
-            stored = cause._replace(position=None)
-            yield Conversion(site, "store", stored, value.dtype, made, _operand(value))
-        elif cause and value.aval.weak_type and not is_from_integer:
-            if not _is_widened(value, after) and "int" not in after:
-                yield Conversion(site, "weak", converted, after, made, cause)
-        elif (
-            is_from_integer
-            and op.name in _FLOATING_ONLY
-            and (j is None or others[j].is_python_number or others[j].is_literal)
-        ):
-            yield Conversion(site, "integer", converted, after, made, values=lost)
-        elif cause and (is_from_integer or _is_widened(value, after)):
-            yield Conversion(site, "mixed", converted, after, made, cause, lost)
-
-
-def _names_a_dtype(op: Op) -> bool:
-    """A jaxpr does not show it for a call that joins arrays, so this reads the source."""
-    if op.name not in ("concatenate", "stack") or not op.users_frames:
-        return False
-    match op.users_frames[0].syntax:
-        case ast.Expr(ast.Call(function, args, keywords)):
-            is_positional = len(args) > 1 and ast.unparse(function).endswith("array")
-            return is_positional or any(keyword.arg == "dtype" for keyword in keywords)
-    return False
-
-
-def _data_positions(op: Op, count: int) -> Sequence[int]:
-    if op.name in _INDEXING or (inner_jaxprs(op.params) and not op.name.startswith("scatter")):
-        return []
-    if op.name.startswith("scatter"):
-        return [0, 2]
-    return [0, 1] if op.name == "dynamic_update_slice" else range(count)
-
-
-def _is_widened(value: _Value, after: str) -> bool:
-    if ("float" not in value.dtype and "int" not in value.dtype) or "key" in value.dtype + after:
-        return False
-    return jax.numpy.dtype(after).itemsize > jax.numpy.dtype(value.dtype).itemsize and not (
-        "complex" in after and PRECISIONS.get(value.dtype) is PRECISIONS[after]
-    )
-
-
-def _operand(value: _Value, position: int | None = None) -> Operand:
-    return Operand(value.dtype, tuple(value.aval.shape), value.node, position)
 
 
 def conversions(journal: JaxJournal) -> tuple[list[Conversion], list[Unchecked]]:

@@ -1,0 +1,109 @@
+"""Words what find_precision_loss could not check, and what it saw that has no culprit."""
+
+import math
+
+from edgewise._checks.precision import thresholds
+from edgewise._checks.precision.lineage import Census
+from edgewise._checks.precision.measures import Measured
+from edgewise._checks.precision.results import Result
+from edgewise._checks.precision.search import MOST_CULPRITS, Search
+from edgewise._core.location import short_place
+from edgewise._core.report import Unchecked, listed
+
+
+class Remarks:
+    def __init__(self) -> None:
+        self.unchecked: list[Unchecked] = []
+        self.notes: list[str] = []
+
+    def leave(self, names: list[str], reason: str) -> None:
+        self.unchecked += [Unchecked(listed(names), reason)] if names else []
+
+    def note(self, names: list[str], text: str) -> None:
+        self.notes += [text.format(listed(names))] if names else []
+
+    def on_outputs(self, parts: list[Measured], results: list[Result]) -> None:
+        reason = "it has a NaN in float64 too. find_nonfinite tells where that is born"
+        self.leave([part.name for part in parts if part.has_nan], reason)
+        self.note(
+            [part.name for part in parts if part.stays],
+            "Rounding keeps {} at the value of an input. If that is an update, pass the array and "
+            "return it within a dict, and it is judged by how far it moves.",
+        )
+        kept = {part.name for result in results for part in result.parts}
+        self._on_zeros([p for p in parts if p.is_noise and p.name not in kept], bool(results))
+        for result in results:
+            if result.view == "values":
+                self._on_small_elements(result)
+        if not parts and not self.unchecked:
+            self.leave(["fn"], "it returns and changes no numbers. Return what it computes")
+
+    def _on_zeros(self, zeros: list[Measured], has_others: bool) -> None:
+        """Beside real results, some gradients and some state are expected to be zero."""
+        expected = {
+            part.name
+            for part in (zeros if has_others else ())
+            if part.role != "result" or part.lineage.has_gradient or part.due_to_move is not None
+        }
+        self.note(sorted(expected), "Left out, since it is zero in float64: {}.")
+        others = [part.name for part in zeros if part.name not in expected]
+        self.leave(others, "it is zero in float64, so no error is relative to it")
+
+    def _on_small_elements(self, result: Result) -> None:
+        lost = sum(part.without_digits for part in result.parts)
+        size = sum(part.size for part in result.parts)
+        # An error of any size takes the digits of about that share of the elements.
+        if lost > size * max(thresholds.WITHOUT_DIGITS, thresholds.MAGNIFIED * result.error):
+            self.notes.append(
+                f"In {result.name}, {lost:,} of {size:,} elements have no correct digit. They are "
+                "too small to show in the error of the whole array. If they matter, check a "
+                "function that returns only those."
+            )
+
+    def on_program(self, census: Census) -> None:
+        self.note(
+            [short_place(line) for line in census.branches if line not in census.guards],
+            "A test of a dtype decides whether {} runs. The run in float64 takes the same branch, "
+            "so what that formula costs beside the other is not seen. Compare the two with "
+            "find_divergence.",
+        )
+        if census.has_float64 and not census.counts:
+            self.notes.append("fn computes in float64 already, and what that loses is not seen.")
+
+    def on_search(self, search: Search, spoiled: list[Result]) -> None:
+        if names := [result.name for result in search.due_to_tf32]:
+            about_tf32 = search.journal.gpu.about_tf32
+            self.notes.append(f"The error of {listed(names)} comes from TF32. {about_tf32}")
+        left = [result for result in spoiled if result not in search.explained]
+        broken = {result: None for result in left if math.isinf(result.error)}
+        self.leave(
+            [result.name for result in broken],
+            "in float64 it has another shape, or is finite in other places, and no one line causes "
+            "that. find_nonfinite tells where a NaN or an infinity is born",
+        )
+        self.leave(
+            [result.name for result in search.not_repeated if result not in broken],
+            "it is far less off when fn runs op by op. Compiled code, or dropout directly after "
+            "fused attention, may draw other random numbers than that run. Switch dropout off, "
+            "and check again"
+            if search.census.has_draws and search.backend.compiler_changes_draws
+            else "it is far less off when fn runs op by op. The digits are lost in compiled code, "
+            "inside a fused kernel, or in code that edgewise cannot follow",
+        )
+        self.leave(
+            [result.name for result in search.flipped],
+            "it depends on the signs of eigenvectors or singular vectors, and float64 chooses "
+            "others. Fix the signs, as by making the largest element of each vector positive",
+        )
+        tipped = set(search.tipped if search.census.has_decisions else ())
+        self.note(
+            [result.name for result in left if result in tipped],
+            "Some values are almost tied, so rounding flips a ReLU, a sign or a top-k, and that "
+            "moves {}. No single line is at fault.",
+        )
+        accounted_for = {*broken, *search.not_repeated, *tipped}
+        left = [r for r in left if r not in accounted_for and not r.is_harmful]
+        if len(search.culprits) == MOST_CULPRITS:
+            self.notes.append(f"The search stops at {MOST_CULPRITS} lines, so there may be more.")
+        elif not search.culprits:
+            self.note([r.name for r in left], "The error of {} is many roundings that add up.")
