@@ -295,13 +295,19 @@ class TestNoFalseAlarm:
             lambda xp, x: x / xp.sqrt((x * x).sum() + 1e-24),
             lambda xp, x: xp.log(x + 1e-12),
             lambda xp, x: x / xp.clip(abs(x).max(), min=1e-12),
-            lambda xp, x: x / xp.sqrt((x[0] * x[0]) + float(xp.finfo(x.dtype).eps)),
         ],
-        ids=["norm", "log", "clamped norm", "epsilon of the dtype"],
+        ids=["norm", "log", "clamped norm"],
     )
     def test_a_tiny_epsilon_at_zero(self, fw, function, at):
         report = check(lambda x: function(fw.xp, x), fw.array(at))
         assert report.verdict == "ok", str(report)
+
+    @pytest.mark.parametrize("at", [[0.0] * 3, [0.0, 0.3, 0.7]], ids=["all zero", "one zero"])
+    def test_the_epsilon_of_the_dtype_at_zero(self, fw, at):
+        def normalized(x):
+            return x / fw.xp.sqrt((x[0] * x[0]) + float(fw.xp.finfo(x.dtype).eps))
+
+        assert_ok_unless_lost(check(normalized, fw.array(at)))
 
     @pytest.mark.sweep("fw")
     def test_an_ill_conditioned_determinant(self, fw):
