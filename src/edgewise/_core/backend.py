@@ -4,10 +4,8 @@ import sys
 from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
-from types import FunctionType, ModuleType
 from typing import Any, Protocol, cast
 
-from edgewise._core import guards
 from edgewise._core.arrays import Arrays, Devices
 from edgewise._core.call import Call
 from edgewise._core.loss import Grad
@@ -15,7 +13,6 @@ from edgewise._core.ops import Flow, Observer, Tags
 from edgewise._core.outputs import Outputs
 from edgewise._core.places import first_of_each
 from edgewise._core.undo.journal import Journal
-from edgewise._core.undo.walk import Walk
 
 # The name of each framework's array type.
 _FRAMEWORKS = {"jax": "Array", "torch": "Tensor"}
@@ -80,7 +77,7 @@ def _framework_of(call: Call) -> str:
             f"tensor in {found['torch']}; if fn converts between them, pass framework="
         )
     if "torch" in found and "jax" in types:
-        return _framework_fed_by_tensors(call, found["torch"], types)
+        return _framework_fed_by_tensors(call, types)
     if found:
         return next(iter(found))
     if not any(map(find_spec, _FRAMEWORKS)):
@@ -94,35 +91,12 @@ def _framework_of(call: Call) -> str:
     )
 
 
-class _CodeWalk(Walk):
-    """Finds what the user's functions and methods name, and passes over their data."""
-
-    def admits(self, item: Any) -> bool:
-        return False
-
-
-def _framework_fed_by_tensors(call: Call, place: str, types: dict[str, type]) -> str:
+def _framework_fed_by_tensors(call: Call, types: dict[str, type]) -> str:
     """A JAX step often gets its batch from PyTorch's DataLoader, and converts it."""
 
     def is_weight(item: Any) -> bool:
         return is_instance_of(types["torch"])(item) and bool(item.requires_grad)
 
-    def is_of_jax(item: Any) -> bool:
-        """Whether it is a module of JAX, one of its functions, or what `jit` has made."""
-        owner = item if type(item) is FunctionType else type(item)
-        name = vars(item).get("__name__") if isinstance(item, ModuleType) else owner.__module__
-        return str(name).partition(".")[0] in ("jax", "jaxlib")
-
     if first_of_each({"weight": is_weight}, call):
         return "torch"
-    if first_of_each({"array": is_instance_of(types["jax"])}, call):
-        return "jax"
-    with guards.TURN:
-        code = _CodeWalk()
-        code.add([call.args, call.kwargs, call.fn])
-    if any(map(is_of_jax, [*code.named(), *(value for _, value in code.variables)])):
-        raise TypeError(
-            f"got a tensor in {place}, but fn uses JAX; pass framework='jax' if it converts its "
-            "tensors and computes in JAX, or else framework='torch'"
-        )
-    return "torch"
+    return "jax" if first_of_each({"array": is_instance_of(types["jax"])}, call) else "torch"

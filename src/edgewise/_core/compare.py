@@ -23,6 +23,8 @@ SMALLEST_MASK = 1e3
 _MASK_SPREAD = 0.9
 # All other values are at least this many times smaller than a mask.
 _MASK_GAP = 16
+# In any dtype, what was added to a mask may have this much error.
+_MASK_ROUNDING = 2.0**-15
 # Masks may have both signs, and may be added to each other.
 _MOST_MASKS = 4
 
@@ -134,7 +136,7 @@ class Comparison:
 
         def is_shared(level: float) -> bool:
             # A single large value that is rounded may as well be a real one, such as a total.
-            eps = self._eps if _has_several(self.reference, level) else 0
+            eps = max(self._eps, _MASK_ROUNDING) if _has_several(self.reference, level) else 0
             return not self._count(lambda _, a, b: (abs(a) >= level) & (gaps(a, b, 0) > eps))
 
         return mask_level(self.reference, is_shared)

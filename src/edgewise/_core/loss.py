@@ -17,6 +17,8 @@ class Loss:
     def __init__(self, pick: Callable[[Any], Any] | None, is_random: bool) -> None:
         self._pick, self._is_random = pick, is_random
         self._first_shape: Shape | None = None
+        # Once one program has had a gradient, another that has none differs from it.
+        self.has_had_gradients = False
 
     def picked(self, result: Any) -> Any:
         return self._pick(result) if self._pick else result

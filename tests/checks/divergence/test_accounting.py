@@ -3,6 +3,7 @@
 import decimal
 import itertools
 import types
+from collections import OrderedDict
 
 import jax
 import jax.numpy as jnp
@@ -127,11 +128,14 @@ def test_the_indices_of_a_sparse_result_count():
         ("the cat", "the cot"),
         (None, 0),
         (decimal.Decimal(1), decimal.Decimal(2)),
-        (torch.float16, torch.float32),
+        ({(0, 1): 5}, {(1, 0): 5}),
+        ({"hidden": X, "weights": None}, {"hidden": None, "weights": X}),
+        ([[1], []], [[1]]),
+        (X > 0, (X > 0).float()),
+        (np.ma.masked_less([1, 2], 2), np.ma.masked_greater([1, 2], 1)),
         (np.array(["a"]), np.array(["b"])),
         ({1, 2}, {1, 3}),
     ],
-    ids=str,
 )
 def test_python_values_in_the_results(first, second):
     def returning(value):
@@ -165,7 +169,101 @@ def test_every_number_of_the_gap_is_named():
     assert "a relative difference of 20%" in str(report)
 
 
+def test_an_object_that_is_returned_twice_counts_twice():
+    def choosing(best):
+        def search(x):
+            beams = [{"score": x + 1}, {"score": x * 2}]
+            return beams, beams[best]
+
+        return search
+
+    assert find_divergence(choosing(0), choosing(1), X).verdict == "different"
+
+
+def test_a_dtype_a_none_and_a_written_infinity_are_no_difference():
+    def described(x):
+        return {"y": x.sin(), "dtype": x.dtype, "best": torch.inf}
+
+    assert_same(find_divergence(described, described, X, candidate_args=[X.bfloat16()]))
+    assert_same(find_divergence(lambda x: (x.sin(), None), torch.sin, X))
+
+
+def test_no_line_is_blamed_for_a_value_that_no_line_computes():
+    report = find_divergence(lambda x: (x + 1, "a"), lambda x: (x + 1, "b"), X)
+    assert (report.verdict, report.suspects) == ("different", ())
+
+
+def test_a_python_float_is_not_as_coarse_as_the_programs_bfloat16(fw):
+    def total(x):
+        return (fw.cast(x, "float32") ** 2).sum()
+
+    x = fw.constant(X.tolist(), "bfloat16")
+    pair = lambda x: (total(x) / 64).item(), lambda x: (total(x) / 63).item()
+    assert find_divergence(*pair, x).verdict == "different"
+    assert (
+        find_divergence(lambda x: (x * 2, 0.099), lambda x: (x * 2, 0.098), x).verdict
+        == "different"
+    )
+
+
 # State
+
+
+def changing(change):
+    box = types.SimpleNamespace(count=0, misses=0, limit=1, cache=X + 1, other=X + 2, queue=[4, 5])
+    box.train, box.valid, box.recent = torch.zeros(8), torch.zeros(8), OrderedDict(a=X, b=X)
+    return lambda x: (change(box), x.sin())[1]
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (lambda box: box.train.add_(X[0]), lambda box: box.valid.add_(X[0])),
+        (lambda box: setattr(box, "count", 7), lambda box: setattr(box, "misses", 7)),
+        (lambda box: box.recent.update({5: X + 1}), lambda box: box.recent.update({6: X + 1})),
+        (lambda box: box.recent.pop("a"), lambda box: box.recent.pop("b")),
+        (
+            lambda box: setattr(box, "pair", (box.cache, box.other)),
+            lambda box: setattr(box, "pair", (box.other, box.cache)),
+        ),
+    ],
+)
+def test_the_same_change_in_another_place_is_not_ok(first, second):
+    assert not find_divergence(changing(first), changing(second), X).ok
+
+
+def test_two_models_that_one_object_holds_are_the_same():
+    norms = types.SimpleNamespace(first=nn.BatchNorm1d(8), second=nn.BatchNorm1d(8))
+    assert_same(find_divergence(lambda x: norms.first(x), lambda x: norms.second(x), X))
+
+
+def test_gradients_that_one_side_does_not_clear():
+    def training(clears):
+        weight = X.clone().requires_grad_()
+        weight.grad = X.clone()
+        optimizer = torch.optim.SGD([weight], 0.1)
+        return lambda: (optimizer.step(), clears and optimizer.zero_grad())[0]
+
+    assert_same(find_divergence(training(True), training(True)))
+    assert not find_divergence(training(True), training(False)).ok
+
+
+def test_adams_step_on_a_gradient_that_is_only_noise_is_the_same():
+    def training(order):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
+        optimizer = torch.optim.AdamW(model.parameters())
+
+        def step(x):
+            model(order(x)).sin().mean().backward()
+            optimizer.step()
+
+        return step
+
+    report = find_divergence(training(torch.clone), training(torch.flipud), X)
+    assert_same(report)
+    assert report.gap.rtol < 1e-4
+    assert any("model.0.bias" in note for note in report.notes), str(report)
 
 
 def test_a_scheduler_that_one_side_does_not_step():
@@ -196,14 +294,12 @@ def test_a_scheduler_that_one_side_does_not_step():
         lambda box: setattr(box, "cache", box.other),
         lambda box: setattr(box, "fresh", X * 2),
         lambda box: box.queue.pop(),
+        lambda box: setattr(box, "queue", []),
+        lambda box: box.recent.move_to_end("a"),
     ],
-    ids=["a value that it holds", "cleared", "rebound", "new", "popped"],
+    ids=["a value that it holds", "cleared", "rebound", "new", "popped", "emptied", "reordered"],
 )
 def test_a_change_that_one_side_makes_is_not_ok(change):
-    def changing(change):
-        box = types.SimpleNamespace(count=0, limit=1, cache=X + 1, other=X + 2, queue=[4, 5])
-        return lambda x: (change(box), x.sin())[1]
-
     assert_same(find_divergence(changing(change), changing(change), X))
     assert not find_divergence(changing(change), changing(id), X).ok
 
@@ -238,6 +334,15 @@ def test_a_port_gets_the_same_cotangent():
     own = [jnp.asarray(X.tolist())]
     assert_same(
         find_divergence(torch.sin, lambda x: jnp.sin(x).T, x, candidate_args=own, grad=True)
+    )
+
+
+def test_the_wrong_one_of_two_equal_arrays_is_detached():
+    a, b = X.clone().requires_grad_(), X.clone().requires_grad_()
+    pair = lambda a, b: a * b.detach(), lambda a, b: a.detach() * b
+    assert find_divergence(*pair, a, b, grad=True).verdict == "different"
+    assert (
+        find_divergence(torch.sin, lambda x: x.sin().detach(), a, grad=True).verdict == "different"
     )
 
 

@@ -128,3 +128,10 @@ def test_a_fault_in_a_faint_and_noisy_array_does_not_pass_as_noise(factor):
 
     assert_earned(report(1))
     assert not report(factor).ok
+
+
+@pytest.mark.parametrize("offset", [1e15, -1e30])
+def test_a_derivative_that_is_too_faint_to_measure_is_not_taken_for_zero(fw, offset):
+    doubled = fw.with_backward(lambda x: x * 1, lambda g, x: 2 * g)
+    report = check(lambda x: (doubled(x) + offset).sum(), fw.array([0.3, 0.7]))
+    assert not report.ok, str(report)

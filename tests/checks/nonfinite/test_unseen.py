@@ -114,6 +114,12 @@ def compiled_step():
 @pytest.mark.parametrize("step", [Evaluator().step, compiled_step()], ids=["method", "jit"])
 @pytest.mark.parametrize("diagnostic", [find_nonfinite, find_precision_loss, find_promotions])
 def test_a_jax_step_with_no_array_of_its_own_must_be_given_its_framework(step, diagnostic):
-    with pytest.raises(TypeError, match="fn uses JAX; pass framework="):
-        diagnostic(step, -torch.ones(2))
+    assert "pass framework='jax'" in str(diagnostic(step, -torch.ones(2)).unchecked)
     assert find_nonfinite(step, -torch.ones(2), framework="jax").origin.op == "log"
+
+
+def test_pytorch_code_that_only_mentions_jax_is_pytorch_code():
+    def step(x):
+        return jax.tree.map(torch.tanh, [x]) if x.ndim else jnp.tanh(x)
+
+    assert find_nonfinite(step, torch.ones(2)).ok

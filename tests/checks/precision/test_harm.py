@@ -52,6 +52,53 @@ def test_a_clock_that_stalls_beside_state_that_moves(fw):
     assert_blames(find_precision_loss(step, state), step, "absorption")
 
 
+def test_an_average_of_which_a_few_elements_still_move():
+    def follow(average, weights):
+        average.mul_(0.999).add_(weights, alpha=0.001)  # <- here
+
+    average = half(1024)
+    assert_blames(
+        find_precision_loss(follow, average, average + half(1024, scale=0.3)), follow, "absorption"
+    )
+
+
+def test_a_lost_update_is_not_excused_by_a_bias_whose_gradient_is_zero():
+    model = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.BatchNorm1d(32)).bfloat16()
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step(x):
+        model(x).float().sin().square().mean().backward()
+        optimizer.step()  # <- here
+
+    assert marked_lines(step)[0] in lines_of(*find_precision_loss(step, half(64, 16)).culprits)
+
+
+def test_which_integers_are_amounts_and_which_are_decisions():
+    assert_ok(find_precision_loss(lambda x: (x.tanh() * 32767).round().short(), torch.randn(16000)))
+    assert not find_precision_loss(lambda x: x.sigmoid().round().byte(), half(4000)).ok
+
+
+def test_text_counts_without_its_decimals():
+    def labels(x, offset):
+        best = (x + offset).float().softmax(-1).max(-1)
+        return [
+            f"class {i}, p={p:.9f}" for p, i in zip(*map(torch.Tensor.tolist, best), strict=True)
+        ]
+
+    assert_ok(find_precision_loss(labels, half(4, 10), 0))
+    assert not find_precision_loss(labels, half(4, 10), 512).ok
+
+
+def test_two_masks_hide_nothing():
+    upper, lower = torch.ones(32, 32).triu(1), torch.ones(32, 32).tril(-20)
+    x = torch.randn(32, 32) / 100
+    assert not find_precision_loss(lambda x: (x + 1e5) - 1e5 - 1e9 * upper - 1e4 * lower, x).ok
+
+
+def test_forward_mode_runs_in_float64():
+    assert_ok(find_precision_loss(torch.func.hessian(lambda x: x.logsumexp(0)), torch.randn(3)))
+
+
 def test_large_results_that_differ_are_no_mask():
     terms = torch.zeros(3, 300, dtype=torch.bfloat16)
     terms[:2], terms[2, 0] = -70, -5
@@ -140,7 +187,22 @@ def by_a_stored_value(x, eps=2.0**-7):
     return x / x.clamp(min=eps)  # <- here
 
 
-@pytest.mark.parametrize("fn", [by_finfo, by_a_test, by_a_stored_value])
+def by_a_table(x):
+    eps = {torch.bfloat16: 1e-2, torch.float32: 1e-12}[x.dtype]
+    return x / (x + eps)  # <- here
+
+
+def in_a_comparison(x):
+    return torch.where(x > torch.finfo(x.dtype).eps, x.sqrt(), 0)  # <- here
+
+
+def in_a_norm(x):
+    return F.layer_norm(x, (32,), eps=torch.finfo(x.dtype).eps)  # <- here
+
+
+@pytest.mark.parametrize(
+    "fn", [by_finfo, by_a_test, by_a_stored_value, by_a_table, in_a_comparison, in_a_norm]
+)
 def test_an_epsilon_from_the_dtype(fn):
     assert_blames(find_precision_loss(fn, half(32, mean=3e-3, scale=5e-4)), fn, "guard")
     # The zeros are what it is there for.
@@ -148,7 +210,25 @@ def test_an_epsilon_from_the_dtype(fn):
 
 
 def test_a_fixed_epsilon_is_part_of_the_program():
+    def beside_another(x):
+        eps = torch.finfo(x.dtype).eps
+        return (x.softmax(-1) + 0.05).log() + (x.abs() + eps).mean()
+
     assert_ok(find_precision_loss(lambda x: x / (x + 1e-2), half(32, mean=3e-3, scale=5e-4)))
+    assert_ok(find_precision_loss(beside_another, torch.randn(64)))
+    # That is the epsilon of a dtype which this program does not use.
+    assert_ok(find_precision_loss(lambda x: x * 1e-3 + 2**-10, torch.randn(64)))
+
+
+def test_a_narrow_clamp_in_one_dtype():
+    def attend(x):
+        if x.dtype == torch.bfloat16:
+            x = x.clamp(-10, 10)  # <- here
+        return x.softmax(-1)
+
+    assert marked_lines(attend)[0] in lines_of(
+        *find_precision_loss(attend, half(8, 16, scale=20)).culprits
+    )
 
 
 def test_a_formula_that_a_dtype_chooses_is_noted():

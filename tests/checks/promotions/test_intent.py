@@ -242,3 +242,10 @@ def test_float32_state_may_be_added_to_in_place_but_not_replaced():
 
     assert_meant(find_promotions(lambda h: state["sum"].add_(h).add_(h), h), TOTAL)
     assert found(find_promotions(replace, h)) == UPCAST
+
+
+def test_one_hot_labels_are_a_mask():
+    def picked(x, labels):
+        return (torch.nn.functional.one_hot(labels, 4) * x).sum()
+
+    assert find_promotions(picked, torch.ones(3, 4).bfloat16(), torch.tensor([0, 3, 2])).ok

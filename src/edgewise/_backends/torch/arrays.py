@@ -89,8 +89,10 @@ def host(item: Any) -> NDArray[Any]:
 
 
 def dense(item: Any) -> NDArray[Any]:
-    if not isinstance(item, Tensor) or item.is_nested:
+    if not isinstance(item, Tensor):
         return host(item)
+    if item.is_nested:
+        return host(torch.nested.to_padded_tensor(item.detach(), 0))
     if not item.numel():
         return np.zeros(item.shape)
     return host(item if item.layout == torch.strided else item.detach().cpu().to_dense())

@@ -34,6 +34,8 @@ _WIDER = wider_dtypes(FLOAT64)
 _UNSAFE_VIEWS = ("unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk")
 # These go through the dispatcher, and must answer for the dtypes that the program has.
 _ABOUT_DTYPES = ("promote_types", "result_type", "can_cast")
+# The zeros of forward mode have no memory, and a kernel that is given a copy of them crashes.
+_RUN_AS_THEY_ARE = (*_UNSAFE_VIEWS, *_ABOUT_DTYPES, "efficientzerotensor")
 # The dtypes of the results of each op, by the kinds of its operands.
 _RETURNS: dict[object, list[torch.dtype]] = {}
 _RNN_DROPOUT = Unchecked(
@@ -51,8 +53,9 @@ def run_in_float64(journal: TorchJournal, grad: Grad, observer: Observer | None)
     for name, output in outputs.named.items():
         item = output.item
         if isinstance(item, Tensor) and (values := compat.stored_values(item)) is not None:
-            # A sparse tensor is more than its values.
-            twin = run.twins.read((values if item.layout == torch.strided else item).detach())
+            # A sparse or a nested tensor is more than its values.
+            is_whole = item.layout == torch.strided and not item.is_nested
+            twin = run.twins.read((values if is_whole else item).detach())
             outputs.named[name] = output._replace(item=twin, dtype=dtype_of(item))
     outputs.unchecked += run.unchecked
     return outputs
@@ -209,7 +212,7 @@ class _Run:
         self.has_onednn = bool(torch.backends.mkldnn.enabled)
 
     def __call__(self, op: Op) -> Any:
-        if op.is_view or op.is_uninitialized or op.name in _UNSAFE_VIEWS + _ABOUT_DTYPES:
+        if op.is_view or op.is_uninitialized or op.name in _RUN_AS_THEY_ARE:
             return op.run()
         wide = self._widened(op)
         result = self.observer(wide) if self.observer else wide.run()

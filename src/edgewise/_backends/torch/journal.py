@@ -15,6 +15,7 @@ from edgewise._core.call import Call
 from edgewise._core.guards import Interrupts, Unprofiled
 from edgewise._core.ops import Observer
 from edgewise._core.places import Place
+from edgewise._core.report import Unchecked
 from edgewise._core.undo.files import on_audit_event
 from edgewise._core.undo.iterators import StandIn
 from edgewise._core.undo.journal import Journal
@@ -120,6 +121,14 @@ class TorchJournal(TensorJournal):
                 place = self.place_of(saved.tensor)
                 if self.call.selects(place and place.argnum):
                     yield saved.tensor, gradient
+
+    def has_cleared_gradients(self) -> bool:
+        had = (s.tensor for s in self.tensors.values() if s.has_grad and s.grad is not None)
+        return any(tensor.grad is None for tensor in had)
+
+    def unseen(self) -> list[Unchecked]:
+        reason = "it was followed as PyTorch. If fn only converts its tensors, pass framework='jax'"
+        return [Unchecked("what fn computes in JAX", reason)] if self.has_run_jax else []
 
     def _is_changed(self, tensor: Tensor) -> bool:
         saved = self.tensors.get(id(tensor))

@@ -31,6 +31,8 @@ def _both_passes(journal: TorchJournal, grad: Loss) -> Any:
         journal.note("fn calls backward itself, so the gradients are those that it computed.")
         return returned
     loss = _weighted_sum(grad, grad.only(tensors))
+    if grad.has_had_gradients and not loss.requires_grad:
+        return returned
     leaves = leaves_among(graph_nodes([loss]))
     inputs = [*leaves, *(saved.tensor for saved in journal.tensors.values() if saved.requires_grad)]
     argnums = [place and place.argnum for place in map(journal.place_of, inputs)]
@@ -44,6 +46,7 @@ def _both_passes(journal: TorchJournal, grad: Loss) -> Any:
     # A reentrant checkpoint refuses autograd.grad.
     with compat.own_backward():
         loss.backward()
+    grad.has_had_gradients = True
     return returned
 
 

@@ -4,6 +4,7 @@ Compiled code and kernels of other packages write with no op that can be seen. S
 starts, every tensor that the call reaches is copied.
 """
 
+import re
 from collections.abc import Iterable
 from types import CodeType
 from typing import Any
@@ -25,6 +26,9 @@ from edgewise._core.undo.journal import Journal
 # These hand memory to code whose writes are not seen.
 _RAW_ACCESS = {"numpy", "data_ptr", "resize_"}
 
+# Its functions for trees, which PyTorch code may use too, are elsewhere.
+_COMPUTES_IN_JAX = re.compile(r"jax._src.(numpy|lax|nn|dispatch|pjit)\b")
+
 
 class TensorJournal(Journal):
     """The part of the journal that the op stream reports to. `TorchJournal` adds the runs."""
@@ -42,6 +46,7 @@ class TensorJournal(Journal):
         self.is_exposed = self._is_running = False
         # Whether this run has handed floats to NumPy.
         self.has_exported = False
+        self.has_run_jax = False
         self.fused_dropout = FusedDropout()
         # Whether a run has seeded the dropout of cuDNN's recurrent layers.
         self.has_seeded_cudnn = False
@@ -109,6 +114,7 @@ class TensorJournal(Journal):
 
     def meet_library_code(self, code: CodeType) -> None:
         self.is_compiled |= compat.starts_compiled_code(code)
+        self.has_run_jax |= bool(_COMPUTES_IN_JAX.search(code.co_filename))
         is_kernel = "triton" in code.co_filename or code.co_name in ("replay", "__dlpack__")
         if is_kernel or compat.starts_compiled_code(code):
             self._expose()

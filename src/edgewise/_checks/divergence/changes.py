@@ -9,16 +9,19 @@ import numpy as np
 
 from edgewise._checks.divergence import weights
 from edgewise._checks.divergence.pairs import Layout, Pair, as_it_is, with_axes
+from edgewise._checks.divergence.results import INDEX
 from edgewise._checks.divergence.sides import Sides
-from edgewise._checks.divergence.unpaired import Unpaired, without_variable
+from edgewise._checks.divergence.unpaired import Unpaired, parent_of, without_variable
 from edgewise._core.dtypes import narrowest
 from edgewise._core.layouts import axes_between
-from edgewise._core.outputs import GRADIENT_OF, Role
+from edgewise._core.outputs import Role
 from edgewise._core.report import Unchecked, listed
 
 _WHY_UNPAIRED = {
     "gradient": "only the {} computes it. Differentiate the same arrays on both sides: set "
     "`requires_grad` in PyTorch, and pass them as arguments in JAX",
+    "left": "only the {} leaves it in `.grad`. Call `zero_grad` at the same point on both sides, "
+    "and set `requires_grad` on the same weights",
     "state": "only the {} changes it, and the other side has nothing with that path or those "
     "weights. Return what should agree from both functions, and create anything else inside them",
 }
@@ -35,18 +38,20 @@ class Changes:
         self.pairs: list[Pair] = []
         self.notes: list[str] = []
         self._pair_by_path(needs_equal_weights=True)
+        self._pair_with_unchanged(is_certain=True)
         self._pair_by_weight()
         self._pair_by_path(needs_equal_weights=False)
         self._pair_fused()
-        self._pair_with_unchanged(0)
-        self._pair_with_unchanged(1)
+        self._pair_with_unchanged(is_certain=False)
+        self._leave_out_inputs()
         self._pair_in_order()
 
     @property
     def unchecked(self) -> Iterator[Unchecked]:
         for own in self._left:
             if own.outputs:
-                reason = _WHY_UNPAIRED[self._role].format(own.side.name)
+                kind = "left" if self._role == "gradient" and not own.side.grad else self._role
+                reason = _WHY_UNPAIRED[kind].format(own.side.name)
                 yield Unchecked(listed(list(own.outputs)), reason)
 
     def _add(self, pair: Pair) -> None:
@@ -137,36 +142,49 @@ class Changes:
         self._add(Pair((firsts, seconds), self._role, layouts, has_places=False, is_guess=not one))
         return True
 
-    def _pair_with_unchanged(self, position: int) -> None:
-        """What one side updates and the other leaves as it is, differs."""
-        own, other = self._left[position], self._left[1 - position]
-        # JAX has no `requires_grad`, so in a port every input gets a gradient.
-        is_unasked = self._role == "gradient" and self._is_port and own.side.backend.name == "jax"
-        inputs = []
-        for name, output in list(own.outputs.items()):
-            array = other.only_read.get(id(output.source))
-            array = other.only_read.get(own.signature(name)) if array is None else array
-            unchanged = None
-            if self._role == "state":
-                unchanged = other.unchanged(name, array)
-            elif other.has_any and getattr(array, "requires_grad", False):
-                unchanged = output._replace(item=np.zeros_like(output.item))
-            elif is_unasked and array is not None:
-                inputs.append(name.removeprefix(GRADIENT_OF))
-                del own.outputs[name]
-            if unchanged and unchanged.item.shape == output.item.shape:
-                names = ([name], []) if position == 0 else ([], [name])
-                self._add(Pair(names, self._role, unchanged=unchanged))
-        if inputs:
-            self.notes.append(
-                f"The {other.side.name} asks for no gradient of {listed(inputs)}, so none is "
-                "compared."
-            )
+    def _pair_with_unchanged(self, is_certain: bool) -> None:
+        """What one side updates and the other leaves as it is, differs.
+
+        Where that `is_certain`, it goes before any other array that happens to be equal.
+        """
+        for position, (own, other) in enumerate([self._left, self._left[::-1]]):
+            parents = set(map(parent_of, other.outputs)) - {""}
+            for name, output in list(own.outputs.items()):
+                array, unchanged = other.read_array(own, name, not is_certain), None
+                if self._role == "gradient":
+                    is_due = other.has_any or other.side.grad
+                    if is_due and getattr(array, "requires_grad", False):
+                        zeros = output._replace(item=np.zeros_like(output.item))
+                        unchanged = zeros if array.grad is None else other.as_output(array.grad)
+                elif array is not None:
+                    unchanged = other.as_output(array)
+                elif old := other.old_value(name, is_certain):
+                    # One object may hold both models, and then each side leaves the other's alone.
+                    is_a_copy = all(
+                        x.holder is not old.holder for x in own.old_values.get(name, ())
+                    )
+                    if not is_certain or is_a_copy or parent_of(name) in parents:
+                        unchanged = other.as_output(old.value)
+                if unchanged and unchanged.item.shape == output.item.shape:
+                    names = ([name], []) if position == 0 else ([], [name])
+                    self._add(Pair(names, self._role, unchanged=unchanged))
+
+    def _leave_out_inputs(self) -> None:
+        """JAX has no `requires_grad`, so in a port its inputs get gradients that nobody wants."""
+        for own, other in (self._left, self._left[::-1]):
+            if self._role == "gradient" and self._is_port and own.side.backend.name == "jax":
+                inputs = [n for n in own.outputs if other.read_array(own, n, True) is not None]
+                for name in inputs:
+                    del own.outputs[name]
+                text = f"The {other.side.name} does not ask for {listed(inputs)}: not compared."
+                self.notes += [text] if inputs else []
 
     def _pair_in_order(self) -> None:
         """Such as two caches that have other names, and were empty before."""
-        first, second = (own.outputs for own in self._left)
-        shapes = [[output.item.shape for output in own.values()] for own in (first, second)]
-        if self._role == "state" and shapes[0] == shapes[1]:
-            for one, other in list(zip(first, second, strict=True)):
+        first, second = (list(own.outputs.items()) for own in self._left)
+        if self._role != "state" or len(first) != len(second):
+            return
+        for (one, a), (other, b) in zip(first, second, strict=True):
+            is_another_item = INDEX.sub("", one) == INDEX.sub("", other)
+            if a.item.shape == b.item.shape and not is_another_item:
                 self._add(Pair(([one], [other]), self._role, is_guess=True))

@@ -30,7 +30,7 @@ class Frontier:
     def __init__(self, graph: Graph, results: Sequence[Node]) -> None:
         """`results` made the outputs that differ."""
         # A result that went through NumPy may come from any op.
-        self.graph, self.results = graph, results or graph.nodes[-1:]
+        self.graph, self.results = graph, results
         self.heights = dict.fromkeys(results or graph.nodes, 0)
         for node in reversed(graph.nodes):
             for parent in node.parents if node in self.heights else ():

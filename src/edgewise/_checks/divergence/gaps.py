@@ -1,7 +1,7 @@
 """Puts the gap of a pair into the terms of a report: an element, and tolerances for a test."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -30,10 +30,13 @@ def gap_of(pair: Pair, values: Sequence[Values]) -> Gap:
     )
 
 
-def tolerances(pairs: Sequence[Pair], natives: Sequence[Values]) -> tuple[Tolerance, ...]:
-    """For the arrays as the two return them, with a factor of two to spare."""
+def tolerances(
+    pairs: Sequence[Pair], natives: Sequence[Values], noisy: Collection[Pair]
+) -> tuple[Tolerance, ...]:
+    """For the arrays as the two return them. The errors of `noisy` ones are not relative."""
     inexact = [pair for pair in pairs if not pair.is_exact]
-    rtol = _rounded_up(2 * max((_relative_gap(pair, natives) for pair in inexact), default=0))
+    relative = (_relative_gap(pair, natives) for pair in inexact if pair not in noisy)
+    rtol = _rounded_up(2 * max(relative, default=0))
     return tuple(
         Tolerance(pair.name, rtol, _rounded_up(2 * _excess(pair, natives, rtol / 2)), pair.scale)
         for pair in inexact

@@ -1,5 +1,7 @@
 """Accounts for every output of both sides: each is in a pair that can be compared, or unchecked."""
 
+import re
+
 import numpy as np
 
 from edgewise._checks.divergence import scales
@@ -7,13 +9,15 @@ from edgewise._checks.divergence.changes import Changes
 from edgewise._checks.divergence.frontier import ancestors
 from edgewise._checks.divergence.pairs import Pair
 from edgewise._checks.divergence.record import Node
-from edgewise._checks.divergence.results import about_shapes, pair_results, structures
+from edgewise._checks.divergence.results import about_pairing, pair_results, structures
 from edgewise._checks.divergence.sides import Side, Sides
 from edgewise._core.call import Misuse
 from edgewise._core.compare import Comparison
 from edgewise._core.outputs import Output
 from edgewise._core.repeats import leave_out_timers
 from edgewise._core.report import Unchecked, count, listed
+
+_KIND = re.compile(r".*?(bool|int|float|complex).*")
 
 
 class Pairing:
@@ -26,7 +30,7 @@ class Pairing:
             self._leave_out_timers(side)
             self._reconcile_runs(side)
         results = pair_results(sides.in_float64)
-        self.pairs, self.notes = results.pairs, about_shapes(sides.in_float64, results.pairs)
+        self.pairs, self.notes = results.pairs, about_pairing(sides.in_float64, results.pairs)
         # Two lists may agree as far as the shorter one goes.
         self.extra_items: list[str] = []
         differ_in_length = results.are_extra_items and pair_results(sides.natives).are_extra_items
@@ -46,6 +50,7 @@ class Pairing:
             )
         self.unchecked += scales.measure(self.pairs, sides)
         self.unchecked += filter(None, map(self._not_finite, self.pairs))
+        self.unchecked += filter(None, map(self._of_other_kinds, results.pairs))
 
     def _leave(self, names: list[str], reason: str) -> None:
         self.unchecked += [Unchecked(listed(names), reason)] if names else []
@@ -104,6 +109,15 @@ class Pairing:
             else:
                 del wide[name]
 
+    def _of_other_kinds(self, pair: Pair) -> Unchecked | None:
+        """A mask of floats is added where one of Booleans selects, though their values agree."""
+        first, second = (pair.outputs(i, own)[0] for i, own in enumerate(self.sides.natives))
+        kinds = {_KIND.sub(r"\1", output.dtype) for output in (first, second)}
+        if len(kinds) == 1 or first.text or second.text:
+            return None
+        reason = f"it is {first.dtype} in the reference and {second.dtype} in the candidate"
+        return Unchecked(f"the dtype of {pair.name}", f"{reason}. If that is meant, cast one")
+
     def _not_finite(self, pair: Pair) -> Unchecked | None:
         """Two NaNs are no sign that two programs agree, unless both sides put them there."""
         if pair.is_exact:
@@ -122,7 +136,9 @@ class Pairing:
         wide = pair.both(self.sides.in_float64)
         in_float64 = Comparison(wide[0].ravel(), wide[1].ravel())
         overflowed = not compared.changed and in_float64.finite_in_both > compared.finite_in_both
+        # As in `best = math.inf`, a value that no array led to is no accident.
         is_all = not compared.finite_in_both and not compared.changed and pair.role != "state"
+        is_all &= any(not n.summary.is_finite and (n.parents or n.is_leaf) for n in behind)
         if not (computed or overflowed or is_all or compared.nan_in_both > in_float64.nan_in_both):
             return None
         hidden = first.size - compared.finite_in_both

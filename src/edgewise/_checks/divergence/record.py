@@ -6,6 +6,7 @@ leaves and constants as they are read, to see what their rounding explains.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,9 @@ class Node:
     summary: Summary = _NOTHING
     kind: Kind = ""
     is_draw: bool = False
+    # Whether a gradient went into it, and whether it was then used outside the backward pass.
+    has_gradient: bool = False
+    is_update: bool = False
     # The op's operands that are single numbers from the source, by position.
     constants: dict[int, float] = field(default_factory=dict)
     site: Site | None = None
@@ -190,6 +194,9 @@ class Recorder:
     def _note(self, op: WideOp, outputs: list[Any], read: dict[int, list[Node]]) -> None:
         dtypes = op.dtypes
         template = Node(0, op.name, None, (), (), "", kind=op.kind, is_draw=op.is_random)
+        follows = any(maker.has_gradient for makers in read.values() for maker in makers)
+        template.has_gradient = follows or op.is_backward
+        template.is_update = follows and not op.is_backward
         for position, makers in read.items():
             is_spelled_out = all(m.is_move and m.constants and not m.parents for m in makers)
             is_number = not getattr(operand := op.operands[position], "shape", ())
@@ -211,6 +218,13 @@ class Recorder:
             self.nodes.append(node)
             self._makers.set(output, node.index + 1)
             self.look(node, lambda output=output: self.arrays.host(output), op)  # type: ignore[misc]
+
+    @cached_property
+    def eps_of_exports(self) -> float:
+        """Of the arrays that may have left for Python or NumPy: scalars, and what no op read."""
+        read = {parent for node in self.nodes for parent in node.parents}
+        ends = (n for n in self.nodes if n not in read or (n.summary.size == 1 and not n.is_leaf))
+        return narrowest(node.dtype for node in ends).eps
 
     @property
     def precision(self) -> Precision:

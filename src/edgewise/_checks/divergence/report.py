@@ -143,7 +143,7 @@ class DivergenceReport(Report):
 
     def paragraphs(self) -> Iterator[Paragraph]:
         yield Paragraph(_HEADLINES[self.verdict], tuple(self._about_gap()))
-        if self.verdict == "same" and self.gap and self.gap.rtol:
+        if self.verdict == "same" and self.gap and (self.gap.rtol or self.gap.atol):
             yield from self._about_tolerances(self.gap)
         if self.agreed:
             yield Paragraph("They last agree here:", _with_values(self.agreed))

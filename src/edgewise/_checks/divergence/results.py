@@ -9,7 +9,7 @@ from edgewise._checks.divergence.sides import Values
 from edgewise._core.call import Misuse
 from edgewise._core.layouts import axes_between
 
-INDEX = re.compile(r"\[-?\d+\]|(?<=\.)\d+\b")
+INDEX = re.compile(r"\[[-\d(), ]+\]|(?<=\.)\d+\b")
 _SHOWN = 12
 
 
@@ -22,6 +22,7 @@ class PairedResults(NamedTuple):
 
 
 def pair_results(values: Sequence[Values]) -> PairedResults:
+    values = _without_blanks(values)
     first, second = ([name for name, x in own.items() if x.role == "result"] for own in values)
     left = [n for n in first if n not in values[1]], [n for n in second if n not in values[0]]
     if not any(left) or _are_items_of_one_list(values, first, second, left):
@@ -32,7 +33,7 @@ def pair_results(values: Sequence[Values]) -> PairedResults:
         return PairedResults(pairs, ([], []))
     # A library's output may carry a flag or a count that the other side's does not.
     arrays, others = _split(values[0], first), _split(values[1], second)
-    if (arrays[0] or others[0]) and (pairs := _pairs(values, _in_order(arrays[0], others[0]))):
+    if (pairs := _pairs(values, _in_order(arrays[0], others[0]))) is not None:
         shared = set(arrays[1]) & set(others[1])
         pairs += _pairs(values, [(name, name) for name in arrays[1] if name in shared]) or []
         alone = [[name for name in names if name not in shared] for names in (arrays[1], others[1])]
@@ -42,6 +43,22 @@ def pair_results(values: Sequence[Values]) -> PairedResults:
         "but for the order of their axes. Wrap one side in a function that picks, slices or "
         f"reshapes its results\n{structures(values)}"
     )
+
+
+def _without_blanks(values: Sequence[Values]) -> list[Values]:
+    """A None counts only where the other side has a value under that name."""
+    return [
+        {n: x for n, x in own.items() if x.text != "None" or _has_value(other, n)}
+        for own, other in (values, values[::-1])
+    ]
+
+
+def _has_value(values: Values, name: str) -> bool:
+    return name in values and values[name].text != "None" and not _is_position(name)
+
+
+def _is_position(name: str) -> bool:
+    return INDEX.sub("", name) in ("result ", "the result")
 
 
 def _are_items_of_one_list(
@@ -68,7 +85,7 @@ def _in_order(first: list[str], second: list[str]) -> list[tuple[str, str]] | No
     """A name that both have holds, unless it is only a position."""
     if len(first) != len(second):
         return None
-    named = {name for name in set(first) & set(second) if INDEX.sub("", name) != "result "}
+    named = {name for name in set(first) & set(second) if not _is_position(name)}
     rest = ([name for name in names if name not in named] for names in (first, second))
     return [*((name, name) for name in first if name in named), *zip(*rest, strict=True)]
 
@@ -85,12 +102,14 @@ def _pairs(values: Sequence[Values], names: list[tuple[str, str]] | None) -> lis
     return pairs
 
 
-def about_shapes(values: Sequence[Values], pairs: list[Pair]) -> list[str]:
-    """A note for each result that had to be rearranged."""
+def about_pairing(values: Sequence[Values], pairs: list[Pair]) -> list[str]:
+    """A note for each result that had to be renamed or rearranged."""
     notes = []
     for pair in pairs:
         (first,), (second,) = pair.names
         wanted, shape = values[0][first].item.shape, values[1][second].item.shape
+        if first != second and not _is_position(first) and not _is_position(second):
+            notes.append(f"The reference's {first} is compared with the candidate's {second}.")
         if shape != wanted:
             axes = axes_between(shape, wanted) or ()
             how = (

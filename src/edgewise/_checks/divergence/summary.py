@@ -59,6 +59,7 @@ class Summary:
     low: float
     high: float
     has_nan: bool
+    is_finite: bool
 
     @cached_property
     def key(self) -> tuple[int, bytes]:
@@ -112,8 +113,10 @@ def summarize(values: NDArray[Any]) -> Summary:
     places = _places(flat.size)
     probes[count : count + places.size] = flat[places]
     low, high = (float(flat.min()), float(flat.max())) if flat.size else (0.0, 0.0)
-    has_nan = values.dtype.kind in "fc" and bool(values.size) and bool(np.isnan(values.min()))
-    return Summary(flat.size, features, probes, low, high, has_nan)
+    # Unless it is the array itself, `flat` may have lost its NaNs and infinities.
+    is_finite = np.may_share_memory(flat, values) or bool(np.isfinite(values).all())
+    has_nan = not is_finite and bool(np.isnan(values).any())
+    return Summary(flat.size, features, probes, low, high, has_nan, is_finite)
 
 
 @lru_cache(1024)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,12 +12,23 @@ from edgewise._checks.divergence import weights
 from edgewise._checks.divergence.sides import Side
 from edgewise._checks.divergence.weights import Signature
 from edgewise._core.dtypes import PRECISIONS
-from edgewise._core.outputs import Output, Role, output_of
+from edgewise._core.outputs import GRADIENT_OF, Output, Role, output_of
+from edgewise._core.stored import old_values
 
 
 def without_variable(name: str) -> str:
     """Two copies of a model have the same paths, but for the variable that those start from."""
     return name.partition(".")[2]
+
+
+def parent_of(name: str) -> str:
+    """The path of the object that holds it, or nothing for a variable or an argument."""
+    return name[: max(name.rfind("."), name.rfind("["), 0)]
+
+
+class OldValue(NamedTuple):
+    value: Any
+    holder: Any
 
 
 class Unpaired:
@@ -70,35 +81,50 @@ class Unpaired:
         return {id(leaf.array): leaf.index for leaf in self.side.record.leaves[::-1] if leaf.name}
 
     @cached_property
-    def only_read(self) -> dict[Hashable, Any]:
-        """The arrays that the run read and that have no such output, by id and by signature."""
+    def _only_read(self) -> dict[Hashable, Any]:
+        """The arrays that the run read and that have no such output: by id and by path."""
         found: dict[Hashable, Any] = {}
         for leaf in self.side.record.leaves:
             if leaf.array is not None and id(leaf.array) not in self._sources:
-                found[id(leaf.array)] = leaf.array
-                if leaf.is_telling:
-                    found[weights.signature_of(self.rounded(leaf.array))] = leaf.array
+                found[id(leaf.array)] = found[leaf.name or None] = leaf.array
+        found.pop(None, None)
         return found
 
     @cached_property
-    def old_values(self) -> dict[str, list[Any]]:
+    def _only_read_by_signature(self) -> dict[Signature | None, Any]:
+        telling = (leaf for leaf in self.side.record.leaves if leaf.is_telling)
+        arrays = (leaf.array for leaf in telling if id(leaf.array) in self._only_read)
+        return {weights.signature_of(self.rounded(array)): array for array in arrays}
+
+    @cached_property
+    def old_values(self) -> dict[str, list[OldValue]]:
         """By path, with and without its variable."""
         found, journal = defaultdict(list), self.side.journal
-        for place, value in journal.old_values():
-            if journal.is_array(value) or isinstance(value, int | float | str | None):
-                name = str(place)
-                if name not in self.side.record.values:
-                    found[name].append(value)
-                    found[f".{without_variable(name)}"].append(value)
+        for place, value, holder in old_values(journal):
+            if journal.is_array(value) or isinstance(value, np.ndarray | int | float | str | None):
+                found[str(place)].append(OldValue(value, holder))
+                found[f".{without_variable(str(place))}"].append(OldValue(value, holder))
         found.pop(".", None)
         return found
 
-    def unchanged(self, name: str, array: Any) -> Output | None:
-        """What this side has where the other has changed `name`: that array, or that path."""
-        found = [] if array is None else [array]
-        for path in (name, f".{without_variable(name)}"):
-            found = found or self.old_values.get(path, [])
-        if len(found) != 1:
-            return None
-        output = output_of(self.side.journal, "None" if found[0] is None else found[0], "state")
-        return output._replace(item=self.side.on_host(output.item))
+    def read_array(self, other: "Unpaired", name: str, by_signature: bool) -> Any:
+        """This side's array for an output of the other, if the run read it and left it alone."""
+        array = self._only_read.get(id(other.outputs[name].source))
+        named = self._only_read.get(name.removeprefix(GRADIENT_OF))
+        if array is None and named is not None:
+            is_equal = weights.signature_of(self.rounded(named)) == other.signature(name)
+            array = named if is_equal else None
+        if array is None and by_signature:
+            return self._only_read_by_signature.get(other.signature(name))
+        return array
+
+    def old_value(self, name: str, is_exact: bool) -> OldValue | None:
+        """What this side has at a path that it does not change."""
+        paths = [name] if is_exact else [name, f".{without_variable(name)}"]
+        found = next(filter(None, map(self.old_values.get, paths)), [])
+        return found[0] if len(found) == 1 and name not in self.side.record.values else None
+
+    def as_output(self, value: Any) -> Output:
+        output = output_of(self.side.journal, value, "state")
+        dtype = output.dtype or self.side.backend.arrays.dtype_of(output.item)
+        return output._replace(item=self.side.on_host(output.item), dtype=dtype)

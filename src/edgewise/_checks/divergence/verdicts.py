@@ -1,7 +1,7 @@
 """Tries the verdicts in order: different, compiler, precision, same."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from operator import methodcaller
@@ -47,11 +47,21 @@ class Judge:
     def _always_allowed(self, pair: Pair) -> float:
         if pair.is_exact:
             return 0
-        # A number that has left the framework was rounded on its way out.
-        outputs = [x for i, own in enumerate(self.exact) for x in pair.outputs(i, own)]
-        has_left = any(not output.is_array for output in outputs)
-        eps = self.eps if has_left else min(self.eps, FLOAT32.eps)
+        eps = max(min(self.eps, FLOAT32.eps), *(self._eps_on_export(pair, i) for i in (0, 1)))
         return thresholds.ALWAYS_AGREE_EPS * eps + thresholds.FLOAT64_NOISE
+
+    def _eps_on_export(self, pair: Pair, position: int) -> float:
+        """A number that has left the framework may have been rounded on its way out."""
+        record, native = self.sides[position].record, self.natives[position]
+        for name in pair.names[position]:
+            output = record.values[name]
+            # Such as a learning rate, which no array went into.
+            is_pythons = bool(output.text) and output.text == native[name].text
+            if not (output.is_array or record.makers[name] or is_pythons):
+                return record.recorder.eps_of_exports
+            if is_pythons and _fits_in(output.item, record.recorder.eps_of_exports):
+                return record.recorder.eps_of_exports
+        return 0
 
     def _differing(self, times: float = 1) -> list[Pair]:
         wide = self.sides.in_float64
@@ -184,14 +194,25 @@ class Judge:
         # What rounding hides in float64, only the values as they run can show.
         blind = [pair for pair in self.pairs if self.allowed[pair] > thresholds.BLIND]
         blind = [pair for pair in blind if self.gaps[pair] > thresholds.BLIND / 2]
-        if gap <= far and not blind:
-            return self._same()
+        noisy = {pair: None for pair in self.pairs if self._is_noisy_update(pair)}
+        left = [pair for pair in self.pairs if self.gaps[pair] > far and pair not in noisy]
+        if not left and not blind:
+            return self._same(noisy)
         reason = (
             "rounding explains the difference, but it is too large to tell whether there is a bug "
             "too. The program magnifies small errors, or makes a close choice: compare an earlier "
-            "value, or run both in float32"
+            f"value{', or run both in float32' if self.eps > FLOAT32.eps else ''}"
         )
-        return self._undecided(self._worst if gap > far else blind[0], reason)
+        return self._undecided(max(left or blind, key=self.gaps.__getitem__), reason)
+
+    def _is_noisy_update(self, pair: Pair) -> bool:
+        """Adam makes a full step of the rounding noise in a gradient that should be zero."""
+        if self.gaps[pair] <= _ordinary(self.eps) or self.allowed[pair] > thresholds.WORTH_A_NOTE:
+            return False
+        own = zip(self.sides, pair.names, strict=True)
+        makers = [side.record.makers[name] for side, names in own for name in names]
+        are_updates = all(any(node.is_update for node in nodes) for nodes in makers)
+        return are_updates and pair.role != "gradient" and not pair.is_exact
 
     def _error(self, position: int, values: Values) -> float:
         """Of one side, against itself in float64."""
@@ -243,7 +264,13 @@ class Judge:
                 return replace(report, gap=gap)
         return None
 
-    def _same(self) -> DivergenceReport:
+    def _same(self, noisy: Collection[Pair]) -> DivergenceReport:
+        if noisy:
+            self.notes.append(
+                f"As the two run, the updates of {listed([pair.name for pair in noisy])} differ "
+                "more, since an optimizer such as Adam magnifies the rounding of a gradient near "
+                "zero. In float64 they agree."
+            )
         hidden = max((self.allowed[pair] for pair in self.pairs if not pair.is_exact), default=0)
         if hidden > thresholds.WORTH_A_NOTE:
             kernels = [item.what for side in self.sides for item in side.record.kernels]
@@ -257,12 +284,17 @@ class Judge:
             self.notes.append(
                 f"{cause}. That could hide a bug that changes values by up to {size}."
             )
-        each = tolerances(self.pairs, self.natives)
+        each = tolerances(self.pairs, self.natives, noisy)
         rtol, atol = (
             max((getattr(t, name) for t in each), default=0.0) for name in ("rtol", "atol")
         )
         gap = replace(gap_of(self._worst, self.natives), rtol=rtol, atol=atol)
         return DivergenceReport("same", gap=gap, tolerances=each)
+
+
+def _fits_in(value: complex, eps: float) -> bool:
+    """Whether a dtype with that epsilon holds all of its digits."""
+    return math.frexp(abs(value))[0] * 2 / eps % 1 == 0
 
 
 def _ordinary(eps: float) -> float:

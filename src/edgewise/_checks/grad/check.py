@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from edgewise._checks.grad import kinks, thresholds
+from edgewise._checks.grad.faint import doubt_faint_derivatives
 from edgewise._checks.grad.interfaces import Mode, Subject
 from edgewise._checks.grad.masks import excuse_masked_rows
 from edgewise._checks.grad.native import compare_with_native
@@ -133,6 +134,8 @@ def _check(subject: Subject, mode: Mode, names: Names) -> GradientReport:
         kinks.settle(survey)
     is_shadow = survey.point.program is not subject.native
     notes = compare_with_native(subject, survey) if is_shadow else []
+    if is_shadow:
+        doubt_faint_derivatives(subject, survey)
     excuse_masked_rows(subject, survey)
 
     unchecked = [

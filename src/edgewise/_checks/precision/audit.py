@@ -8,7 +8,7 @@ import numpy as np
 from edgewise._checks.precision.lineage import Census
 from edgewise._checks.precision.measures import (
     Measured,
-    is_formatted_number,
+    flat_of,
     is_from_numpy,
     kept_for_later,
     measure,
@@ -40,6 +40,7 @@ class Audit:
         self._state: dict[str, Output] = {}
         # Whether some operation did not run in float64, so that an error may be larger.
         self._is_partial = False
+        self._from_numpy: list[str] = []
         self._unchanged: dict[str, Flat] = {}
 
     def plain_run(self) -> dict[str, Flat]:
@@ -47,16 +48,11 @@ class Audit:
         with journal.undoing():
             outputs = self.backend.run(journal, self.grad)
             self.remarks.unchecked += outputs.unchecked
-            for name, output in list(outputs.named.items()):
-                if is_formatted_number(output):
-                    journal.ignored.add(name)
-                    del outputs.named[name]
-                    self.remarks.note(
-                        [name], "Not compared, since it is text with rounded numbers: {}."
-                    )
-                elif output.role == "state":
-                    self._state[name] = output._replace(item=None, source=None)
-            flats = {name: self.backend.arrays.flat(x.item) for name, x in outputs.named.items()}
+            named, arrays = outputs.named, self.backend.arrays
+            stored = ((name, x) for name, x in named.items() if x.role == "state")
+            self._state |= {name: x._replace(item=None, source=None) for name, x in stored}
+            self._from_numpy = [name for name, x in named.items() if is_from_numpy(x, arrays)]
+            flats = {name: flat_of(output, arrays) for name, output in named.items()}
             if journal.runs == 1:
                 device = next(filter(None, map(devices.accelerator_of, flats.values())), None)
                 free = devices.free_bytes(device) if device else None
@@ -114,11 +110,10 @@ class Audit:
             wide = kept_for_later(outputs, census, arrays)
             self._is_partial = not set(outputs.unchecked) <= set(self.remarks.unchecked)
             self.remarks.unchecked += outputs.unchecked
-            from_numpy = [n for n, x in outputs.named.items() if is_from_numpy(x, arrays)]
             del outputs
-        self._is_partial |= bool(from_numpy)
+        self._is_partial |= bool(self._from_numpy)
         self.remarks.leave(
-            from_numpy,
+            self._from_numpy,
             "what NumPy does to it was not run in float64. Return the array that goes to NumPy",
         )
         for name, (output, lineage) in wide.items():

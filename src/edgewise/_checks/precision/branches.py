@@ -5,10 +5,12 @@ The run in float64 shows the program its own dtypes, so it takes the same branch
 
 import ast
 import linecache
+import math
 from functools import lru_cache
 from types import CodeType
 from typing import NamedTuple
 
+from edgewise._core.dtypes import BFLOAT16
 from edgewise._core.location import Frame
 
 _FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
@@ -28,9 +30,18 @@ def is_in_branch(frame: Frame) -> bool:
     return frame.location.lineno in found.branches - found.readers
 
 
-def reads_dtypes_number(frame: Frame) -> bool:
-    found = _dependence(frame.code)
-    return frame.location.lineno in found.branches | found.readers
+def is_dtypes_number(frame: Frame, size: float) -> bool:
+    """Whether a dtype chose a constant of this size, which the frame's operation reads."""
+    found, line = _dependence(frame.code), frame.location.lineno
+    if line in found.branches or line not in found.readers:
+        return line in found.branches
+    if (syntax := frame.syntax) is None:
+        return True
+    # A line may have a fixed number beside the dtype's. JAX rounds it, to 16 bits at worst.
+    written = (node.value for node in ast.walk(syntax) if isinstance(node, ast.Constant))
+    numbers = (value for value in written if isinstance(value, int | float))
+    is_written = any(math.isclose(value, size, rel_tol=BFLOAT16.eps) for value in numbers)
+    return _tests_dtype(syntax) or not is_written
 
 
 @lru_cache(1024)
@@ -95,4 +106,7 @@ def _tests_dtype(node: ast.AST) -> bool:
 
 
 def _asks_dtype(node: ast.AST) -> bool:
-    return "finfo" in _words(node) or _tests_dtype(node)
+    """By `finfo`, by a test, or by looking the dtype up in a table."""
+    keys = (part.slice for part in ast.walk(node) if isinstance(part, ast.Subscript))
+    is_looked_up = any("dtype" in _words(key) for key in keys)
+    return "finfo" in _words(node) or is_looked_up or _tests_dtype(node)

@@ -103,8 +103,11 @@ class Scene:
         if output < len(op.roundings) and (pair := op.roundings[output]):
             got, due = map(arrays.host, pair)
             chosen = np.unique(np.linspace(0, due.size - 1, min(due.size, _SAMPLE)).astype(int))
+            with np.errstate(all="ignore"):
+                is_imaginary = abs((got - due).imag).sum() > abs((got - due).real).sum()
+            part = np.imag if is_imaginary else np.real
             scene.got, scene.due, *scene.operands = (
-                np.broadcast_to(x, due.shape).flat[chosen].real.astype(float)
+                part(np.broadcast_to(x, due.shape).flat[chosen]).astype(float)
                 for x in (got, due, *given)
             )
             scene.dtype = PRECISIONS[arrays.dtype_of(pair[0])].name

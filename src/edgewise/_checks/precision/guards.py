@@ -15,12 +15,22 @@ from edgewise._checks.precision import branches
 from edgewise._checks.precision.report import Culprit
 from edgewise._core.backend import Backend
 from edgewise._core.compare import SMALLEST_MASK
-from edgewise._core.dtypes import FLOAT16, FLOAT32, FLOAT64, PRECISIONS, Precision, narrowest
+from edgewise._core.dtypes import (
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    Precision,
+    coarsest,
+    narrowest,
+)
 from edgewise._core.location import Location, Site, line_of
 from edgewise._core.ops import WideOp
 
 # A guard keeps values this far from 0 or from 1, at most.
 _NEAR = 0.1
+# Besides normalizations. With these, a smaller epsilon stands in for the dtype's.
+_TAKE_AN_EPSILON = ("add", "ge", "gt", "le", "logit", "lt")
+_SHRUNK = 2.0**-20
 
 
 class Guard(NamedTuple):
@@ -31,6 +41,8 @@ class Guard(NamedTuple):
     constant: float
     value: float
     guarded: float
+    # False where the epsilon is used inside the operation, and only that epsilon is known.
+    is_element: bool = True
 
     def culprit(self, result: str, error: float) -> Culprit:
         line, *callers = self.site.lines
@@ -44,7 +56,7 @@ class Guard(NamedTuple):
             result=result,
             error=error,
             share=1.0,
-            operands=(self.value, self.constant),
+            operands=(self.value, self.constant) if self.is_element else (),
             exact=self.value,
             rounded=self.guarded,
             module=self.site.module,
@@ -60,36 +72,47 @@ class Guard(NamedTuple):
                 "The clamp hides an overflow, and loses the values that it cuts off. Scale them "
                 f"down before they get this large{wider}."
             )
+        if 1 - _NEAR <= abs(self.constant) < 1:
+            return (
+                f"The clamp cuts off probabilities that {self.precision.name} cannot tell from 1. "
+                "Compute from the logits, as with `logits=` or a log-sigmoid."
+            )
+        if abs(self.constant) > _NEAR:
+            return (
+                f"The clamp loses the values that it cuts off, and only {self.precision.name} has "
+                "it. Widen its bounds, or compute this part in float32."
+            )
         return (
             "The epsilon is too large for these values. Use a fixed one that is far smaller than "
             f"they are{', and compute this line in float32' if is_half else ''}."
         )
 
 
-def guards_in(op: WideOp, backend: Backend) -> dict[int, float]:
+def guards_in(op: WideOp, backend: Backend, least_exact: Precision) -> dict[int, float]:
     """The op's constants that come from a dtype, by their positions."""
     is_clamp = op.kind == "clamp"
-    if not (is_clamp or op.name == "add") or op.is_backward:
+    takes_epsilon = op.name in _TAKE_AN_EPSILON or "norm" in op.name
+    if not (is_clamp or takes_epsilon) or op.is_backward:
         return {}
-    precision, found = narrowest(op.dtypes), {}
-    for position, operand in enumerate(op.read if precision is not FLOAT64 else ()):
-        is_number = isinstance(operand, int | float) or backend.arrays.is_floating(operand)
+    given = filter(backend.arrays.is_array, op.narrow.operands)
+    own, found = narrowest([*op.dtypes, *map(backend.arrays.dtype_of, given)]), {}
+    for position, operand in enumerate(op.read if own is not FLOAT64 else ()):
+        is_number = backend.arrays.is_floating(operand) or (is_clamp and type(operand) is int)
         if not is_number or np.shape(operand):
             continue
         size = abs(value := backend.arrays.host(operand).item())
-        is_bound = is_clamp and (1 - _NEAR <= size < 1 or SMALLEST_MASK <= size < math.inf)
-        if isinstance(value, complex) or not (0 < size <= _NEAR or is_bound):
+        if isinstance(value, complex) or not 0 < size < math.inf or (size > _NEAR and not is_clamp):
             continue
         frames = op.site().frames
-        if _is_in_finfo(size) or (frames and branches.reads_dtypes_number(frames[0])):
+        is_in_finfo = size in (*_finfo(own), *_finfo(least_exact))
+        if is_in_finfo or (frames and branches.is_dtypes_number(frames[0], size)):
             found[position] = float(value)
     return found if len(found) < len(op.read) else {}
 
 
-def _is_in_finfo(size: float) -> bool:
-    return any(
-        size in (p.eps, 1 - p.eps, p.smallest / p.eps, p.largest) for p in PRECISIONS.values()
-    )
+def _finfo(precision: Precision) -> tuple[float, ...]:
+    eps = precision.eps
+    return eps, 1 - eps, precision.smallest / eps, precision.largest
 
 
 class WithoutGuards:
@@ -97,20 +120,24 @@ class WithoutGuards:
 
     asks_for_sites = True
 
-    def __init__(self, backend: Backend, lines: Collection[Location]) -> None:
-        self._backend, self._lines = backend, lines
+    def __init__(
+        self, backend: Backend, lines: Collection[Location], least_exact: Precision
+    ) -> None:
+        self._backend, self._lines, self._least_exact = backend, lines, least_exact
         # For each line, the element that its guard has changed most.
         self.worst: dict[Location, Guard] = {}
 
     def __call__(self, op: WideOp) -> Any:
         backend, arrays = self._backend, self._backend.arrays
-        constants = guards_in(op, backend)
+        constants = guards_in(op, backend, self._least_exact)
         if not constants or line_of(op.site()) not in self._lines:
             return op.run()
         others = [x for i, x in enumerate(op.read) if i not in constants and arrays.is_array(x)]
         if not others:
             return op.run()
         given = np.array(arrays.host(max(others, key=np.ndim)))
+        if op.kind != "clamp" and op.name != "add":
+            return self._with_smaller_epsilon(op, constants)
         result = op.run()
 
         def unguarded(guarded: NDArray[Any]) -> NDArray[Any]:
@@ -126,6 +153,16 @@ class WithoutGuards:
         output = backend.flow.edited(op.outputs(result)[0], unguarded)
         return backend.flow.with_outputs(op, result, {0: output})
 
+    def _with_smaller_epsilon(self, op: WideOp, constants: dict[int, float]) -> Any:
+        flow, (constant, *_) = self._backend.flow, constants.values()
+        precision = coarsest(narrowest(op.dtypes), self._least_exact)
+        guard = Guard(
+            op.site(), precision, constant, constant * _SHRUNK, constant, is_element=False
+        )
+        self.worst.setdefault(line_of(guard.site), guard)
+        flow.give(op, {i: flow.edited(op.operands[i], lambda x: x * _SHRUNK) for i in constants})
+        return op.run()
+
     def _note(
         self, op: WideOp, constant: float, values: NDArray[Any], guarded: NDArray[Any]
     ) -> None:
@@ -140,10 +177,10 @@ class WithoutGuards:
 
 def _needs_no_guard(values: NDArray[Any], constant: float, is_clamp: bool) -> NDArray[np.bool_]:
     """Whether the program could go on with the values as they are."""
-    if abs(constant) >= SMALLEST_MASK:
-        is_inside = np.isfinite(values) & (abs(values) > abs(constant))
-    elif abs(constant) > _NEAR:
+    if 1 - _NEAR <= abs(constant) < 1:
         is_inside = (abs(values) < 1) & (values != 0)
+    elif abs(constant) > _NEAR:
+        is_inside = np.isfinite(values) & (abs(values) > abs(constant))
     else:
         # Float64 leaves noise of a value that is zero, which needs the guard as well.
         is_inside = (values * constant > 0 if is_clamp else values != 0) & (

@@ -55,7 +55,7 @@ class Census:
         self._lineages = [Lineage()]
         # How many operations each line rounds, in the order of the run.
         self.counts: Counter[Location] = Counter()
-        self._least_exact = FLOAT64
+        self.least_exact = FLOAT64
         self.has_float64 = self.has_draws = self._has_tf32 = self.has_decisions = False
         # The lines with a clamp or an epsilon from a dtype, and the others that a dtype chose.
         self.guards: dict[Location, None] = {}
@@ -66,7 +66,7 @@ class Census:
     def lineage_of(self, array: Any) -> Lineage:
         if number := self._makers.last(array):
             return self._lineages[number]
-        return Lineage(self._least_exact, has_tf32=self._has_tf32)
+        return Lineage(self.least_exact, has_tf32=self._has_tf32)
 
     def forget_arrays(self) -> None:
         del self._lineages[1:]
@@ -75,7 +75,7 @@ class Census:
         known = [self._lineage_of_operand(op, i) for i in range(len(op.read))]
         site = op.site()
         line = line_of(site)
-        if guards_in(op, self._backend):
+        if guards_in(op, self._backend, self.least_exact):
             self.guards[line] = None
         result = op.run()
         own, meaning = narrowest(op.dtypes), self._meaning(op, known)
@@ -85,9 +85,9 @@ class Census:
         if rounds(op):
             self.counts[line] += 1
             is_chosen = bool(site.frames) and branches.is_in_branch(site.frames[0])
-            if is_chosen and op.kind not in ("cast", "move", "select", "clamp"):
+            if is_chosen and op.kind not in ("cast", "move"):
                 self.branches[line] = None
-            self._least_exact = coarsest(own, self._least_exact)
+            self.least_exact = coarsest(own, self.least_exact)
         has_gradient = op.is_backward or any(lineage.has_gradient for lineage in known)
         has_tf32 = op.narrow.uses_tf32 or any(lineage.has_tf32 for lineage in known)
         has_tf32 |= self._has_escaped_tf32
@@ -107,7 +107,7 @@ class Census:
         if op.kind == "log" or ("logarithm" in given and op.name in _ON_LOGARITHMS):
             return "logarithm"
         is_from_floats = op.kind == "cast" and self._arrays.is_floating(op.read[len(op.written)])
-        if is_from_floats and {"int8", "uint8"} & set(op.dtypes):
+        if is_from_floats and {"int8", "uint8", "int16", "uint16"} & set(op.dtypes):
             return "quantised"
         return max(given, default="") if op.kind in ("move", "cast", "select", "clamp") else ""
 

@@ -11,9 +11,9 @@ from edgewise._checks.precision import thresholds
 from edgewise._checks.precision.lineage import Census, Lineage
 from edgewise._checks.precision.sketches import Sketch, Sketcher
 from edgewise._core.arrays import Arrays
-from edgewise._core.compare import Comparison, Flat, copied
+from edgewise._core.compare import Comparison, Flat, copied, namespace, norm_of, pieces
 from edgewise._core.dtypes import FLOAT32, FLOAT64, PRECISIONS, TF32, Precision, coarsest
-from edgewise._core.outputs import Output, Outputs
+from edgewise._core.outputs import Output, Outputs, digest_of
 from edgewise._core.undo.journal import Journal
 
 WIDTH = 256
@@ -23,7 +23,7 @@ _NOISE = 64
 _LEAST_UPDATE = 2.0**-16
 # A value that is not finite counts as this many times the array's norm.
 _NOT_FINITE = 1e3
-_DECIMAL = re.compile(r"\d\.\d")
+_DECIMAL = re.compile(r"-?\d+(\.\d+)?e[-+]?\d+|-?\d+\.\d+")
 
 
 def ordinary(precision: Precision) -> float:
@@ -53,14 +53,17 @@ class Measured:
     sketch: Sketch = field(default_factory=lambda: np.zeros(0))
     # A sketch of the plain run's values.
     plain: Sketch = field(default_factory=lambda: np.zeros(0))
-    # For an input that was updated: how far it should move and does, and a sketch of the input.
+    # For an input that was updated: how far it should move, how far the elements that do not move
+    # should, and a sketch of the input.
     due_to_move: float | None = None
-    moved: float = 0.0
+    stalled: float = 0.0
     before: Sketch | None = None
     # A bare result that stays at an input, which is a lost update only if it is carried.
     stays: bool = False
     # Whether it holds logarithms of one sign, as log-probabilities and losses do.
     is_logarithm: bool = False
+    # The ids of the inputs that it was computed from, element by element.
+    inputs: frozenset[int] = frozenset()
 
     @property
     def is_decision(self) -> bool:
@@ -117,8 +120,8 @@ def measure(
 
 
 def _is_off_by_one_level(compared: Comparison, lineage: Lineage) -> bool:
-    """Values that were quantised to 8 bits are amounts, and their last level is rounding."""
-    is_quantised = lineage.meaning == "quantised"
+    """Values that were quantised, as pixels are, are amounts, and their last level is rounding."""
+    is_quantised = lineage.meaning == "quantised" and compared.largest > 1
     return is_quantised and compared.distance**2 < compared.changed + 0.5
 
 
@@ -143,12 +146,23 @@ def _measure_update(
 
     if olds and part.distance:
         part.due_to_move, old = min(((distance(x, flat), x) for x in olds), key=lambda x: x[0])
-        part.moved, part.before = distance(old, plain), part.sketcher.sketch(old, WIDTH)
+        part.before, part.inputs = part.sketcher.sketch(old, WIDTH), frozenset(map(id, origins))
+        if part.distance < math.inf:
+            part.stalled = _stalled(old, flat, plain)
     elif part.role == "result" and part.distance > _LEAST_UPDATE * part.norm * eps:
         part.stays = any(
             distance(old, plain) < thresholds.STALLED * distance(old, flat)
             for old in map(arrays.flat, alike)
         )
+
+
+def _stalled(old: Flat, due: Flat, new: Flat) -> float:
+    """The norm of the update over the elements that move less than half of the way."""
+    xp, norms = namespace(due), []
+    for before, exact, after in zip(pieces(old, due), pieces(due), pieces(new, due), strict=True):
+        way = exact - before
+        norms.append(norm_of(xp.where((after - before) * way < way * way / 2, way, 0.0)))
+    return math.hypot(*norms)
 
 
 def _is_carried(journal: Journal, part: Measured, origin: Any) -> bool:
@@ -159,9 +173,10 @@ def _is_carried(journal: Journal, part: Measured, origin: Any) -> bool:
     return bool(place and place.path) and part.name != "the result"
 
 
-def is_formatted_number(output: Output) -> bool:
-    """Text such as a line of a log, whose last digits are bound to differ in float64."""
-    return output.dtype == "text" and bool(_DECIMAL.search(output.text))
+def flat_of(output: Output, arrays: Arrays) -> Flat:
+    """Text counts without its decimal numbers, whose last digits are bound to differ."""
+    is_text = output.dtype == "text"
+    return arrays.flat(digest_of(_DECIMAL.sub("", output.text)) if is_text else output.item)
 
 
 def is_from_numpy(output: Output, arrays: Arrays) -> bool:
@@ -182,7 +197,7 @@ def kept_for_later(
     found = {}
     for name, output in outputs.named.items():
         dtype = output.dtype or arrays.dtype_of(output.item)
-        flat, is_twin = arrays.flat(output.item), arrays.dtype_of(output.item) != dtype
+        flat, is_twin = flat_of(output, arrays), arrays.dtype_of(output.item) != dtype
         own = output._replace(item=flat if is_twin else copied(flat), dtype=dtype, source=None)
         found[name] = own, census.lineage_of(output.item)
     return found

@@ -210,6 +210,8 @@ class PrecisionReport(Report):
             *where(line, culprit.callers),
             f"{op} gives {rounded}, and the exact value is {exact}",
         ]
+        if culprit.cause == "guard" and not culprit.operands:
+            lines[-1] = f"{op} has an epsilon of {culprit.rounded:.3g}"
         if values := [f"{value:.10g}" for value in culprit.operands]:
             lines.append(
                 f"its {'input is' if len(values) == 1 else 'inputs are'} {' and '.join(values)}"
@@ -223,7 +225,9 @@ class PrecisionReport(Report):
         effect = f"puts {culprit.result} off by {_amount(culprit.error)}"
         if next(r for r in self.results if r.name == culprit.result).decisions:
             effect = f"changes about {percent(culprit.error)} of {culprit.result}"
-        effect += f", which is {culprit.share:.0%} of its error" if culprit.share < 0.99 else ""
+        effect += (
+            f", which is {percent(culprit.share)} of its error" if culprit.share < 0.99 else ""
+        )
         if math.isinf(culprit.error):
             effect = f"makes {culprit.result} NaN or infinite"
         happened = _WHAT_HAPPENED[culprit.cause].format(dtype=culprit.dtype)
@@ -244,10 +248,10 @@ def _distance(result: Deviation) -> str:
 
 
 def _without_a_culprit(result: Deviation) -> str:
-    wider = "float64" if result.dtype == "float32" else "float32"
+    wider = "float32" if result.dtype in ("bfloat16", "float16", TF32.name) else "float64"
     if result.decisions:
         return (
-            f"Some choices are so close that rounding to {result.dtype} decides them. If that "
+            f"Some choices are so close that rounding decides them. If that "
             f"matters, compute the scores that they rest on in {wider}."
         )
     return (

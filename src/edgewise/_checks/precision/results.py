@@ -15,7 +15,7 @@ from typing import Literal
 import numpy as np
 
 from edgewise._checks.precision import thresholds
-from edgewise._checks.precision.measures import WIDTH, Measured, ordinary
+from edgewise._checks.precision.measures import WIDTH, Measured, flat_of, ordinary
 from edgewise._checks.precision.report import Deviation
 from edgewise._checks.precision.sketches import Sketch
 from edgewise._core.arrays import Arrays
@@ -27,6 +27,8 @@ from edgewise._core.outputs import Outputs
 # they are the logarithms of, or the number of decisions.
 View = Literal["values", "update", "probabilities", "decisions"]
 
+# Of the way that it should go, an update that one line stalls goes no further.
+_STALLED_AT_MOST = 0.8
 _INDEX = re.compile(r"\[\d+\]")
 # A list of this many Python numbers is an array that was read out.
 _LONG_LIST = 16
@@ -82,7 +84,7 @@ class Result:
         if self.view == "decisions":
             return min(self.error, 1) / 2 or 1
         if self.view == "update":
-            return 1 - thresholds.STALLED
+            return thresholds.STALLED / 2
         if self.view == "probabilities":
             stored = max(part.precision.eps * part.norm for part in self.parts) / self.scale
             return max(thresholds.PROBABILITIES, stored)
@@ -120,7 +122,7 @@ class Result:
         """How another run differs from the first in float64, relative to `scale`."""
         changes = []
         for part in self.parts:
-            flat = arrays.flat(outputs.named[part.name].item) if part.name in outputs.named else ()
+            flat = flat_of(outputs.named[part.name], arrays) if part.name in outputs.named else ()
             if len(flat) == part.size:
                 changes.append(part.sketcher.sketch(flat, WIDTH) - part.sketch)
             else:
@@ -129,8 +131,9 @@ class Result:
 
     def is_stalled_by(self, change: Sketch) -> bool:
         due = np.concatenate([p.sketch - p.before for p in self.parts if p.before is not None])
-        moved = np.linalg.norm(due + change * self.scale)
-        return bool(moved < thresholds.STALLED * np.linalg.norm(due))
+        moved, size = due + change * self.scale, float(np.linalg.norm(due))
+        # A few elements may jump while the others stay, so the direction counts too.
+        return min(float(np.linalg.norm(moved)), moved @ due / size) < _STALLED_AT_MOST * size
 
 
 def judged(parts: list[Measured]) -> list[Result]:
@@ -166,10 +169,11 @@ def _grouped(parts: list[Measured]) -> list[list[Measured]]:
 
 def _lost_updates(parts: list[Measured], groups: Iterable[list[Measured]]) -> Iterator[Result]:
     # Kahan's summation keeps what is lost in a second array, which is zero in float64.
-    kept = {part.size for part in parts if part.is_noise and part.role != "gradient"}
+    compensated = {key for p in parts if p.is_noise and p.role != "gradient" for key in p.inputs}
 
     def is_lost(part: Measured) -> bool:
-        return part.moved < thresholds.STALLED * (part.due_to_move or 0) and part.size not in kept
+        share = ratio(part.stalled, part.due_to_move or 0) ** 2
+        return share >= thresholds.STALLED and compensated.isdisjoint(part.inputs)
 
     def learns(part: Measured) -> bool:
         return part.lineage.has_gradient and part.precision.eps <= FLOAT32.eps

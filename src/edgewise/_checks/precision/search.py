@@ -112,7 +112,7 @@ class Search:
         """Adds culprits, and returns how far they put each result off."""
 
         def effects(lines: Sequence[Location]) -> tuple[dict[Result, float], WithoutGuards]:
-            observer = WithoutGuards(self.backend, lines)
+            observer = WithoutGuards(self.backend, lines, self.census.least_exact)
             with self.journal.undoing(), np.errstate(all="ignore"):
                 outputs = self.backend.run_in_float64(self.journal, self.grad, observer)
                 sizes = {r: size(r.change_in(outputs, self.backend.arrays)) for r in results}

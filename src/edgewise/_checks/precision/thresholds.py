@@ -55,7 +55,8 @@ CARRIED: Annotated[
     "noise in a zero gradient into a step.",
 ] = 2.0**-10
 STALLED: Annotated[
-    float, "An update is lost if the array moves less than this share of the way."
+    float,
+    "An update is lost if this share of it is due in elements that move less than half of the way.",
 ] = 0.5
 GROSS: Annotated[
     float,

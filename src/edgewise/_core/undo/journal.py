@@ -19,7 +19,7 @@ from edgewise._core import guards
 from edgewise._core.call import Call, Stopped, stopping_the_run
 from edgewise._core.gpu import GpuEffects
 from edgewise._core.guards import Result
-from edgewise._core.objects import is_library_code, traits
+from edgewise._core.objects import traits
 from edgewise._core.ops import Observer
 from edgewise._core.places import Place, roots
 from edgewise._core.progress import Progress
@@ -27,14 +27,9 @@ from edgewise._core.report import Unchecked, count, listed
 from edgewise._core.undo.following import FollowedState
 from edgewise._core.undo.iterators import END, Drawn, Recording
 from edgewise._core.undo.outside import OutsideState
-from edgewise._core.undo.snapshot import Snapshot
 
 # How many seconds a thread that the run started may take to end, as one that saves a checkpoint.
 _THREAD_PATIENCE = 5.0
-# What counters, flags and ids are made of.
-_FLAGS = {int, bool, str, bytes, type(None)}
-# The step to the number of items in a container.
-_LENGTH = " (its length)"
 
 
 class WouldCommunicate(RuntimeError):
@@ -113,6 +108,14 @@ class Journal(FollowedState):
     def gradients(self) -> Iterable[tuple[Any, Any]]:
         """Each array for which the run left a gradient behind, with that gradient."""
         return ()
+
+    def has_cleared_gradients(self) -> bool:
+        """Whether the run removed a gradient that was there before it."""
+        return False
+
+    def unseen(self) -> list[Unchecked]:
+        """The parts of the call that no run can follow."""
+        return []
 
     def leaves(self, value: Any) -> Iterable[tuple[str, Any]]:
         """Takes apart what only the framework can, with the path to each part."""
@@ -232,6 +235,10 @@ class Journal(FollowedState):
     def is_replaceable(self, item: Any) -> bool:
         return any(id(item) in snapshot.held for snapshot in self.snapshots.values())
 
+    @property
+    def stand_in_ids(self) -> set[int]:
+        return set(map(id, self._substitutes.values()))
+
     def current(self, item: Any) -> Any:
         return self._substitutes.get(id(item), item)
 
@@ -260,57 +267,6 @@ class Journal(FollowedState):
         if place is None or place.is_captured:
             return False
         return place.argnum is not None or place.root.step in self.call.kwargs
-
-    def new_values(self) -> Iterator[tuple[Place, Any, Any]]:
-        """What the run stored in older objects, each with what was there before, or None."""
-        stand_ins = set(map(id, self._substitutes.values()))
-        added_to_shared = {id(value): True for edit in self.edits for _, value in edit.added}
-        for old in self.changed():
-            is_shared = not old.has_its_contents() and self.threads.own_contents_of(old.item, self)
-            now = Snapshot(old.item)
-            before = {step: value for step, value in old.parts() if step != "[…]"}
-            for step, value in now.parts():
-                if not step or id(value) in stand_ins or before.get(step, before) is value:
-                    continue
-                # A value that has only moved is no new one, but the object now holds another there.
-                is_in_place = self.keeps_all_values and step != "[…]" and not is_shared
-                if id(value) in old.held and not is_in_place:
-                    continue
-                if step[0] == ".":
-                    is_ours = self.is_our_attribute(old, step[1:])
-                else:
-                    is_ours = not is_shared or added_to_shared.pop(id(value), False)
-                    # Its index depends on what the other thread has added.
-                    step = "[…]" if is_shared and now.keys is None else step
-                if not is_ours or (type(value) in _FLAGS and self._is_bookkeeping(old, step)):
-                    continue
-                is_cleared = value is None and step in before
-                yield self._place_in(old, step), "None" if is_cleared else value, before.get(step)
-            has_shrunk = len(now.values) < len(old.values) and not is_shared
-            if has_shrunk and not self._is_bookkeeping(old, _LENGTH):
-                yield self._place_in(old, _LENGTH), len(now.values), len(old.values)
-
-    def _is_bookkeeping(self, holder: Snapshot, step: str) -> bool:
-        """A package's globals and private attributes hold counters and ids that are its own."""
-        if not self.keeps_all_values:
-            return True
-        root = self._place_in(holder, step).root
-        is_global = root.is_captured and root.step in self.package_globals
-        is_global &= root.step not in self.own_names
-        return is_global or (step.startswith("._") and is_library_code(holder.kind))
-
-    def old_values(self) -> Iterator[tuple[Place, Any]]:
-        """All that the call's objects held before the run."""
-        for old in self.snapshots.values():
-            yield from ((self._place_in(old, step), value) for step, value in old.parts() if step)
-            if old.values:
-                yield self._place_in(old, _LENGTH), len(old.values)
-
-    def _place_in(self, holder: Snapshot, step: str) -> Place:
-        if place := self.place_of(holder.item):
-            return place.then(step, place.rank)
-        name = self.cell_names.get(id(holder.item), step)
-        return Place(None, name, is_captured=True, rank=len(self.found))
 
     @property
     def captured_iterators(self) -> list[str]:

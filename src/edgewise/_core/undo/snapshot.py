@@ -16,6 +16,10 @@ _MISSING = object()
 _NONE: dict[str, Any] = {}
 
 
+def _can_be_written(key: Any) -> bool:
+    return type(key) in ATOMS or (type(key) is tuple and all(type(x) in ATOMS for x in key))
+
+
 class Snapshot:
     """The attributes and the items that one object has now. It copies nothing that they hold."""
 
@@ -57,7 +61,7 @@ class Snapshot:
             if self.keys is None and fields:
                 yield f".{fields[key]}", value
             else:
-                yield f"[{key!r}]" if type(key) in ATOMS else "[…]", value
+                yield f"[{key!r}]" if _can_be_written(key) else "[…]", value
         # A ModelOutput has each of its items as an attribute too.
         items = set(map(id, self.values)) if self.attributes else set()
         yield from ((f".{n}", x) for n, x in self.attributes.items() if id(x) not in items)

@@ -67,7 +67,7 @@ def _created(name: str, tensor: Tensor) -> Node:
 
 def _data_among(name: str, operands: list[Tensor]) -> list[Tensor]:
     """Without those that give only a dtype, a shape or indices."""
-    if name.endswith("_like") or name.startswith("new_"):
+    if name.endswith("_like") or name.startswith("new_") or name == "one_hot":
         return []
     if name == "copy":
         return operands[1:]

@@ -1,0 +1,89 @@
+"""What a run stored in the objects that were there before it, and what those held then."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from edgewise._core.location import is_frameworks
+from edgewise._core.objects import is_library_code
+from edgewise._core.places import Place
+from edgewise._core.undo.journal import Journal
+from edgewise._core.undo.snapshot import Snapshot
+
+# What counters, flags and ids are made of.
+_FLAGS = {int, bool, str, bytes, type(None)}
+# The step to a dict's keys, or to the length of another container.
+_KEYS, _LENGTH = " (its keys)", " (its length)"
+# The step to an item whose key cannot be written.
+_SOME_ITEM = "[…]"
+
+
+def new_values(journal: Journal) -> Iterator[tuple[Place, Any, Any]]:
+    """Each with what was there before, or None."""
+    added_to_shared = {id(value) for edit in journal.edits for _, value in edit.added}
+    stand_ins = journal.stand_in_ids
+    for old in journal.changed():
+        is_shared = not old.has_its_contents() and journal.threads.own_contents_of(
+            old.item, journal
+        )
+        now = Snapshot(old.item)
+        before = {step: value for step, value in old.parts() if step != _SOME_ITEM}
+        for step, value in now.parts():
+            if not step or id(value) in stand_ins or before.get(step, before) is value:
+                continue
+            # A value that has only moved is no new one, but the object now holds another there.
+            is_in_place = journal.keeps_all_values and step != _SOME_ITEM and not is_shared
+            if id(value) in old.held and not is_in_place:
+                continue
+            if step[0] == ".":
+                is_ours = journal.is_our_attribute(old, step[1:])
+            else:
+                is_ours = not is_shared or id(value) in added_to_shared
+            if is_ours and not (type(value) in _FLAGS and _is_bookkeeping(journal, old, step)):
+                yield _place_in(journal, old, step), value, before.get(step)
+        if not is_shared and _has_lost_items(old, now) and not _is_bookkeeping(journal, old, ""):
+            step, outline = _outline(now)
+            yield _place_in(journal, old, step), outline, _outline(old)[1]
+
+
+def old_values(journal: Journal) -> Iterator[tuple[Place, Any, Any]]:
+    """All that the call's objects held before the run, each with its holder."""
+    for old in journal.snapshots.values():
+        for step, value in (*old.parts(), *([_outline(old)] if old.values else [])):
+            if step:
+                yield _place_in(journal, old, step), value, old.item
+
+
+def _has_lost_items(old: Snapshot, now: Snapshot) -> bool:
+    """A new order of keys counts too, as in a cache that evicts the oldest."""
+    if old.keys is None or now.keys is None:
+        return len(now.values) < len(old.values)
+    return _steps(now)[: len(old.keys)] != _steps(old)
+
+
+def _steps(container: Snapshot) -> list[str]:
+    return [step for step, _ in container.parts()][: len(container.values)]
+
+
+def _outline(container: Snapshot) -> tuple[str, int | str]:
+    if container.keys is None:
+        return _LENGTH, len(container.values)
+    return _KEYS, "".join(_steps(container))
+
+
+def _is_bookkeeping(journal: Journal, holder: Snapshot, step: str) -> bool:
+    """A package's globals and private attributes hold counters and ids that are its own."""
+    if not journal.keeps_all_values:
+        return True
+    root = _place_in(journal, holder, step).root
+    if root.is_captured and root.step in journal.package_globals:
+        return root.step not in journal.own_names
+    # As `torch.autocast` does, which notes what it must restore.
+    is_context = is_frameworks(holder.kind.__module__) and hasattr(holder.kind, "__exit__")
+    return is_context or (step.startswith("._") and is_library_code(holder.kind))
+
+
+def _place_in(journal: Journal, holder: Snapshot, step: str) -> Place:
+    if place := journal.place_of(holder.item):
+        return place.then(step, place.rank)
+    name = journal.cell_names.get(id(holder.item), step)
+    return Place(None, name, is_captured=True, rank=len(journal.found))
