@@ -9,9 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from edgewise._checks.grad import thresholds
+from edgewise._checks.grad.directions import norm
 from edgewise._checks.grad.interfaces import Subject
-from edgewise._checks.grad.precision import same_results
 from edgewise._checks.grad.survey import Survey
 from edgewise._checks.grad.vectors import Vector
 from edgewise._core.memory import tolerating_failure
@@ -20,6 +19,8 @@ from edgewise._core.memory import tolerating_failure
 MASKED = -9e3
 # The exponential of either is zero, but float64 keeps a score that is added to the mild one.
 _MILD, _ABSORBING = -(2.0**10), -(2.0**100)
+# Well above what float64 loses of a score beside a mild mask.
+_SAME = 1e-10
 
 _REASON = (
     "a row is wholly masked by adding a huge negative number, which rounds its scores away. The "
@@ -49,11 +50,14 @@ def _mild_survey(subject: Subject, survey: Survey) -> Survey | None:
     """None unless the results depend on a mask rounding the scores away."""
     with tolerating_failure():
         mild = replace(survey.point, program=subject.with_masks_at(_MILD))
-        absorbing = replace(survey.point, program=subject.with_masks_at(_ABSORBING))
-        y = _without_masks(absorbing.y)
-        is_absorbed = not np.allclose(_without_masks(mild.y), y, thresholds.NEGLIGIBLE, 0)
-        # A large term that is no mask would have changed the results.
-        if is_absorbed and same_results(subject, _without_masks(subject.results[0]), y):
+
+        def is_same_at(value: float) -> bool:
+            other = replace(survey.point, program=subject.with_masks_at(value))
+            first, second = _without_masks(mild.y), _without_masks(other.y)
+            return norm(first - second) <= _SAME * norm(first)
+
+        # The size of a mask has no effect until it rounds the scores, unlike that of another term.
+        if not is_same_at(_ABSORBING) and is_same_at(2 * _MILD):
             return Survey(survey.inputs, mild, survey.weights, survey.progress)
     return None
 
