@@ -21,6 +21,8 @@ from edgewise._core.ops import Kind, WideOp
 Values = NDArray[np.float64]
 
 _SAMPLE, _LOOP = 2**16, 16
+# In any dtype, a function has not levelled off further than this from 1.
+_FLAT = 0.05
 _ADDS = ("add", "sub", "rsub", "lerp", "fused_")
 # A result of these is small beside its terms only if those cancel.
 _SUMS = ("add", "sub", "sum", "mean", "mm", "mv", "dot", "conv", "softmax", "norm", "var", "solve")
@@ -144,7 +146,8 @@ class Scene:
         """The elements at which the function has levelled off, if they are what is magnified."""
         if self.kind not in ("saturate", "clamp") or suspicion.loses_inside:
             return np.zeros(len(self.due), bool)
-        is_at_one = abs(1 - abs(self.due)) < thresholds.SATURATED * PRECISIONS[self.dtype].eps
+        eps = PRECISIONS[self.dtype].eps
+        is_at_one = abs(1 - abs(self.due)) < min(thresholds.SATURATED * eps, _FLAT)
         is_lost = (self.got == 0) & is_tiny & (self.kind == "saturate")
         return np.asarray((is_at_one | is_lost) & (self.errors > 0) & bool(suspicion.magnifier))
 

@@ -157,11 +157,13 @@ def _measure_update(
 
 
 def _stalled(old: Flat, due: Flat, new: Flat) -> float:
-    """The norm of the update over the elements that move less than half of the way."""
+    """The norm of the update over the elements that hardly move."""
     xp, norms = namespace(due), []
     for before, exact, after in zip(pieces(old, due), pieces(due), pieces(new, due), strict=True):
         way = exact - before
-        norms.append(norm_of(xp.where((after - before) * way < way * way / 2, way, 0.0)))
+        norms.append(
+            norm_of(xp.where((after - before) * way < thresholds.STALLED * way * way, way, 0.0))
+        )
     return math.hypot(*norms)
 
 

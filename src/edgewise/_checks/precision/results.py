@@ -84,7 +84,7 @@ class Result:
         if self.view == "decisions":
             return min(self.error, 1) / 2 or 1
         if self.view == "update":
-            return thresholds.STALLED / 2
+            return thresholds.LOST
         if self.view == "probabilities":
             stored = max(part.precision.eps * part.norm for part in self.parts) / self.scale
             return max(thresholds.PROBABILITIES, stored)
@@ -128,6 +128,13 @@ class Result:
             else:
                 changes.append(np.ones_like(part.sketch) if part.is_decision else -part.sketch)
         return np.concatenate(changes) / (self.scale or 1)
+
+    def error_beside(self, change: Sketch) -> float:
+        """That of the first run in float64, if the run with this change is the right one."""
+        if self.view != "values":
+            return float(np.linalg.norm(change))
+        right = np.concatenate([part.sketch for part in self.parts]) / (self.scale or 1) + change
+        return ratio(float(np.linalg.norm(change)), float(np.linalg.norm(right)))
 
     def is_stalled_by(self, change: Sketch) -> bool:
         due = np.concatenate([p.sketch - p.before for p in self.parts if p.before is not None])
@@ -173,7 +180,7 @@ def _lost_updates(parts: list[Measured], groups: Iterable[list[Measured]]) -> It
 
     def is_lost(part: Measured) -> bool:
         share = ratio(part.stalled, part.due_to_move or 0) ** 2
-        return share >= thresholds.STALLED and compensated.isdisjoint(part.inputs)
+        return share >= thresholds.LOST and compensated.isdisjoint(part.inputs)
 
     def learns(part: Measured) -> bool:
         return part.lineage.has_gradient and part.precision.eps <= FLOAT32.eps

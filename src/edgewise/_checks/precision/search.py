@@ -115,7 +115,8 @@ class Search:
             observer = WithoutGuards(self.backend, lines, self.census.least_exact)
             with self.journal.undoing(), np.errstate(all="ignore"):
                 outputs = self.backend.run_in_float64(self.journal, self.grad, observer)
-                sizes = {r: size(r.change_in(outputs, self.backend.arrays)) for r in results}
+                arrays = self.backend.arrays
+                sizes = {r: r.error_beside(r.change_in(outputs, arrays)) for r in results}
             least = {r: 0 if r.view == "decisions" else r.limit for r in results}
             return {r: x for r, x in sizes.items() if x > least[r]}, observer
 

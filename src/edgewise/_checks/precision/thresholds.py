@@ -55,9 +55,11 @@ CARRIED: Annotated[
     "noise in a zero gradient into a step.",
 ] = 2.0**-10
 STALLED: Annotated[
-    float,
-    "An update is lost if this share of it is due in elements that move less than half of the way.",
+    float, "An element or an array has stalled if it moves less than this share of the way."
 ] = 0.5
+LOST: Annotated[
+    float, "An update is lost if this share of its sum of squares is due in stalled elements."
+] = 1 / 3
 GROSS: Annotated[
     float,
     "An error that comes by way of comparisons or indices counts from this size on. So does any "

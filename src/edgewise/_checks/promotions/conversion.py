@@ -50,7 +50,8 @@ def observe(journal: Journal, observer: Any, keep: Callable[[Any], None]) -> lis
     try:
         with journal.undoing():
             returned = journal.execute(journal.invoke, observer)
-            for output in collect(journal, returned).named.values():
+            outputs = collect(journal, returned)
+            for output in outputs.named.values():
                 keep(output.item)
     except Exception as error:
         reason = could_not_follow(error)
@@ -58,7 +59,7 @@ def observe(journal: Journal, observer: Any, keep: Callable[[Any], None]) -> lis
         if journal.communicates:
             raise
     else:
-        return []
+        return outputs.unchecked
     with journal.undoing():
         journal.execute(journal.invoke)
     return [Unchecked("fn", reason)]

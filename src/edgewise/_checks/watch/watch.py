@@ -15,15 +15,13 @@ from edgewise._checks.watch import trainers
 from edgewise._checks.watch.steps import Finding, Stop, Watcher
 from edgewise._checks.watch.verdict import judge
 from edgewise._core.backend import (
-    Backend,
     backend_for,
     backend_named,
     framework_module,
-    is_instance_of,
 )
 from edgewise._core.call import Call
 from edgewise._core.objects import Wrapper, traits
-from edgewise._core.places import first_of_each, roots
+from edgewise._core.places import roots
 from edgewise._core.undo.iterators import END, Drawn, recorded
 from edgewise._core.undo.journal import is_diagnosing
 
@@ -151,7 +149,7 @@ class _Run:
 
     def take_step(self, given: Call) -> Any:
         if self._watcher is None:
-            self._backend = _backend_of_step(given, self._framework)
+            self._backend = backend_for(given, self._framework)
             self._watcher = framework_module(__package__, self._backend, "steps").new_watcher()
 
         def draw(iterator: Any) -> Drawn:
@@ -178,18 +176,6 @@ class _Run:
         if self._steps == _WARM_UP and not self._has_looked:
             warnings.warn(_NOTHING_TO_TEST, stacklevel=3)
         return result
-
-
-def _backend_of_step(call: Call, framework: str | None) -> Backend:
-    """A step that trains JAX arrays often gets its batch from PyTorch's DataLoader."""
-    backend, jax = backend_for(call, framework), sys.modules.get("jax")
-    if framework or backend.name == "jax" or jax is None:
-        return backend
-    if first_of_each({"weight": lambda x: backend.arrays.is_array(x) and x.requires_grad}, call):
-        return backend
-    return (
-        backend_named("jax") if first_of_each({"jax": is_instance_of(jax.Array)}, call) else backend
-    )
 
 
 _GOING_ON = (
