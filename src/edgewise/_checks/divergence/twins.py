@@ -55,10 +55,9 @@ class Graph:
         shares = self.tolerances[:, 3] / np.maximum(self.features[:, 3], np.finfo(float).tiny)
         self._reach = float(np.quantile(shares, 0.98)) if len(shares) else 0.0
         self.twins: dict[Node, list[Node]] = {}
-        # The other side's nodes that hold all of a node, those that it holds, and any overlap.
+        # The other side's nodes that hold all of a node, and those that it holds.
         self.within: dict[Node, list[Node]] = defaultdict(list)
         self.holders: dict[Node, list[Node]] = defaultdict(list)
-        self.overlapping: set[Node] = set()
 
     def like(self, features: Floats, tolerances: Floats) -> list[Node]:
         """The nodes that have these features."""
@@ -167,9 +166,6 @@ class Search(Recorder):
             if has_all and piece.summary.size < node.summary.size:
                 self.other.within[piece].append(node)
                 self.graph.holders[node].append(piece)
-            elif piece.summary.size == node.summary.size:
-                self.other.overlapping.add(piece)
-                self.graph.overlapping.add(node)
 
     def _scouts_in(self, values: Floats, tolerance: float) -> NDArray[np.intp]:
         """The smaller of the two is looked up in the larger."""
