@@ -32,7 +32,7 @@ def values_in(
 
     What cannot be opened is added to `closed`, with the reason.
     """
-    visits, stack = _Visits(is_all), list(journal.leaves(value))[::-1]
+    visits, stack = _Visits(is_all), list(journal.leaves(value, with_static=is_all))[::-1]
     while stack:
         path, item = stack.pop()
         kind: type = type(item)

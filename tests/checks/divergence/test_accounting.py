@@ -1,9 +1,11 @@
 """Every value is compared in its place or is unchecked, whatever stands beside it."""
 
+import dataclasses
 import decimal
 import itertools
 import types
 from collections import OrderedDict
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -63,10 +65,10 @@ def test_small_probabilities_count_beside_large_ones():
 
 
 def test_a_small_output_gets_a_tolerance_of_its_own():
-    def reference(x):
-        return 1e6 * (x @ x.T - 1), 1e-6 * (x @ x.T - 1)
+    def scaled(y):
+        return 1e6 * (y - 1), 1e-6 * (y - 1)
 
-    report = find_divergence(reference, lambda x: reference(x.flip(1)), X)
+    report = find_divergence(lambda x: scaled(x.tan()), lambda x: scaled(x.sin() / x.cos()), X)
     assert_same(report)
     assert f"result [1]: atol={report.tolerances[1].atol:g}" in str(report)
     assert report.tolerances[1].atol < 1e-10 < report.gap.atol
@@ -227,6 +229,7 @@ def changing(change):
             lambda box: setattr(box, "pair", (box.other, box.cache)),
         ),
     ],
+    ids=["array", "counter", "key", "removed key", "order"],
 )
 def test_the_same_change_in_another_place_is_not_ok(first, second):
     assert not find_divergence(changing(first), changing(second), X).ok
@@ -411,3 +414,37 @@ def test_a_gradient_that_one_side_does_not_compute():
         torch.mul, lambda x: own[0] * x, w, x, candidate_args=own[1:], grad=True
     )
     assert_unchecked(report, "the gradient of argument 0: only the reference computes it")
+
+
+# Static fields
+
+
+@partial(jax.tree_util.register_dataclass, data_fields=["keys"], meta_fields=["length", "kernel"])
+@dataclasses.dataclass(frozen=True)
+class Cache:
+    keys: jax.Array
+    length: int
+    kernel: str
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jitted"])
+@pytest.mark.parametrize("grad", [False, lambda result: result["cache"].keys.sum()])
+def test_a_static_field_counts_if_the_call_sets_it(wrap, grad):
+    def advancing_by(steps):
+        @wrap
+        def step(cache):
+            keys, length = jnp.sin(cache.keys), cache.length + steps
+            return {"cache": dataclasses.replace(cache, keys=keys, length=length)}
+
+        return step
+
+    cache, other = (Cache(jnp.asarray(X.tolist()), 3, kernel) for kernel in ("plain", "fused"))
+
+    def against(steps):
+        both = advancing_by(1), advancing_by(steps)
+        return find_divergence(*both, cache, candidate_args=(other,), grad=grad)
+
+    assert_same(against(1))
+    assert against(2).verdict == "different"
+    assert "length" in str(against(2))
+    assert_unchecked(against(0), "length")

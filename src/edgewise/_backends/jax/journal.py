@@ -12,6 +12,7 @@ from edgewise._backends.jax import arrays, compat, devices
 from edgewise._backends.jax.arguments import Arguments, path_of
 from edgewise._backends.jax.interpreter import traced
 from edgewise._backends.jax.jaxprs import AnyJaxpr
+from edgewise._backends.jax.static import new_static_fields
 from edgewise._backends.jax.stream import Stream
 from edgewise._core.call import Call
 from edgewise._core.memory import Allowance, require_room_on_host
@@ -111,12 +112,11 @@ class JaxJournal(Journal):
     def may_use_accelerator(self) -> bool:
         return jax.default_backend() != "cpu"
 
-    def leaves(self, value: Any) -> Iterable[tuple[str, Any]]:
+    def leaves(self, value: Any, with_static: bool = False) -> Iterable[tuple[str, Any]]:
         try:
-            return [
-                (path_of(keys), leaf)
-                for keys, leaf in jax.tree.leaves_with_path(value, compat.is_leaf)
-            ]
+            leaves = jax.tree.leaves_with_path(value, compat.is_leaf)
+            static = new_static_fields(value, self.snapshots.values()) if with_static else []
+            return [(path_of(keys), leaf) for keys, leaf in leaves] + static
         except (TypeError, ValueError):
             # JAX must sort the keys of a dict, and cannot if they are of several types.
             return [("", value)]

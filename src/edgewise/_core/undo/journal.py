@@ -117,7 +117,7 @@ class Journal(FollowedState):
         """The parts of the call that no run can follow."""
         return []
 
-    def leaves(self, value: Any) -> Iterable[tuple[str, Any]]:
+    def leaves(self, value: Any, with_static: bool = False) -> Iterable[tuple[str, Any]]:
         """Takes apart what only the framework can, with the path to each part."""
         return [("", value)]
 

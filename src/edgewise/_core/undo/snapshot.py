@@ -16,8 +16,8 @@ _MISSING = object()
 _NONE: dict[str, Any] = {}
 
 
-def _can_be_written(key: Any) -> bool:
-    return type(key) in ATOMS or (type(key) is tuple and all(type(x) in ATOMS for x in key))
+def is_plain_value(item: Any) -> bool:
+    return type(item) in ATOMS or (type(item) is tuple and all(type(x) in ATOMS for x in item))
 
 
 class Snapshot:
@@ -61,7 +61,7 @@ class Snapshot:
             if self.keys is None and fields:
                 yield f".{fields[key]}", value
             else:
-                yield f"[{key!r}]" if _can_be_written(key) else "[…]", value
+                yield f"[{key!r}]" if is_plain_value(key) else "[…]", value
         # A ModelOutput has each of its items as an attribute too.
         items = set(map(id, self.values)) if self.attributes else set()
         yield from ((f".{n}", x) for n, x in self.attributes.items() if id(x) not in items)
