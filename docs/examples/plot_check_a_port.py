@@ -4,7 +4,7 @@ Check a port (PyTorch)
 
 A checkpoint of four layers is ported to a hand-written model that keeps its matrices the other way
 round. The converter transposes each one whose shape does not fit, and a square one always fits.
-Compare the two models, mend what is named, and ask again.
+Compare the two models, fix what is named, and ask again.
 
 For a port to JAX, pass its inputs as ``candidate_args``, as the
 :doc:`guide to porting </guides/porting>` does.

@@ -1,8 +1,11 @@
 """find_divergence on transformers' own pairs: they are the same, and a planted fault is named."""
 
+import copy
+
 import pytest
 import torch
 import transformers
+from transformers.models.cohere.modeling_cohere import CohereLayerNorm
 
 from edgewise import find_divergence
 from tests.stacks import pairs
@@ -72,3 +75,35 @@ def test_left_padding_without_positions_is_named_in_gpt2():
     assert compare(position_ids=(mask.cumsum(1) - 1).clamp(min=0)).ok
     report = compare()
     assert "position_embeds" in report.suspects[0].source, str(report)
+
+
+def test_left_padding_is_named_in_a_batch_whose_longest_row_is_right():
+    model, batch = pairs.built("gpt2", torch.float32)
+    row = batch["input_ids"][0].clamp(min=1)
+    ids = torch.stack([row, *(torch.nn.functional.pad(row[n:], (n, 0)) for n in (2, 3))])
+
+    def one_at_a_time():
+        return torch.cat([model(row[row != 0][None]).logits[:, -1] for row in ids])
+
+    def batched():
+        return model(ids, attention_mask=(ids != 0).long()).logits[:, -1]
+
+    report = find_divergence(one_at_a_time, batched)
+    assert "position_embeds" in report.suspects[0].source, str(report)
+
+
+def test_another_epsilon_is_shown_in_a_layer_norm_of_several_lines():
+    model, batch = pairs.built("gpt2", torch.float32)
+    fused = model.transformer.ln_f
+    fused.bias.zero_()
+    port = copy.deepcopy(model)
+
+    def with_epsilon(eps):
+        port.transformer.ln_f = CohereLayerNorm(fused.normalized_shape, eps).requires_grad_(False)
+        port.transformer.ln_f.weight.copy_(fused.weight)
+        return find_divergence(lambda: model(**batch).logits, lambda: port(**batch).logits)
+
+    assert with_epsilon(fused.eps).ok
+    report = with_epsilon(1e-2)
+    constants = {value for suspect in report.suspects for value in suspect.constants}
+    assert {fused.eps, 1e-2} <= constants, str(report)

@@ -88,6 +88,7 @@ def test_a_fault_in_the_last_piece_is_named():
 
     report = find_divergence(reference, candidate, normal(40, 64), normal(64, 64, seed=1) / 8)
     assert_parts_in(report, candidate)
+    assert report.suspects[1].op == "exp"
 
 
 @pytest.mark.parametrize(

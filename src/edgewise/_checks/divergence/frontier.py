@@ -7,6 +7,7 @@ matters spoils the most, so it has the longest way to go to the results.
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import zip_longest
 
 from edgewise._checks.divergence.record import Node
 from edgewise._checks.divergence.twins import Graph
@@ -100,11 +101,45 @@ class Frontier:
         ]
         return set(behind)
 
-    def suspects(self) -> list[Node]:
-        own = self.first(self.holders)
+    def suspects(self, other: "Frontier") -> list[Node]:
+        own = self._ranked([*self.first(self.holders), *self._opposite(other)])
         ranked = [*own[:1], *self.lead_up(own[:1], is_near=True), *own[1:3]]
-        ranked += [*self.lead_up(own[:1]), *own[3:]]
+        # The first may only take another way, to a bug that comes right after it.
+        after, before = self._following(own[:1]), self.lead_up(own[:1])
+        ranked += [n for pair in zip_longest(after, before) for n in pair if n] + own[3:]
         return [node for node in dict.fromkeys(ranked) if not node.is_leaf]
+
+    def _following(self, nodes: list[Node]) -> list[Node]:
+        reached, found = set(nodes), []
+        for node in self.graph.nodes[nodes[0].index :] if nodes else ():
+            if node in self.heights and not reached.isdisjoint(node.parents):
+                reached.add(node)
+                is_near = self.heights[node] >= self.heights[nodes[0]] - _FOLLOWING
+                found += [node] if is_near and _computes(node) else []
+        return found
+
+    def _opposite(self, other: "Frontier") -> list[Node]:
+        """What stands opposite to the other side's first wrong piece.
+
+        If that side goes through a batch row by row, and one row is right, then every array here
+        holds a right piece, and none would be a suspect.
+        """
+        for first in other.first(other.holders)[:1]:
+            before, holders = next(other.agreed_before(first), (None, []))
+            if before is not None:
+                return [] if before in other.graph.twins else self._readers(holders[-1])
+            # Nothing was computed before it, but the same op may have made a piece that is right.
+            for piece, holders in other.graph.within.items():
+                if piece.site and piece.site == first.site:
+                    return [node for node in holders[:1] if node in self.heights]
+        return []
+
+    def _readers(self, holder: Node) -> list[Node]:
+        sources, cleared, found = {holder}, self.cleared(), list[Node]()
+        for node in self.graph.nodes[holder.index :]:
+            if node in self.heights and node not in cleared and sources.intersection(node.parents):
+                (found.append if _computes(node) else sources.add)(node)
+        return found
 
     def lead_up(self, nodes: list[Node], is_near: bool = False) -> list[Node]:
         """What made their operands and has no twin, as masks and indices never have.

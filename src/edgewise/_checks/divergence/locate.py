@@ -75,7 +75,7 @@ class Parting:
             side.in_float64(
                 side.recorder(Search).prepare(self.graphs[i], self.graphs[1 - i], pieces[1 - i])
             )
-        self.nodes = [frontier.suspects() for frontier in self.frontiers]
+        self.nodes = [own.suspects(other) for own, other in (self.frontiers, self.frontiers[::-1])]
 
     @property
     def suspects(self) -> tuple[Suspect, ...]:
