@@ -17,8 +17,8 @@ import numpy as np
 Flat = Any
 
 PIECE = 2**16
-# People fill masks with 1e4, 1e9 or the end of a dtype's range. A smaller value hides little.
-SMALLEST_MASK = 1e3
+# People fill masks with -100, 1e4, 1e9 or the end of a dtype's range. A smaller value hides little.
+SMALLEST_MASK = 100.0
 # A mask that was added to other values leaves them within this share of the largest.
 _MASK_SPREAD = 0.9
 # All other values are at least this many times smaller than a mask.

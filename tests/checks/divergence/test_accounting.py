@@ -4,7 +4,7 @@ import dataclasses
 import decimal
 import itertools
 import types
-from collections import OrderedDict
+from collections import OrderedDict, namedtuple
 from functools import partial
 
 import jax
@@ -414,6 +414,62 @@ def test_a_gradient_that_one_side_does_not_compute():
         torch.mul, lambda x: own[0] * x, w, x, candidate_args=own[1:], grad=True
     )
     assert_unchecked(report, "the gradient of argument 0: only the reference computes it")
+
+
+# Names and structure
+
+
+Moments = namedtuple("Moments", "mean std")
+
+
+def test_a_field_is_paired_with_the_key_of_its_name():
+    def against(candidate):
+        return find_divergence(lambda x: Moments(x.mean(0), x.std(0)), candidate, X)
+
+    assert_same(against(lambda x: {"std": x.std(0), "mean": x.mean(0)}))
+    assert against(lambda x: {"std": x.mean(0), "mean": x.std(0)}).verdict == "different"
+
+
+def test_tokens_in_other_rows_are_not_the_same():
+    def in_rows(ids):
+        return [row.tolist() for row in ids.split([2, 3])]
+
+    assert_unchecked(find_divergence(in_rows, torch.Tensor.tolist, torch.arange(5)), "the place of")
+
+
+def test_a_score_under_another_label_is_not_the_same():
+    report = find_divergence(lambda x: {"cat": x.max()}, lambda x: {"dog": x.max()}, X)
+    assert_unchecked(report, "['dog']")
+    assert_same(find_divergence(lambda x: {"logits": x + x}, lambda x: {"out": 2 * x}, X))
+
+
+def test_empty_arrays_with_other_shapes_are_not_paired():
+    with pytest.raises(ValueError, match="cannot be paired"):
+        find_divergence(lambda x: x[:0], lambda x: x[:0, :2], X)
+
+
+def test_none_is_not_shown_as_a_number():
+    report = find_divergence(lambda x: {"aux": x.mean()}, lambda x: {"aux": None}, X)
+    assert (report.verdict, report.gap.texts[1], report.patterns) == ("different", "None", ())
+
+
+def test_a_shift_beside_a_large_offset_is_no_factor():
+    times = 1.7e9 + torch.arange(8, dtype=torch.float64)
+    assert_pattern(find_divergence(lambda t: t + 0.5, lambda t: t + 30, times), "plus 29.5")
+
+
+def test_the_axis_of_a_complex_result_is_explained():
+    report = find_divergence(lambda x: torch.fft.rfft(x).conj(), torch.fft.rfft, X)
+    assert report.gap.index[-1] == 1
+    assert any("index 1 the imaginary part" in note for note in report.notes)
+
+
+def test_values_of_many_magnitudes_get_no_atol_that_hides_the_small_ones():
+    x = 5 * normal(200)
+    report = find_divergence(torch.exp, lambda x: torch.exp2(x * 1.4426950408889634), x)
+    assert_same(report)
+    assert report.gap.atol < x.exp().min()
+    assert report.gap.rtol < 1e-5
 
 
 # Static fields

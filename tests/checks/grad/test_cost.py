@@ -29,6 +29,12 @@ def test_ten_times_the_arrays_take_about_as_many_calls(capsys):
     assert 0 < many <= 2 * few
 
 
+def test_thousands_of_arrays_take_a_few_more_calls(capsys):
+    report, calls = calls_of(capsys, lambda x: (x + 1).square().sum(), 5000)
+    assert report.ok
+    assert calls < 40
+
+
 def test_each_further_wrong_array_takes_a_few_calls(capsys):
     (_, few), (report, many) = (calls_of(capsys, lambda x: x * x.detach(), n) for n in (10, 60))
     assert len(report.mismatches) == 60

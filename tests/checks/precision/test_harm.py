@@ -38,6 +38,31 @@ def test_one_changed_decision_is_not_ok():
     assert_ok(find_precision_loss(first_is_larger, x[:-1]))
 
 
+@pytest.mark.parametrize("filler", [0.0, -1e4, -1e9])
+def test_a_changed_choice_counts_where_it_comes_back_as_floats(fw, filler):
+    def best_of(x):
+        scores = fw.cast(x, "bfloat16")
+        return fw.xp.where(scores >= scores[:, :1], scores, filler)
+
+    rows = [[2.0, 1.0, 1.5]] * 999
+    assert_ok(find_precision_loss(best_of, fw.constant([*rows, [2.0, 1.9, 1.5]])))
+    report = find_precision_loss(best_of, fw.constant([*rows, [2.0, 1.999, 1.5]]))
+    assert not report.ok
+    assert "the choice of elements in the result differs in 1 of 3,000" in " ".join(
+        str(report).split()
+    )
+
+
+def test_a_relu_that_rounding_tips_is_no_changed_choice():
+    def layer(x, weight):
+        hidden = (x @ weight).tanh() @ weight
+        return hidden * (hidden > 0)
+
+    x, weight = half(256, 64), half(64, 64, scale=0.125)
+    assert ((layer(x, weight) == 0) != (layer(x.double(), weight.double()) == 0)).any()
+    assert_ok(find_precision_loss(layer, x, weight))
+
+
 def test_a_result_without_digits_is_not_ok_though_no_line_is_to_blame():
     report = find_precision_loss(deep, half(8, 64), half(64, 64, scale=0.25), 40)
     assert (report.ok, report.culprits, report.results[0].is_harmful) == (False, (), True)
@@ -93,6 +118,14 @@ def test_two_masks_hide_nothing():
     upper, lower = torch.ones(32, 32).triu(1), torch.ones(32, 32).tril(-20)
     x = torch.randn(32, 32) / 100
     assert not find_precision_loss(lambda x: (x + 1e5) - 1e5 - 1e9 * upper - 1e4 * lower, x).ok
+
+
+@pytest.mark.parametrize("filler", [-100.0, 999.0])
+def test_a_modest_filler_hides_nothing(filler):
+    def padded(x):
+        return F.pad(x + 16 - 16, (0, 8), value=filler)
+
+    assert not find_precision_loss(padded, half(8, 8, scale=0.1)).ok
 
 
 def test_forward_mode_runs_in_float64():
@@ -229,6 +262,61 @@ def test_a_narrow_clamp_in_one_dtype():
     assert marked_lines(attend)[0] in lines_of(
         *find_precision_loss(attend, half(8, 16, scale=20)).culprits
     )
+
+
+LOW = torch.float16
+
+
+def is_low(x):
+    return x.dtype == torch.float16
+
+
+def bound_for(dtype):
+    return 10.0 if dtype == torch.float16 else 1e30
+
+
+def by_alias(x):
+    if x.dtype == LOW:
+        x = x.clamp(max=10.0)  # <- here
+    return x.logsumexp(-1)
+
+
+def by_flag(x):
+    is_half = x.dtype == torch.float16
+    if is_half:
+        x = x.clamp(max=10.0)  # <- here
+    return x.logsumexp(-1)
+
+
+def by_predicate(x):
+    if is_low(x):
+        x = x.clamp(max=10.0)  # <- here
+    return x.logsumexp(-1)
+
+
+def by_helper(x):
+    return x.clamp(max=bound_for(x.dtype)).logsumexp(-1)  # <- here
+
+
+@pytest.mark.parametrize("fn", [by_alias, by_flag, by_predicate, by_helper])
+def test_a_dtype_may_be_tested_in_other_words(fn):
+    x = 15 * torch.randn(8, 16)
+    assert not torch.allclose(fn(x.half()).float(), fn(x), rtol=0.1)
+    assert_blames(find_precision_loss(fn, x.half()), fn, "guard")
+
+
+def test_an_overflow_is_named_and_not_the_line_that_makes_it_finite():
+    def log_of_exp(x):
+        large = x.exp()  # <- here
+        return torch.nan_to_num(large).float().log()
+
+    def in_one_line(x):
+        return torch.nan_to_num(x.exp()).float().log()  # <- here
+
+    for fn in (log_of_exp, in_one_line):
+        report = find_precision_loss(fn, torch.linspace(8, 18, 32).half())
+        assert_blames(report, fn, "overflow")
+        assert ["float32" in culprit.advice for culprit in report.culprits] == [True]
 
 
 def test_a_formula_that_a_dtype_chooses_is_noted():

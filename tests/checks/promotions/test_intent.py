@@ -59,6 +59,8 @@ def check(fw):
         "h.sum(1) / xp.clip(mask.sum(1), 1, None)",
         "cast(h, 'float16').sum() / lengths.sum()",
         "h / lengths",
+        "lengths / lengths.sum()",
+        "2 * lengths / (mask.sum(0) + mask.sum(1))",
         "h * mask.sum()",
         "(h > 0).sum() / 16",
         "(1.0 - mask) * -1e4",
@@ -83,7 +85,7 @@ def test_a_count_may_become_a_float(check, code):
         ("xp.arange(4) * h", "bfloat16", "Large integers are rounded"),
         ("xp.cumsum(mask, 1) * h", "bfloat16", "Large integers are rounded"),
         ("lengths / 2", "float32", "`//`"),
-        ("lengths / mask.sum()", "float32", "float32)`"),
+        ("lengths / step", "float32", "float32)`"),
     ],
 )
 def test_integers_that_a_float_may_not_hold_are_found(check, code, after, words):

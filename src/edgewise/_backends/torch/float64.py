@@ -256,7 +256,10 @@ class _Run:
 
     def _returns_of(self, op: Op) -> list[torch.dtype] | None:
         """The op runs as it is once for each choice of dtypes, to show those of its results."""
-        if op.is_opaque and any(x.dtype in _WIDER for x in tensors_in(op.operands)):
+        # Forward mode works out shapes on meta tensors, which have no digits to lose.
+        if op.is_opaque and any(
+            x.dtype in _WIDER and not x.is_meta for x in tensors_in(op.operands)
+        ):
             self.leave_unchecked(op)
         if op.is_random and kernels.kernel_of(op.schema).tf32 == "rnn":
             self.unchecked += [] if _RNN_DROPOUT in self.unchecked else [_RNN_DROPOUT]

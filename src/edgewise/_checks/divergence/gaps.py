@@ -10,6 +10,9 @@ from edgewise._checks.divergence.report import Gap, Tolerance
 from edgewise._checks.divergence.sides import Values
 from edgewise._core import compare
 
+# `rtol` may be this many times larger, if that leaves no need for an `atol`.
+_WORTH_NO_ATOL = 8
+
 
 def gap_of(pair: Pair, values: Sequence[Values]) -> Gap:
     first, second = pair.both(values)
@@ -26,7 +29,7 @@ def gap_of(pair: Pair, values: Sequence[Values]) -> Gap:
         reference=float(ends[0]),
         candidate=float(ends[1]),
         typical=0.0 if pair.is_exact else pair.scale,
-        texts=(texts[0], texts[1]) if pair.is_exact else None,
+        texts=(texts[0], texts[1]) if pair.is_exact or pair.has_text(values) else None,
     )
 
 
@@ -44,8 +47,11 @@ def tolerances(
 
 
 def _relative_gap(pair: Pair, natives: Sequence[Values]) -> float:
-    first, second = (pair.side(i, own).ravel()[pair.masked] for i, own in enumerate(natives))
-    return max(pair.gap(natives), compare.Comparison(first, second).gap(0).size)
+    first, second = (pair.side(i, own).ravel() for i, own in enumerate(natives))
+    of_masks = compare.Comparison(first[pair.masked], second[pair.masked]).gap(0).size
+    gap, of_each = pair.gap(natives), compare.Comparison(first, second).gap(0).size
+    # Where values span orders of magnitude, any `atol` would hide the small ones.
+    return max(of_masks, gap, of_each if of_each <= _WORTH_NO_ATOL * gap else 0)
 
 
 def _excess(pair: Pair, natives: Sequence[Values], rtol: float) -> float:

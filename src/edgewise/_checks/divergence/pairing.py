@@ -9,7 +9,12 @@ from edgewise._checks.divergence.changes import Changes
 from edgewise._checks.divergence.frontier import ancestors
 from edgewise._checks.divergence.pairs import Pair
 from edgewise._checks.divergence.record import Node
-from edgewise._checks.divergence.results import about_pairing, pair_results, structures
+from edgewise._checks.divergence.results import (
+    about_pairing,
+    doubts_about_names,
+    pair_results,
+    structures,
+)
 from edgewise._checks.divergence.sides import Side, Sides
 from edgewise._core.call import Misuse
 from edgewise._core.compare import Comparison
@@ -31,6 +36,7 @@ class Pairing:
             self._reconcile_runs(side)
         results = pair_results(sides.in_float64)
         self.pairs, self.notes = results.pairs, about_pairing(sides.in_float64, results.pairs)
+        self.unchecked += doubts_about_names(sides.in_float64, results.pairs)
         # Two lists may agree as far as the shorter one goes.
         self.extra_items: list[str] = []
         differ_in_length = results.are_extra_items and pair_results(sides.natives).are_extra_items

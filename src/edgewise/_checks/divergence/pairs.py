@@ -60,6 +60,10 @@ class Pair:
             return [self.unchanged]
         return [values[name] for name in self.names[position]]
 
+    def has_text(self, values: Sequence[Values]) -> bool:
+        """The number that stands for a text, or for None, means nothing to a reader."""
+        return any(x.dtype == "text" for i, own in enumerate(values) for x in self.outputs(i, own))
+
     def side(self, position: int, values: Values) -> NDArray[Any]:
         array = self.layouts[position]([x.item for x in self.outputs(position, values)])
         return array if self.is_exact else array.astype(np.float64, copy=False)

@@ -15,13 +15,13 @@ from edgewise._checks.divergence.record import Node
 from edgewise._checks.divergence.sides import Values
 from edgewise._checks.divergence.summary import Floats, Summary
 from edgewise._core.compare import Comparison, gaps
-from edgewise._core.report import number
+from edgewise._core.report import number, told_apart
 
 
 def of_outputs(pair: Pair, values: Sequence[Values], allowed: float) -> list[str]:
     """Of the output that differs most. Nothing if no relation fits."""
     first, second = pair.both(values)
-    if not pair.has_places:
+    if not pair.has_places or pair.has_text(values):
         return []
     if pair.is_exact:
         found = _where(pair.name, first != second) if first.size > 1 else ""
@@ -46,13 +46,15 @@ def _relation_of(pair: Pair, first: Floats, second: Floats, allowed: float) -> s
             part = "" if differs.all() else f" {_extent(differs)}, and elsewhere the two agree"
             return f"A part is left out: on the {side}'s side, {name} is zero{part}."
     factor = float(np.vdot(first, second) / np.vdot(first, first))
-    if fits(first * factor) and (first.size > 1 or is_simple(factor)):
-        return (
-            f"A constant factor: in {name}, the candidate is {number(factor)} times the reference."
-        )
+    shift = float((second - first).mean())
+    # Beside a large offset, a shift is also a factor that is all but 1.
+    is_shifted = first.size > 1 and fits(first + shift)
+    if fits(first * factor) and (is_simple(factor) or (first.size > 1 and not is_shifted)):
+        times, _ = told_apart(factor, 1.0)
+        return f"A constant factor: in {name}, the candidate is {times} times the reference."
     if first.size < 2:
         return ""
-    if fits(first + (shift := float((second - first).mean()))):
+    if is_shifted:
         return f"A shift: in {name}, the candidate is the reference plus {number(shift)}."
     if fits(np.sort(first, None), np.sort(second, None)):
         for axes in islice(permutations(range(first.ndim)), 1, thresholds.MOST_ORDERS):

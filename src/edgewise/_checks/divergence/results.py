@@ -8,8 +8,11 @@ from edgewise._checks.divergence.pairs import Pair, as_it_is, with_axes
 from edgewise._checks.divergence.sides import Values
 from edgewise._core.call import Misuse
 from edgewise._core.layouts import axes_between
+from edgewise._core.report import Unchecked, listed
 
 INDEX = re.compile(r"\[[-\d(), ]+\]|(?<=\.)\d+\b")
+_STRING_KEY = re.compile(r"\['(\w+)'\]")
+_KEY_ENDS = ("']", '"]')
 _SHOWN = 12
 
 
@@ -24,9 +27,9 @@ class PairedResults(NamedTuple):
 def pair_results(values: Sequence[Values]) -> PairedResults:
     values = _without_blanks(values)
     first, second = ([name for name, x in own.items() if x.role == "result"] for own in values)
-    left = [n for n in first if n not in values[1]], [n for n in second if n not in values[0]]
+    named, left = _by_name(first, second)
     if not any(left) or _are_items_of_one_list(values, first, second, left):
-        pairs = _pairs(values, [(name, name) for name in first if name in values[1]])
+        pairs = _pairs(values, named)
         if pairs is not None:
             return PairedResults(pairs, left, any(left))
     if (pairs := _pairs(values, _in_order(first, second))) is not None:
@@ -34,15 +37,30 @@ def pair_results(values: Sequence[Values]) -> PairedResults:
     # A library's output may carry a flag or a count that the other side's does not.
     arrays, others = _split(values[0], first), _split(values[1], second)
     if (pairs := _pairs(values, _in_order(arrays[0], others[0]))) is not None:
-        shared = set(arrays[1]) & set(others[1])
-        pairs += _pairs(values, [(name, name) for name in arrays[1] if name in shared]) or []
-        alone = [[name for name in names if name not in shared] for names in (arrays[1], others[1])]
-        return PairedResults(pairs, (alone[0], alone[1]))
+        named, left = _by_name(arrays[1], others[1])
+        return PairedResults(pairs + (_pairs(values, named) or []), left)
     raise Misuse(
         "the results cannot be paired: expected as many arrays on each side, with the same shapes "
         "but for the order of their axes. Wrap one side in a function that picks, slices or "
         f"reshapes its results\n{structures(values)}"
     )
+
+
+def _spelling(name: str) -> str:
+    """The same for the field of a dataclass and for the key of a dict."""
+    return _STRING_KEY.sub(r".\1", name).replace("result .", "result ", 1)
+
+
+def _by_name(
+    first: list[str], second: list[str]
+) -> tuple[list[tuple[str, str]], tuple[list[str], list[str]]]:
+    """Those that both sides have, and what is left of each."""
+    same = set(first) & set(second)
+    others = {_spelling(name): name for name in second if name not in same}
+    found = {n: n if n in same else others.pop(_spelling(n), None) for n in first}
+    paired = set(found.values())
+    left = [n for n in first if not found[n]], [n for n in second if n not in paired]
+    return [(name, other) for name, other in found.items() if other], left
 
 
 def _without_blanks(values: Sequence[Values]) -> list[Values]:
@@ -85,9 +103,31 @@ def _in_order(first: list[str], second: list[str]) -> list[tuple[str, str]] | No
     """A name that both have holds, unless it is only a position."""
     if len(first) != len(second):
         return None
-    named = {name for name in set(first) & set(second) if not _is_position(name)}
-    rest = ([name for name in names if name not in named] for names in (first, second))
-    return [*((name, name) for name in first if name in named), *zip(*rest, strict=True)]
+    named = [names for names in _by_name(first, second)[0] if not _is_position(names[0])]
+    taken = ({names[i] for names in named} for i in (0, 1))
+    rest = ([n for n in own if n not in x] for own, x in zip((first, second), taken, strict=True))
+    return [*named, *zip(*rest, strict=True)]
+
+
+def doubts_about_names(values: Sequence[Values], pairs: list[Pair]) -> list[Unchecked]:
+    """Around single numbers the structure is data too: the rows of tokens, or a score's label."""
+    doubtful = []
+    for pair in pairs:
+        (first,), (second,) = pair.names
+        outputs = values[0][first], values[1][second]
+        if _spelling(first) == _spelling(second) or outputs[0].item.size != 1:
+            continue
+        are_keys = first.endswith(_KEY_ENDS) and second.endswith(_KEY_ENDS)
+        are_tokens = all(output.dtype in ("int", "text") for output in outputs)
+        if are_keys or (are_tokens and _is_position(first) and _is_position(second)):
+            doubtful.append((first, second))
+    if not doubtful:
+        return []
+    reason = (
+        f"the reference's {doubtful[0][0]} stands where the candidate has {doubtful[0][1]}. Their "
+        "values were compared in order. If the two mean the same, return them in one structure"
+    )
+    return [Unchecked(f"the place of {listed([first for first, _ in doubtful])}", reason)]
 
 
 def _pairs(values: Sequence[Values], names: list[tuple[str, str]] | None) -> list[Pair] | None:
@@ -108,7 +148,8 @@ def about_pairing(values: Sequence[Values], pairs: list[Pair]) -> list[str]:
     for pair in pairs:
         (first,), (second,) = pair.names
         wanted, shape = values[0][first].item.shape, values[1][second].item.shape
-        if first != second and not _is_position(first) and not _is_position(second):
+        is_renamed = _spelling(first) != _spelling(second)
+        if is_renamed and not _is_position(first) and not _is_position(second):
             notes.append(f"The reference's {first} is compared with the candidate's {second}.")
         if shape != wanted:
             axes = axes_between(shape, wanted) or ()

@@ -123,6 +123,11 @@ class Judge:
         found = [*parting.causes(), *patterns.of_outputs(worst, wide, self.allowed[worst])]
         found += self.extra_items
         gap = gap_of(worst, wide)
+        if "complex" in worst.outputs(0, wide[0])[0].dtype:
+            self.notes.append(
+                f"Since {worst.name} is complex, it has one more axis here: index 0 is the real "
+                "part, and index 1 the imaginary part."
+            )
         return DivergenceReport("different", parting.suspects, parting.agreed, gap, tuple(found))
 
     def _of_lengths(self) -> DivergenceReport | None:

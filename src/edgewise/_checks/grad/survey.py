@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 import numpy as np
 
@@ -22,6 +23,8 @@ from edgewise._core.report import count
 LOCATED = 4
 # Arrays move together if their slopes are within this many powers of two.
 _OCTAVES = 9
+# In a larger group, the tolerance of the whole would be too coarse for each array.
+_LARGEST_GROUP = 2048
 
 _LOST_AMONG_JUMPS = (
     "fn rounds inside a kernel that could not be run more exactly, so its slope is lost among the "
@@ -165,7 +168,11 @@ class Survey:
             else:
                 rank = math.log2(largest / size) // _OCTAVES if math.isfinite(size) else leaf
                 groups[rank][leaf] = size
-        return list(groups.values())
+        return [
+            dict(islice(group.items(), start, start + _LARGEST_GROUP))
+            for group in groups.values()
+            for start in range(0, len(group), _LARGEST_GROUP)
+        ]
 
     def _divide(self, rule: Rule, direction: Field, group: Group) -> None:
         """Clears the arrays together, or else in about as many parts as each part has arrays."""

@@ -81,7 +81,8 @@ class Audit:
                     results = self._repeatable(results)
                     search = Search(self.backend, journal, self.grad, census)
                     guarded = search.blame_guards(results) if census.guards else {}
-                    culprits = self._culprits(search, results)
+                    with np.errstate(all="ignore"):
+                        culprits = self._culprits(search, results)
                     lines += search.by_line(results) if by_line else ()
         except (WouldCommunicate, NoFloat64) as error:
             self.remarks.unchecked += error.unchecked

@@ -6,6 +6,7 @@ The run in float64 shows the program its own dtypes, so it takes the same branch
 import ast
 import linecache
 import math
+import re
 from functools import lru_cache
 from types import CodeType
 from typing import NamedTuple
@@ -13,8 +14,10 @@ from typing import NamedTuple
 from edgewise._core.dtypes import BFLOAT16
 from edgewise._core.location import Frame
 
-_FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+_Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _OF_DTYPES = {"dtype", "finfo"}
+# Other dtypes, and variables that hold the dtype of something else.
+_NOT_FLOATING = re.compile("int|bool|long|complex|dtype")
 
 
 class _Dependence(NamedTuple):
@@ -46,42 +49,86 @@ def is_dtypes_number(frame: Frame, size: float) -> bool:
 
 @lru_cache(1024)
 def _dependence(code: CodeType) -> _Dependence:
-    if not _OF_DTYPES & set(code.co_names):
+    source = _Source.of("".join(linecache.getlines(code.co_filename)))
+    names = {*code.co_names, *code.co_freevars}
+    if names.isdisjoint({*_OF_DTYPES, *source.helpers}):
         return _Dependence()
-    function = _functions_in("".join(linecache.getlines(code.co_filename))).get(code.co_firstlineno)
+    function = source.functions.get(code.co_firstlineno)
     nodes = list(ast.walk(function)) if function else []
+    assignments = [node for node in nodes if isinstance(node, ast.Assign)]
+    # As in ``is_half = x.dtype == torch.float16``.
+    flags = {name for x in assignments if source.is_flag(x.value) for name in _names(x.targets[0])}
     branches, chosen = set[int](), set[str]()
     for node in nodes:
-        if isinstance(node, ast.If) and _tests_dtype(node.test):
+        if isinstance(node, ast.If) and (source.tests(node.test) or _names(node.test) & flags):
             branches.update(line for part in node.body + node.orelse for line in _lines(part))
-    assignments = [node for node in nodes if isinstance(node, ast.Assign)]
     for node in sorted(assignments, key=lambda each: each.lineno):
         is_literal = node.lineno in branches and not _names(node.value)
         # A method makes an array of the number, as in ``x.clamp(limit)``.
-        is_array = isinstance(node.value, ast.Call) and not _asks_dtype(node.value.func)
+        is_array = isinstance(node.value, ast.Call) and not source.asks(node.value.func)
         is_derived = not is_array and _names(node.value) and _names(node.value) <= chosen
-        if is_literal or is_derived or _asks_dtype(node.value):
+        if is_literal or is_derived or source.asks(node.value):
             chosen.update(*map(_names, node.targets))
     readers = {
         line
         for node in nodes
         if isinstance(node, ast.BinOp | ast.Call | ast.AugAssign)
-        if _asks_dtype(node) or _names(node) & chosen
+        if source.asks(node) or _names(node) & chosen
         for line in _lines(node)
     }
     return _Dependence(frozenset(branches), frozenset(readers))
 
 
-@lru_cache(16)
-def _functions_in(source: str) -> dict[int, ast.AST]:
-    """By their first line, which may be that of a decorator."""
-    try:
-        nodes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, _FUNCTIONS)]
-    except SyntaxError:
-        # A notebook's cell may hold magics.
-        return {}
-    starts = ([*getattr(node, "decorator_list", ()), node][0].lineno for node in nodes)
-    return dict(zip(starts, nodes, strict=True))
+class _Source:
+    """One file, or one cell of a notebook."""
+
+    def __init__(self, functions: list[_Function]) -> None:
+        # By their first line, which may be that of a decorator.
+        self.functions = {[*getattr(f, "decorator_list", ()), f][0].lineno: f for f in functions}
+        # Those that answer with a flag or a number, by a dtype: ``is_half(x)``, ``eps_for(dtype)``.
+        self.helpers = {
+            function.name
+            for function in functions
+            if isinstance(function, ast.FunctionDef) and _asks_dtype(function)
+            if (answers := [x.value for x in ast.walk(function) if isinstance(x, ast.Return)])
+            if all(map(_is_flag_or_number, answers))
+        }
+
+    @staticmethod
+    @lru_cache(16)
+    def of(text: str) -> "_Source":
+        if not any(word in text for word in _OF_DTYPES):
+            return _Source([])
+        try:
+            return _Source([x for x in ast.walk(ast.parse(text)) if isinstance(x, _Function)])
+        except SyntaxError:
+            # A notebook's cell may hold magics.
+            return _Source([])
+
+    def tests(self, node: ast.AST) -> bool:
+        return _tests_dtype(node) or not self.helpers.isdisjoint(_words(node))
+
+    def asks(self, node: ast.AST) -> bool:
+        return _asks_dtype(node) or self.tests(node)
+
+    def is_flag(self, node: ast.AST) -> bool:
+        head = node.func if isinstance(node, ast.Call) else node
+        return isinstance(node, ast.Compare | ast.BoolOp | ast.Call) and self.tests(head)
+
+
+def _is_flag_or_number(node: ast.expr | None) -> bool:
+    match node:
+        case ast.IfExp(body=first, orelse=second):
+            return _is_flag_or_number(first) and _is_flag_or_number(second)
+        case ast.BinOp(left=first, right=second):
+            return _is_flag_or_number(first) and _is_flag_or_number(second)
+        case ast.Compare() | ast.BoolOp():
+            return _tests_dtype(node)
+        case ast.Attribute() | ast.Subscript():
+            return _asks_dtype(node)
+        case ast.Constant(value=value):
+            return isinstance(value, int | float)
+    return False
 
 
 def _lines(node: ast.stmt | ast.expr) -> range:
@@ -97,12 +144,21 @@ def _words(node: ast.AST) -> set[str]:
 
 
 def _tests_dtype(node: ast.AST) -> bool:
-    """Whether it compares a dtype with a floating-point one that it names."""
-    comparisons = (_words(part) for part in ast.walk(node) if isinstance(part, ast.Compare))
-    return any(
-        "dtype" in words and any(word == "half" or "float" in word for word in words)
-        for words in comparisons
-    )
+    """Whether it compares a dtype with a floating-point one, and not with another array's."""
+    for part in ast.walk(node):
+        if isinstance(part, ast.Compare):
+            sides = [_words(side) for side in (part.left, *part.comparators)]
+            others = [words for words in sides if "dtype" not in words]
+            if len(others) < len(sides) and any(map(_may_be_floating, others)):
+                return True
+    return False
+
+
+def _may_be_floating(words: set[str]) -> bool:
+    """By its own name, or by one that the program gave it, such as `HALF`."""
+    if any(word == "half" or "float" in word for word in words):
+        return True
+    return bool(words) and not any(_NOT_FLOATING.search(word) for word in words)
 
 
 def _asks_dtype(node: ast.AST) -> bool:

@@ -42,6 +42,9 @@ class Suspicion:
     def along(cls, path: list[Link]) -> "Suspicion | None":
         if not any(link.step.own for link in path):
             return None
+        # Whatever later makes the infinity finite again, this is where the value was lost.
+        if overflow := next((link for link in path if link.step.overflows), None):
+            return cls(overflow, None, True)
         source = _adding_most(path)
         jump = max((x for x in path if x.step.position >= source.step.position), key=growth_at)
         in_one_op = source.step.own / source.step.precision.eps

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from edgewise._checks.precision import branches
 from edgewise._checks.precision.report import Culprit
 from edgewise._core.backend import Backend
-from edgewise._core.compare import SMALLEST_MASK
 from edgewise._core.dtypes import (
     FLOAT16,
     FLOAT32,
@@ -28,6 +27,8 @@ from edgewise._core.ops import WideOp
 
 # A guard keeps values this far from 0 or from 1, at most.
 _NEAR = 0.1
+# A bound from this size on is there to prevent an overflow.
+_NEAR_OVERFLOW = 1e3
 # Besides normalizations. With these, a smaller epsilon stands in for the dtype's.
 _TAKE_AN_EPSILON = ("add", "ge", "gt", "le", "logit", "lt")
 _SHRUNK = 2.0**-20
@@ -66,7 +67,7 @@ class Guard(NamedTuple):
 
     def _advice(self) -> str:
         is_half = self.precision.eps > FLOAT32.eps
-        if abs(self.constant) >= SMALLEST_MASK:
+        if abs(self.constant) >= _NEAR_OVERFLOW:
             wider = ", or run this part in bfloat16 or float32" if self.precision is FLOAT16 else ""
             return (
                 "The clamp hides an overflow, and loses the values that it cuts off. Scale them "

@@ -45,6 +45,8 @@ class Lineage(NamedTuple):
     # Whether an operation that went into it may use TF32.
     has_tf32: bool = False
     meaning: Meaning = ""
+    # Whether a comparison, a top-k or the like went into it.
+    has_decision: bool = False
 
 
 class Census:
@@ -92,13 +94,16 @@ class Census:
         has_tf32 = op.narrow.uses_tf32 or any(lineage.has_tf32 for lineage in known)
         has_tf32 |= self._has_escaped_tf32
         self._has_tf32 |= has_tf32
+        has_decision = op.kind == "decide" or any(lineage.has_decision for lineage in known)
         shared = coarsest(own, self._escaped, *(lineage.precision for lineage in known))
         for index, output in enumerate(op.outputs(result)):
             if op.is_collective or isinstance(output, float):
                 self._escaped, self._has_escaped_tf32 = shared, has_tf32
             origins = _origins(op, index, output, known)
             maker = line, site.op
-            self._lineages.append(Lineage(shared, has_gradient, maker, origins, has_tf32, meaning))
+            self._lineages.append(
+                Lineage(shared, has_gradient, maker, origins, has_tf32, meaning, has_decision)
+            )
             self._makers.set(output, len(self._lineages) - 1)
         return result
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from edgewise._checks.precision import thresholds
 from edgewise._checks.precision.lineage import Census, Lineage
+from edgewise._checks.precision.selections import changed_selection, is_kept
 from edgewise._checks.precision.sketches import Sketch, Sketcher
 from edgewise._core.arrays import Arrays
 from edgewise._core.compare import Comparison, Flat, copied, namespace, norm_of, pieces
@@ -105,7 +106,12 @@ def measure(
     if len(plain) != len(flat):
         own, norm = Sketcher(is_floating=is_floating), Comparison(flat, flat).norm
         return Measured(*facts, own, norm, math.inf, sketch=own.sketch(flat, WIDTH))
-    if is_floating or _is_off_by_one_level(compared, lineage):
+    if is_floating and (level := _level_of_selection(wide, compared, lineage)) is not None:
+        answers = is_kept(flat, level)
+        changed = Comparison(answers, is_kept(plain, level)).changed
+        sketcher = Sketcher(level, answers=answers, is_selection=True)
+        part = Measured(*facts, sketcher, len(flat) ** 0.5, changed**0.5)
+    elif is_floating or _is_off_by_one_level(compared, lineage):
         filler = _NOT_FINITE * (compared.norm or 1) if compared.distance == math.inf else 0.0
         sketcher = Sketcher(compared.mask_level, filler)
         part = Measured(*facts, sketcher, compared.norm, compared.distance)
@@ -117,6 +123,15 @@ def measure(
         part = Measured(*facts, Sketcher(answers=flat), len(flat) ** 0.5, compared.changed**0.5)
     part.sketch, part.plain = (part.sketcher.sketch(x, WIDTH) for x in (flat, plain))
     return part
+
+
+def _level_of_selection(wide: Output, compared: Comparison, lineage: Lineage) -> float | None:
+    may_select = wide.role == "result" and lineage.has_decision and not lineage.has_gradient
+    if not may_select or not 0 < compared.distance < math.inf:
+        return None
+    # A larger error is harmful as it is, and its size tells more than a count would.
+    is_small = compared.distance < math.sqrt(lineage.precision.eps) * compared.norm
+    return changed_selection(compared) if is_small else None
 
 
 def _is_off_by_one_level(compared: Comparison, lineage: Lineage) -> bool:

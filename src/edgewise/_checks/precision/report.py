@@ -218,7 +218,7 @@ class PrecisionReport(Report):
             )
         if culprit.module:
             lines.append(f"in {culprit.module}")
-        if place := culprit.magnified_at:
+        if (place := culprit.magnified_at) and culprit.magnification > 1:
             by = _PLAIN_NAMES.get(culprit.magnified_by, culprit.magnified_by)
             times = f"{by} makes the relative error {_rough(culprit.magnification)} times"
             lines += [f"{times} larger"] if place == line else [f"{times} larger, at", str(place)]

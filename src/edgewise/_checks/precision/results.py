@@ -53,7 +53,8 @@ class Result:
         name = re.sub(r" #\d+$", "", max(self.parts, key=lambda part: part.distance).name)
         name += f" (and {len(self.parts) - 1:,} more)" if len(self.parts) > 1 else ""
         of = {"update": "the update of ", "probabilities": "the probability behind "}
-        return of.get(self.view, "") + name
+        is_selection = self.parts[0].sketcher.is_selection
+        return ("the choice of elements in " if is_selection else of.get(self.view, "")) + name
 
     @cached_property
     def scale(self) -> float:

@@ -253,8 +253,10 @@ class Search:
             self.flipped += found
             return
         error = math.inf if math.isinf(result.error) else size(changes[result])
-        with np.errstate(all="ignore"):
-            cause, element = scene.cause(why, drifts)
+        cause, element = scene.cause(why, drifts)
+        if cause != "overflow" and any(math.isinf(x[element]) for x in scene.operands):
+            # An earlier line has overflowed, and this one only passes that on.
+            return
         if cause == "drift" and result.is_update:
             cause = "absorption"
         elif cause == "drift" and self.census.counts[line] < _MANY and scene.due.size > 1:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from edgewise._checks.precision.selections import is_kept
 from edgewise._core.compare import PIECE, Flat, namespace, pieces
 
 Sketch = NDArray[np.float64]
@@ -34,10 +35,13 @@ class Sketcher:
     is_floating: bool = True
     # With these right answers, what is sketched is where an array of decisions has others.
     answers: Flat = None
+    # The decisions are then which elements are kept, and are neither zero nor a mask.
+    is_selection: bool = False
 
     def _pieces(self, flat: Flat) -> Iterator[Flat]:
         xp = namespace(flat)
         if self.answers is not None:
+            flat = is_kept(flat, self.mask_level) if self.is_selection else flat
             yield from pieces(flat != xp.asarray(self.answers, device=flat.device))
             return
         for piece in pieces(flat):

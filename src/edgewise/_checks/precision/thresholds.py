@@ -73,3 +73,8 @@ ALIKE: Annotated[
 WITHOUT_DIGITS: Annotated[
     float, "A note says so if this share of a result's elements is small and has no correct digit."
 ] = 0.05
+JUMP: Annotated[
+    float,
+    "An element that is zero or masked in only one run is a changed decision, if it is off by this "
+    "many times more than any that both runs keep.",
+] = 4

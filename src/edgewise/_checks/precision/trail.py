@@ -67,6 +67,7 @@ class Step(NamedTuple):
     own: float
     precision: Precision = FLOAT64
     kind: Kind = ""
+    overflows: bool = False
 
 
 class Trail(Rounding):
@@ -82,12 +83,13 @@ class Trail(Rounding):
         shared = tuple(set(sources) - {0})
         for index, output in enumerate(op.outputs(result)):
             own, pair = 0.0, op.roundings[index] if index < len(op.roundings) else None
-            flat = arrays.flat(output)
+            flat, overflows = arrays.flat(output), False
             used, precision = shared, narrowest([arrays.dtype_of(pair[0])] if pair else ())
             if pair:
                 got, due = map(arrays.flat, pair)
                 compared = Comparison(due, got, precision.eps)
                 own = min(ratio(compared.distance, compared.norm), 1.0)
+                overflows = compared.distance == math.inf
             if op.narrow.uses_tf32 and shows_tf32(own):
                 precision = TF32
             if op.name.startswith("foreach_"):
@@ -95,7 +97,9 @@ class Trail(Rounding):
             is_floating = arrays.is_floating(output)
             sketcher = Sketcher(mask_level(flat) if is_floating else math.inf, 0.0, is_floating)
             sketch, position = sketcher.sketch(flat, _WIDTH), (self._ops, index)
-            self.steps.append(Step(op.name, position, used, sketch, own, precision, op.kind))
+            self.steps.append(
+                Step(op.name, position, used, sketch, own, precision, op.kind, overflows)
+            )
             self.makers.set(output, len(self.steps) - 1)
         return result
 

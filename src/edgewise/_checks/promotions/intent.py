@@ -27,7 +27,23 @@ def judged(flow: Flow, calls: Iterable[Sequence[Conversion]]) -> Iterator[Conver
     for candidates in filter(None, calls):
         routes = routes or _Routes(flow)
         labelled = [replace(each, intent=_intent(each, routes)) for each in candidates]
+        if any(map(_divides_by_a_total, labelled)):
+            labelled = [replace(x, intent="count") if _fits(x) else x for x in labelled]
         yield min(labelled, key=lambda each: each.intent is not None)
+
+
+def _divides_by_a_total(conversion: Conversion) -> bool:
+    """Integers that are divided by a sum are counts too, as in ``counts / counts.sum()``."""
+    is_divisor = conversion.site.op == "div" and conversion.converted.position == 1
+    node = _unmoved(conversion.converted.node)
+    terms = map(_unmoved, node.operands) if node.kind == "add" else [node]
+    return is_divisor and conversion.intent == "count" and any(x.kind == "total" for x in terms)
+
+
+def _fits(conversion: Conversion) -> bool:
+    integers = conversion.converted
+    is_wide = "int" in integers.dtype and conversion.after not in HALVES
+    return is_wide and integers.node.origin != "large" and not conversion.values
 
 
 def depends_on_values(conversion: Conversion) -> bool:
