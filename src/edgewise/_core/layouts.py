@@ -20,7 +20,7 @@ def axes_between(shape: Shape, wanted: Shape) -> tuple[int, ...] | None:
         return None
     ends, wanted_ends = ({1, *accumulate(each, mul)} for each in (shape, wanted))
     is_merged = ends <= wanted_ends or wanted_ends <= ends
-    if shape == wanted or (is_merged and prod(shape)):
+    if shape == wanted or (is_merged and 0 not in shape):
         return tuple(range(len(shape)))
     lengths = [length for length in wanted if length != 1]
     if sorted(lengths) != sorted(length for length in shape if length != 1):
