@@ -23,3 +23,10 @@ def leave_out_timers(journal: Journal, varying: Mapping[str, Output]) -> list[st
 def not_repeatable(journal: Journal, what: str) -> Unchecked:
     seen = "two calls gave different results with the same arguments and random state"
     return Unchecked(what, f"it differs from run to run: {seen}. {journal.gpu.why_runs_differ}")
+
+
+def shared_items(journal: Journal, outputs: Mapping[str, Output]) -> list[str]:
+    """Another thread moves the items of a queue between the runs. A note names the queue."""
+    shared = set(journal.names_of(journal.threads.kept.values()))
+    stored = (name for name, output in outputs.items() if output.is_stored_python_value)
+    return [name for name in stored if name.rpartition("[")[0] in shared]

@@ -1,6 +1,7 @@
 """Accounts for every output of both sides: each is in a pair that can be compared, or unchecked."""
 
 import re
+from itertools import product
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from edgewise._checks.divergence.sides import Side, Sides
 from edgewise._core.call import Misuse
 from edgewise._core.compare import Comparison
 from edgewise._core.outputs import Output
-from edgewise._core.repeats import leave_out_timers
+from edgewise._core.repeats import leave_out_timers, shared_items
 from edgewise._core.report import Unchecked, count, listed
 
 _KIND = re.compile(r".*?(bool|int|float|complex).*")
@@ -62,13 +63,9 @@ class Pairing:
         self.unchecked += [Unchecked(listed(names), reason)] if names else []
 
     def _leave_out_shared(self, side: Side) -> None:
-        """Another thread moves the items of a queue between the runs. A note names the queue."""
-        journals = [each.journal for each in self.sides]
-        shared = {name for own in journals for name in own.names_of(own.threads.kept.values())}
-        for values in (side.native, side.record.values):
-            for name in [name for name in values if name.rpartition("[")[0] in shared]:
-                if values[name].is_stored_python_value:
-                    del values[name]
+        for values, each in product((side.native, side.record.values), self.sides):
+            for name in shared_items(each.journal, values):
+                del values[name]
 
     def _leave_out_timers(self, side: Side) -> None:
         """It takes one more run, and only if a stored value is not the same in the first two."""

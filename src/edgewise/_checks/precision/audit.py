@@ -25,7 +25,7 @@ from edgewise._core.gpu import NoFloat64
 from edgewise._core.loss import Grad
 from edgewise._core.memory import require_float64, require_room_for_results
 from edgewise._core.outputs import Output
-from edgewise._core.repeats import leave_out_timers, not_repeatable
+from edgewise._core.repeats import leave_out_timers, not_repeatable, shared_items
 from edgewise._core.report import could_not_follow, listed
 from edgewise._core.sizing import footprint_of
 from edgewise._core.undo.journal import WouldCommunicate
@@ -121,6 +121,12 @@ class Audit:
             # A Ref whose every update was rounded away is as it was.
             if name not in plain and output.role == "state" and lineage.origins:
                 plain[name] = self._unchanged[name] = arrays.flat(lineage.origins[0])
+        in_float64 = {name: output for name, (output, _) in wide.items()}
+        is_blank = all(output.text in ("None", "[]") for output in in_float64.values())
+        for name in in_float64 if is_blank else shared_items(journal, self._state | in_float64):
+            plain.pop(name, None)
+            wide.pop(name, None)
+        del in_float64
         lone = sorted(plain.keys() ^ wide.keys())
         # A jit returns a new array for one that it passes through, and a run op by op does not.
         rebound = [name for name in lone if name in plain and name in self._state]

@@ -176,9 +176,8 @@ def _stalled(old: Flat, due: Flat, new: Flat) -> float:
     xp, norms = namespace(due), []
     for before, exact, after in zip(pieces(old, due), pieces(due), pieces(new, due), strict=True):
         way = exact - before
-        norms.append(
-            norm_of(xp.where((after - before) * way < thresholds.STALLED * way * way, way, 0.0))
-        )
+        stays = abs(after - before) < thresholds.STALLED * abs(way)
+        norms.append(norm_of(xp.where(stays, way, 0.0)))
     return math.hypot(*norms)
 
 
