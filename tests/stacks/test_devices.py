@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from edgewise import find_nonfinite
+from edgewise import find_nonfinite, find_perturbation
 from tests.processes import isolated
 from tests.stacks.networks import examples
 from tests.stacks.promises import JAX_PROMISES, Run, assert_born_in, assert_ok
@@ -119,3 +119,16 @@ def test_a_nan_on_the_second_device_is_traced():
     put = partial(jax.device_put, device=NamedSharding(mesh(), P("batch")))
     assert_a_nan_on_the_second_device_is_traced(fn, put)
     assert_a_nan_on_the_second_device_is_traced(jax.pmap(total_of_logs, axis_name="batch"))
+
+
+@isolated(devices=2)
+def test_what_a_mesh_works_out_on_first_use_is_no_result():
+    def printing(x):
+        jax.debug.print("{}", x.max())
+        return 2 * x
+
+    fresh = jax.make_mesh((2,), ("batch",), axis_types=(jax.sharding.AxisType.Auto,))
+    fn = jax.jit(jax.shard_map(printing, mesh=fresh, in_specs=P("batch"), out_specs=P("batch")))
+    report = find_perturbation(fn, jnp.ones((2, 2)))
+    assert report.statements
+    assert not report.changed, str(report)

@@ -1,6 +1,8 @@
 """What a run stored in the objects that were there before it, and what those held then."""
 
 from collections.abc import Iterator
+from functools import cached_property
+from inspect import getattr_static
 from typing import Any
 
 from edgewise._core.location import is_frameworks
@@ -38,7 +40,9 @@ def new_values(journal: Journal) -> Iterator[tuple[Place, Any, Any]]:
                 is_ours = journal.is_our_attribute(old, step[1:])
             else:
                 is_ours = not is_shared or id(value) in added_to_shared
-            if is_ours and not (type(value) in _FLAGS and _is_bookkeeping(journal, old, step)):
+            is_a_flag = type(value) in _FLAGS and _is_bookkeeping(journal, old, step)
+            is_a_memo = _is_cached_by_library(old, step) and not journal.is_array(value)
+            if is_ours and not is_a_flag and not is_a_memo:
                 yield _place_in(journal, old, step), value, before.get(step)
         if not is_shared and _has_lost_items(old, now) and not _is_bookkeeping(journal, old, ""):
             step, outline = _outline(now)
@@ -80,6 +84,12 @@ def _is_bookkeeping(journal: Journal, holder: Snapshot, step: str) -> bool:
     # As `torch.autocast` does, which notes what it must restore.
     is_context = is_frameworks(holder.kind.__module__) and hasattr(holder.kind, "__exit__")
     return is_context or (step.startswith("._") and is_library_code(holder.kind))
+
+
+def _is_cached_by_library(holder: Snapshot, step: str) -> bool:
+    """Such as the shape of a JAX mesh, which only the first run that needs it works out."""
+    descriptor = getattr_static(holder.kind, step[1:], None) if step[0] == "." else None
+    return isinstance(descriptor, cached_property) and is_library_code(holder.kind)
 
 
 def _place_in(journal: Journal, holder: Snapshot, step: str) -> Place:

@@ -69,7 +69,7 @@ class Difference:
 
     def _lines(self) -> list[str]:
         if self.index is None:
-            return [f"{self.output}: has another shape"]
+            return [f"{self.output}: has another shape, or only one run has it"]
         facts = [f"differs in {self.count:,} of {count(self.size, 'element')}"]
         if self.scaled_error:
             facts += [] if self.ulps is None else [f"by up to {self.ulps:,} ULP"]
