@@ -17,13 +17,15 @@ from tests.checks.divergence.answers import assert_same
 from tests.frameworks import FRAMEWORKS
 
 SEEDS = int(os.environ.get("EDGEWISE_PROGRAMS", 100))
+# Seed 361 changes the least that counts, in an element that is tiny beside the others.
+HARD = {"torch": [361], "jax": []}
 # JAX compiles each new shape of each operation.
 each_seed = pytest.mark.parametrize(
     ("fw", "seed"),
     [
         pytest.param(FRAMEWORKS[name], seed, id=f"{name}-{seed}")
         for name, share in {"torch": 1, "jax": 10}.items()
-        for seed in range(SEEDS // share)
+        for seed in sorted({*range(SEEDS // share), *HARD[name]})
     ],
 )
 

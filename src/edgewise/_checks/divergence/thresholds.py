@@ -45,7 +45,7 @@ ZERO = 1e-5
 # Float64 leaves less than this of a value that is zero, beside an ordinary one.
 FAINT = 1e-13
 # An element is measured against at most this many times its own size, or that of its terms.
-SMALL = 4096
+SMALL = 1024
 # A list of this many floats is measured as an array is.
 LONG_LIST = 16
 # With fewer distinct values than this, weights do not tell where their elements went.
