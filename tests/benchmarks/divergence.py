@@ -39,7 +39,8 @@ def costs(width, length):
             )
             assert report.ok is not (candidate is faulty)
 
-        times = medians(1, plain=lambda: (eager(ids), fused(ids)), own=compare)
+        # The plain runs are so short that a single timing of them is mostly noise.
+        times = medians(1, own=compare) | medians(15, plain=lambda: (eager(ids), fused(ids)))
         runs = times["own"] / times["plain"]
         yield [
             f"{width}, {length}",

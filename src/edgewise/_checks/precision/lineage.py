@@ -12,7 +12,7 @@ import numpy as np
 from edgewise._checks.precision import branches
 from edgewise._checks.precision.guards import guards_in
 from edgewise._core.backend import Backend
-from edgewise._core.dtypes import FLOAT64, PRECISIONS, Precision, coarsest, narrowest
+from edgewise._core.dtypes import FLOAT64, PRECISIONS, TF32, Precision, coarsest, narrowest
 from edgewise._core.location import Location, line_of
 from edgewise._core.makers import Makers
 from edgewise._core.ops import Op, WideOp
@@ -47,6 +47,10 @@ class Lineage(NamedTuple):
     meaning: Meaning = ""
     # Whether a comparison, a top-k or the like went into it.
     has_decision: bool = False
+
+    @property
+    def precision_with_tf32(self) -> Precision:
+        return coarsest(self.precision, TF32) if self.has_tf32 else self.precision
 
 
 class Census:

@@ -13,7 +13,7 @@ from edgewise._checks.precision.selections import changed_selection, is_kept
 from edgewise._checks.precision.sketches import Sketch, Sketcher
 from edgewise._core.arrays import Arrays
 from edgewise._core.compare import Comparison, Flat, copied, namespace, norm_of, pieces
-from edgewise._core.dtypes import FLOAT32, FLOAT64, PRECISIONS, TF32, Precision, coarsest
+from edgewise._core.dtypes import FLOAT32, FLOAT64, PRECISIONS, Precision
 from edgewise._core.outputs import Output, Outputs, digest_of
 from edgewise._core.undo.journal import Journal
 
@@ -90,7 +90,7 @@ class Measured:
             return self.name in run and not self.plain.size
         again = self.sketcher.sketch(run[self.name], WIDTH)
         # A GPU adds up in any order, so a few epsilons are no difference.
-        precision = coarsest(self.lineage.precision, *[TF32] * self.lineage.has_tf32)
+        precision = self.lineage.precision_with_tf32
         slack = max(self.distance / 4, 0 if self.is_decision else ordinary(precision) * self.norm)
         return again.shape == self.plain.shape and bool(np.linalg.norm(again - self.plain) <= slack)
 
@@ -130,7 +130,7 @@ def _level_of_selection(wide: Output, compared: Comparison, lineage: Lineage) ->
     if not may_select or not 0 < compared.distance < math.inf:
         return None
     # A larger error is harmful as it is, and its size tells more than a count would.
-    is_small = compared.distance < math.sqrt(lineage.precision.eps) * compared.norm
+    is_small = compared.distance < math.sqrt(lineage.precision_with_tf32.eps) * compared.norm
     return changed_selection(compared) if is_small else None
 
 
