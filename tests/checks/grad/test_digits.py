@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from tests.frameworks import both_modes, check, normal
+from tests.frameworks import FRAMEWORKS, both_modes, check, normal
 
 
 def assert_earned(report):
@@ -86,11 +86,11 @@ def test_a_default_epsilon_that_decides_the_derivative_is_named_and_passing_it_h
     assert_earned(check(nn.RMSNorm(8, eps=1e-6), x))
 
 
-def loss_through_norm(fw, dtype):
+def loss_through_norm(fw, dtype, seed=1):
     """The norm divides the scale out again, but for its epsilon."""
 
     def loss(scale, weights):
-        h = scale * fw.constant(normal(64, 16, seed=1), dtype)
+        h = scale * fw.constant(normal(64, 16, seed=seed), dtype)
         h = h / fw.xp.sqrt((h * h).mean(0) + 1e-5)
         return fw.xp.sin(fw.cast(h * weights, "float32")).sum()
 
@@ -102,6 +102,11 @@ def test_a_derivative_that_is_noise_beside_the_gradient_counts_as_zero(fw):
     assert_earned(report)
     assert report.checked[0].resolution is None
     assert "argument 0 is right in float64" in report.notes[-1]
+
+
+@pytest.mark.parametrize("seed", range(10, 30))
+def test_such_noise_is_not_taken_for_a_steady_error_by_chance(seed):
+    assert_earned(check(*loss_through_norm(FRAMEWORKS["torch"], "bfloat16", seed)))
 
 
 def test_noise_that_is_all_there_is_does_not_count_as_zero(fw):

@@ -27,6 +27,8 @@ from edgewise._core.memory import tolerating_failure
 
 # The loss scales that are tried, as powers of two, which change nothing but the range.
 _SCALES = (8, 15, 24, 40)
+# An error dwarfs a derivative if it is this many times larger.
+_DWARFS = 4
 
 _UNDERFLOWS = (
     "It underflows, which multiplying the loss by 2**{power} prevents. Use a loss scale, as "
@@ -146,7 +148,9 @@ class Digits:
                 excess = dict.fromkeys(leaves, 0.0)
                 for probe, leaf, exact, error in self._errors(leaves, point=point):
                     along = float((error * here[probe, leaf]).sum())
-                    excess[leaf] += along - thresholds.LOST / 2 * norm(exact)
+                    # Noise that dwarfs the derivative has some part in any direction, by chance.
+                    least = max(norm(exact) / 2, norm(error) - _DWARFS * norm(exact))
+                    excess[leaf] += along - thresholds.LOST * least
                 leaves = [leaf for leaf in leaves if not excess[leaf] <= 0]
         return leaves
 
