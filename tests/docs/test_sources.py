@@ -34,8 +34,9 @@ def test_the_readme_gives_the_figures_of_the_saved_benchmarks():
     readme = " ".join((ROOT / "README.md").read_text().split())
     opinfo, llama = saved_rows("opinfo"), saved_rows("llama")
     _, samples, _, _, operators, _ = opinfo["Verdict"][0].split()
-    assert f"passes {samples} float32 samples of {operators} operators" in readme
-    assert opinfo["undecided"][0] == opinfo["wrong or crashed"][0] == "0"
+    assert f"calls none of {samples} float32 samples of {operators} operators" in readme
+    assert opinfo["wrong or crashed"][0] == "0"
+    assert f"leaves {opinfo['undecided'][0]} undecided" in readme
     passes = llama["PyTorch"][llama["Llama in"].index("Passes")]
     assert f"in the time of {passes} forward and backward passes" in readme
 
