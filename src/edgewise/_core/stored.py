@@ -41,8 +41,8 @@ def new_values(journal: Journal) -> Iterator[tuple[Place, Any, Any]]:
             else:
                 is_ours = not is_shared or id(value) in added_to_shared
             is_a_flag = type(value) in _FLAGS and _is_bookkeeping(journal, old, step)
-            is_a_memo = _is_cached_by_library(old, step) and not journal.is_array(value)
-            if is_ours and not is_a_flag and not is_a_memo:
+            is_a_memo = journal.keeps_all_values and _is_cached_by_library(old, step)
+            if is_ours and not is_a_flag and (journal.is_array(value) or not is_a_memo):
                 yield _place_in(journal, old, step), value, before.get(step)
         if not is_shared and _has_lost_items(old, now) and not _is_bookkeeping(journal, old, ""):
             step, outline = _outline(now)
