@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from edgewise._checks.precision.report import Culprit, Deviation, LineError, PrecisionReport
     from edgewise._checks.promotions.find import find_promotions
     from edgewise._checks.promotions.report import Promotion, PromotionReport
+    from edgewise._checks.training.check import TrainingCheck, check_training
+    from edgewise._checks.training.report import Finding, TrainingReport
     from edgewise._checks.watch.error import NonfiniteError
     from edgewise._checks.watch.watch import watch
     from edgewise._core.location import Location
@@ -41,6 +43,7 @@ __all__ = [
     "Deviation",
     "Difference",
     "DivergenceReport",
+    "Finding",
     "Gap",
     "GradientError",
     "GradientReport",
@@ -60,8 +63,11 @@ __all__ = [
     "Statement",
     "Suspect",
     "Tolerance",
+    "TrainingCheck",
+    "TrainingReport",
     "Unchecked",
     "check_grad",
+    "check_training",
     "claim",
     "find_divergence",
     "find_nonfinite",
@@ -91,6 +97,8 @@ _LOADED_ON_USE = {
     "_checks.precision.report": ["Culprit", "Deviation", "LineError", "PrecisionReport"],
     "_checks.promotions.find": ["find_promotions"],
     "_checks.promotions.report": ["Promotion", "PromotionReport"],
+    "_checks.training.check": ["TrainingCheck", "check_training"],
+    "_checks.training.report": ["Finding", "TrainingReport"],
     "_checks.watch.error": ["NonfiniteError"],
     "_checks.watch.watch": ["watch"],
 }

@@ -104,7 +104,7 @@ def test_a_claim_opens_to_show_its_check_and_where_it_held(visit):
     [
         ("guides/kinks", "import jax\n"),
         ("gallery/plot_stuck_at_bound", "import matplotlib.pyplot as plt\n"),
-        ("reference/api", "import torch\nfrom edgewise import check_grad\n"),
+        ("reference/api", "import torch\nfrom edgewise import check_training\n"),
         ("install", 'pip install "edgewise[jax] @ git+'),
     ],
 )

@@ -9,7 +9,7 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 Span = tuple[int | None, int | None, int | None, int | None]
 
 _LIBRARIES = ("jax", "jaxlib", "torch", "numpy", "edgewise")
-_WHERE_A_RUN_STARTS = ("Journal.execute", "Journal.invoke")
+_WHERE_A_RUN_STARTS = ("Journal.execute", "Journal.invoke", "_run_script")
 _INSTALLED = re.compile(r".*[\\/](?:site|dist)-packages[\\/]")
 
 
@@ -147,7 +147,7 @@ def live_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def users_frames(frames: Sequence[Frame]) -> tuple[Frame, ...]:
+def users_frames(frames: Iterable[Frame]) -> tuple[Frame, ...]:
     """Innermost first. Those outside the diagnostic count only if there are none inside it."""
     found: list[Frame] = []
     for frame in frames:

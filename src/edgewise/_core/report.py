@@ -4,7 +4,7 @@ import html
 import math
 import textwrap
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, NamedTuple
 
@@ -86,10 +86,7 @@ class Report:
         raise NotImplementedError
 
     def __str__(self) -> str:
-        return "\n\n".join(
-            "\n".join([*wrapped(text).splitlines(), *(f"    {line}" for line in lines)])
-            for text, lines in self.paragraphs()
-        )
+        return as_text(self.paragraphs())
 
     def _repr_pretty_(self, printer: object, cycle: bool) -> None:
         printer.text(str(self))  # type: ignore[attr-defined]
@@ -103,6 +100,13 @@ class Report:
                 listing = html.escape("\n".join(lines))
                 parts.append(f"<pre>{listing}</pre>")
         return f'<div class="edgewise-report">{"".join(parts)}</div>'
+
+
+def as_text(paragraphs: Iterable[Paragraph]) -> str:
+    return "\n\n".join(
+        "\n".join([*wrapped(text).splitlines(), *(f"    {line}" for line in lines)])
+        for text, lines in paragraphs
+    )
 
 
 def wrapped(text: str) -> str:

@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import jax
-from jax._src import api, source_info_util, tree_util
+from jax._src import api, config, pjit, source_info_util, tree_util, xla_bridge
+from jax._src import array as array_module
 from jax._src import core as private_core
 from jax._src.interpreters import ad, partial_eval
 from jax.extend import core
@@ -159,6 +161,87 @@ def intercepting(
             return returned[0].update(results) if hasattr(returned[0], "update") else results
 
     return core.set_current_trace(Interceptor())  # type: ignore[no-untyped-call]
+
+
+@contextmanager
+def seeing_dispatch(around_call: Callable[..., Any], is_slow: Callable[[], bool]) -> Iterator[None]:
+    """`around_call` gets each call of a compiled program that goes through Python, eager ops too.
+
+    That is the first call with each signature, and every call while `is_slow`. Unlike
+    `intercepting`, this leaves the current trace as it is, which Flax compares by identity.
+    """
+
+    def unless_slow(fast_path: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return None if is_slow() else fast_path(*args, **kwargs)
+
+    class Settings:
+        """Under ``jax.no_tracing`` a call fails if it comes through Python, even with no trace."""
+
+        def __getattr__(self, name: str) -> Any:
+            return SimpleNamespace(value=False) if name == "no_tracing" else getattr(config, name)
+
+    with (
+        ExitStack() as undo,
+        patched(pjit, "_pjit_call_impl_python", around_call),
+        patched(pjit, "_get_fastpath_data", unless_slow),
+    ):
+        undo.callback(setattr, pjit, "config", config)
+        pjit.config = Settings()  # type: ignore[attr-defined, assignment]
+        undo.callback(forget_fast_paths)
+        forget_fast_paths()
+        yield
+
+
+def forget_fast_paths() -> None:
+    """The next call of each jitted function goes through Python. Nothing is traced or compiled."""
+    pjit._cpp_pjit_cache_fun_only.clear()
+    pjit._cpp_pjit_cache_explicit_attributes.clear()
+    type(pjit._cpp_pjit_cache_fun_only).clear_all()
+
+
+@contextmanager
+def seeing_grad(on_weight: Callable[[Any], None], on_loss: Callable[[Any], None]) -> Iterator[None]:
+    """``jax.grad`` checks each leaf of its argument, and after the forward pass, the loss."""
+
+    def weight(check: Callable[..., None], *args: Any) -> None:
+        check(*args)
+        on_weight(args[-1])
+
+    def loss(check: Callable[[Any], None], value: Any) -> None:
+        check(value)
+        on_loss(value)
+
+    with patched(api, "_check_input_dtype_grad", weight), patched(api, "_check_scalar", loss):
+        yield
+
+
+@contextmanager
+def seeing_scalar_reads(on_read: Callable[[Any], None]) -> Iterator[None]:
+    """`on_read` gets the value of each scalar that is printed, or converted with ``float``."""
+    kind: Any = array_module.ArrayImpl
+    original = kind._value
+
+    def value(array: Any) -> Any:
+        values = original.fget(array)
+        if not values.shape:
+            on_read(values)
+        return values
+
+    kind._value = property(value)
+    try:
+        yield
+    finally:
+        kind._value = original
+
+
+def live_arrays() -> list[Any]:
+    """It does not start a backend, which would fix settings that a script may yet change."""
+    return list(jax.live_arrays()) if xla_bridge.backends_are_initialized() else []
+
+
+def is_top_level() -> bool:
+    """Whether no transformation is under way."""
+    return bool(private_core.trace_state_clean())
 
 
 def without_donation() -> AbstractContextManager[object]:

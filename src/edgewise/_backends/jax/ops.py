@@ -122,7 +122,7 @@ class Op:
         parts = (part for op in self.chain for part in op.source.name_stack.stack)
         return any(part.name == "rematted_computation" for part in parts)
 
-    @property
+    @cached_property
     def function(self) -> str:
         inside = takewhile(
             lambda code: not is_users(code.co_filename), (f.code for f in self.frames)

@@ -56,6 +56,14 @@ def never_compiled(function: Any) -> Any:
     return function
 
 
+def runs_uncompiled(function: Any) -> Any:
+    """Keeps torch.compile off a function, but not off its callees."""
+    actions = eval_frame._FrameAction
+    strategy = eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
 def never_traced(function: Any) -> Any:
     """Also where compiled code calls it, which then breaks its graph there."""
     return _disable_dynamo(function)
@@ -66,6 +74,50 @@ def unobserved() -> Iterator[None]:
     """Ops on plain tensors go straight to their kernels, past modes and transforms."""
     with without_function_modes(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
         yield
+
+
+def dispatch_modes() -> list[Any]:
+    """Outermost first."""
+    return [torch._C._get_dispatch_stack_at(i) for i in range(torch._C._len_torch_dispatch_stack())]
+
+
+def set_dispatch_modes(modes: Sequence[Any]) -> None:
+    """For a mode that is switched on and off outside of any ``with`` block."""
+    while torch._C._len_torch_dispatch_stack():
+        torch._C._pop_torch_dispatch_stack(None)
+    for mode in modes:
+        torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def is_tracing() -> bool:
+    """Whether ops are being turned into a program, or run under a transform such as ``vmap``."""
+    is_compiling = torch._guards.CompileContext.try_get() or torch._guards.TracingContext.try_get()
+    is_transformed = torch._C._functorch.peek_interpreter_stack() is not None
+    return bool(is_compiling) or is_transformed or torch._C._is_tracing()
+
+
+def without_autocast() -> AbstractContextManager[object]:
+    return torch._C._DisableAutocast()
+
+
+COMPILER_MODULE = "torch._dynamo.output_graph"
+
+
+def wrapping_compiled_graphs(wrap: Callable[..., Any]) -> AbstractContextManager[None]:
+    """`wrap` gets each graph that torch.compile captures, and a function that compiles it."""
+
+    def call_compiler(original: Any, output: Any, graph: Any, *args: Any) -> Any:
+        return wrap(graph, partial(original, output, graph, *args))
+
+    owner = sys.modules[COMPILER_MODULE].OutputGraph
+    return guards.patched(owner, "call_user_compiler", call_compiler)
+
+
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """The model within ``torch.compile`` and the wrappers for several devices."""
+    parallel = torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel
+    name = "module" if isinstance(module, parallel) else "_orig_mod"
+    return unwrapped(module._modules[name]) if name in module._modules else module  # type: ignore[arg-type]
 
 
 def uncompiled() -> AbstractContextManager[object]:
@@ -413,6 +465,18 @@ class SharedHooks:
                 self._undo.close()
 
 
+@contextmanager
+def around_steps(before: Callable[..., Any], after: Callable[..., Any]) -> Iterator[None]:
+    """Sees each optimizer's step. The key is fixed, as that of `SharedHooks` is."""
+    module, key = sys.modules["torch.optim.optimizer"], -2
+    module._global_optimizer_pre_hooks[key] = never_traced(lambda *args: before(*args))
+    module._global_optimizer_post_hooks[key] = never_traced(lambda *args: after(*args))
+    try:
+        yield
+    finally:
+        del module._global_optimizer_pre_hooks[key], module._global_optimizer_post_hooks[key]
+
+
 def scaler_state(scaler: Any) -> list[Tensor]:
     """The scale and the steps since it last changed, or nothing before its first use."""
     return [] if scaler._scale is None else [scaler._scale, scaler._growth_tracker]
@@ -427,12 +491,17 @@ def own_buffers(module: torch.nn.Module) -> Iterable[Tensor | None]:
     return module._buffers.values()
 
 
-def norms(tensors: list[Tensor], order: float) -> Sequence[Tensor]:
+def norms(tensors: list[Tensor], order: float, dtype: Any = None) -> Sequence[Tensor]:
     """In one call, and on a GPU in one kernel, for tensors of one dtype."""
-    return torch._foreach_norm(tensors, order)
+    return torch._foreach_norm(tensors, order, dtype)
 
 
 # Ranks
+
+
+def default_store() -> Any:
+    """The key-value store by which the ranks found each other."""
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def is_joining(model: torch.nn.parallel.DistributedDataParallel) -> bool:

@@ -19,6 +19,11 @@ def is_gpu_initialized() -> bool:
     return bool(torch.cuda.is_initialized() or torch.xpu.is_initialized())
 
 
+def is_capturing() -> bool:
+    """While a CUDA graph is recorded no kernel runs, and reading a value is an error."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
 def memory_of(tensor: Tensor) -> tuple[Any, int]:
     if not compat.storage_id(tensor):
         return tensor, tensor.numel()

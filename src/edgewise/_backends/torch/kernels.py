@@ -14,7 +14,7 @@ from torch import Tensor
 
 from edgewise._backends.torch import asserts, compat
 from edgewise._backends.torch.arrays import tensors_in
-from edgewise._backends.torch.devices import accelerator_of
+from edgewise._backends.torch.devices import accelerator_of, is_capturing
 
 # An op's arguments, by the names of its parameters.
 Arguments = dict[str, Any]
@@ -172,8 +172,7 @@ class _Guard(compat.DispatchMode):
 def _require_valid(schema: compat.Schema, args: Sequence[Any], kwargs: Arguments) -> None:
     if not (problem_with := kernel_of(schema).problem_with) or not has_device_assert(schema, args):
         return
-    # While a CUDA graph is recorded no kernel runs, and reading a value is an error.
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+    if is_capturing():
         return
     if problem := problem_with(named(schema, args, kwargs)):
         raise RuntimeError(

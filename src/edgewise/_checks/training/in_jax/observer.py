@@ -1,0 +1,183 @@
+"""Hooks into a JAX run, and decides which of its calls get a close look.
+
+Each call still runs the program that JAX compiled for it. After a close look, calls take JAX's
+fast path again, and only one with a new signature, such as the first evaluation, comes by here.
+"""
+
+import gc
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from edgewise._backends.jax import compat
+from edgewise._checks.training.events import Learner
+from edgewise._checks.training.graph import Where, here
+from edgewise._checks.training.in_jax.passes import Bookkeeper
+from edgewise._checks.training.in_jax.recorder import (
+    Recording,
+    has_backward_pass,
+    has_only_forward_pass,
+)
+from edgewise._checks.training.in_jax.tools import unguarded
+from edgewise._checks.training.inspector import MOST_LEARNERS, WINDOW, Inspector
+from edgewise._checks.training.rules.frozen import HOPELESS_RESTARTS
+from edgewise._core.undo.journal import is_diagnosing
+
+# A close look ends after so many steps, or after so many other calls in a row.
+_MOST_STEPS = HOPELESS_RESTARTS + 2
+_MOST_OTHER_CALLS = 5000
+# So often, a new call that is given the weights starts another close look.
+_MOST_EVALUATIONS = 3
+# And so often, a NaN that the script reads leads to a test of the weights.
+_MOST_TESTS = 16
+
+
+class Observer:
+    def __init__(self, inspector: Inspector) -> None:
+        self._inspector, self._books = inspector, Bookkeeper(inspector)
+        self._thread, self._tests_left = threading.get_ident(), _MOST_TESTS
+        self._is_looking = self._is_busy = self._is_step = False
+        self._steps_left = self._calls_left = 0
+        self._evaluations_left, self._new_steps_left = _MOST_EVALUATIONS, 2 * MOST_LEARNERS
+        # For each program: whether it computes a gradient, and whether it has had a close look.
+        self._is_training: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+        self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
+        # Whether the forward pass of an eager ``grad`` is running, and the last one in a trace.
+        self._is_in_grad = False
+        self._traced_grad: Where | None = None
+
+    def attach(self, undo: ExitStack, is_imported_already: bool) -> None:
+        undo.enter_context(compat.seeing_dispatch(self._call, self._is_slow))
+        undo.enter_context(compat.seeing_grad(self._weight, self._loss))
+        undo.enter_context(compat.seeing_scalar_reads(self._read))
+
+    def _read(self, value: Any) -> None:
+        """A logged NaN is the one sign of trouble that comes by here long after a close look."""
+        if value == value or not self._tests_left or threading.get_ident() != self._thread:
+            return
+        if not self._is_busy and compat.is_top_level():
+            self._tests_left -= 1
+            with self._working():
+                self._books.test_live_weights()
+
+    def _is_slow(self) -> bool:
+        # To stop after a number of steps, it has to see each.
+        is_counted = self._is_step and self._inspector.steps is not None
+        return self._is_looking or is_counted
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        # A recording makes enough objects to set off a full collection, which takes longer than it.
+        self._is_busy, collects = True, gc.isenabled()
+        gc.disable()
+        try:
+            with self._inspector.shielded(), unguarded():
+                yield
+        finally:
+            self._is_busy = False
+            if collects:
+                gc.enable()
+
+    def _look(self) -> None:
+        if not self._is_looking:
+            self._is_looking = True
+            self._steps_left, self._calls_left = _MOST_STEPS, _MOST_OTHER_CALLS
+            for track in self._books.tracks.values():
+                track.looks_left = WINDOW
+            compat.forget_fast_paths()
+
+    def _begin_step(self, is_new: bool) -> None:
+        """A look ends only here, so that it includes the last step's update."""
+        self._inspector.stop_if_enough()
+        is_due = any(x.looks_left > 0 or x.is_suspect for x in self._books.tracks.values())
+        if is_new and self._new_steps_left:
+            self._new_steps_left -= 1
+            self._look()
+        elif not self._steps_left or not (is_due or self._inspector.wants_more_steps):
+            self._stop_looking()
+        self._steps_left, self._calls_left = max(self._steps_left - 1, 0), _MOST_OTHER_CALLS
+
+    def _stop_looking(self) -> None:
+        if self._is_looking:
+            self._is_looking = False
+            # JAX remembers that it was refused the fast path.
+            compat.forget_fast_paths()
+            with self._working():
+                self._books.forget()
+
+    def _call(self, call: Callable[..., Any], *args: Any, **params: Any) -> Any:
+        if self._is_busy or is_diagnosing():
+            return call(*args, **params)
+        books, jaxpr, recording = self._books, params["jaxpr"], None
+        is_new = jaxpr not in self._seen
+        if is_new:
+            with self._working():
+                self._seen.add(jaxpr)
+                self._is_training[jaxpr] = has_backward_pass(jaxpr)
+                self._see_constant_loss(jaxpr)
+        # A gradient within an eager `grad` is part of its forward pass.
+        self._is_step = is_step = self._is_training.get(jaxpr, False) and not self._is_in_grad
+        if is_step:
+            self._begin_step(is_new)
+        elif is_new and not self._is_in_grad and self._may_evaluate(args):
+            self._evaluations_left -= not self._is_looking
+            self._look()
+        if self._is_looking:
+            with self._working():
+                recording = (
+                    books.before_step(jaxpr, params["name"], args)
+                    if is_step
+                    else books.before_other_call(jaxpr, args)
+                )
+        answer = call(*args, **params)
+        self._inspector.updates += is_step
+        if recording:
+            self._after_call(recording, answer[0])
+        return answer
+
+    def _see_constant_loss(self, jaxpr: Any) -> None:
+        """A ``grad`` was traced, and left a forward pass with no backward pass."""
+        where, self._traced_grad = self._traced_grad, None
+        if where and not self._is_in_grad and has_only_forward_pass(jaxpr):
+            self._inspector.updates += 1
+            self._books.see_constant_loss(where)
+
+    def _after_call(self, recording: Recording, results: list[Any]) -> None:
+        with self._working():
+            self._books.after_call(recording, results)
+        self._calls_left -= not self._is_in_grad
+        if self._calls_left <= 0:
+            self._stop_looking()
+
+    def _may_evaluate(self, args: tuple[Any, ...]) -> bool:
+        shapes = self._books.weight_shapes if self._evaluations_left else set()
+        return any(len(shape := getattr(x, "shape", ())) > 1 and shape in shapes for x in args)
+
+    def _weight(self, array: Any) -> None:
+        if self._is_busy or not compat.is_top_level() or is_diagnosing():
+            return
+        if not self._is_in_grad:
+            self._begin_step(is_new=not self._books.tracks and not self._is_looking)
+        self._is_in_grad = True
+        if self._is_looking:
+            with self._working():
+                self._books.see_eager_weight(array)
+
+    def _loss(self, array: Any) -> None:
+        if not compat.is_top_level() and not self._is_busy:
+            self._traced_grad = here("grad")
+        if self._is_in_grad and compat.is_top_level():
+            self._is_in_grad = False
+            if self._is_looking:
+                with self._working():
+                    self._books.see_eager_loss(array)
+            self._inspector.updates += 1
+
+    def finish(self) -> list[Learner]:
+        with unguarded():
+            return self._books.finish()
+
+    def leave(self, has_failed: bool) -> None:
+        """Each host of a JAX run reports for itself."""

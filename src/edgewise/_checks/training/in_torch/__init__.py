@@ -1,0 +1,1 @@
+"""What `check_training` needs of PyTorch."""

@@ -1,0 +1,162 @@
+"""Hands the events of a run to the rules, and keeps account of what they found and could see."""
+
+import warnings
+from collections.abc import Callable, Collection, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from edgewise._checks.training.events import Pass
+from edgewise._checks.training.graph import HIDDEN
+from edgewise._checks.training.replay import CannotLook
+from edgewise._checks.training.report import NO_TRAINING, Finding, TrainingReport
+from edgewise._checks.training.rules import RULES
+from edgewise._checks.training.rules.rule import Rule, Sign
+from edgewise._core.report import Unchecked, is_out_of_memory
+
+# So many updates are looked at in a row: at the start, and after an evaluation.
+WINDOW = 4
+# A script may train many models. So many of its losses and optimizers get a close look.
+MOST_LEARNERS = 8
+
+_NO_TRAINING = (
+    "no weight was updated in this process and thread. If the script starts its own workers, use "
+    "`check_training` in the worker, or `torchrun -m edgewise`. In JAX, a step that was compiled "
+    "ahead of time with `.lower().compile()` cannot be seen"
+)
+_NO_PASS = (
+    "no whole forward pass was seen that ends in `backward()`. The run was too short for that, or "
+    "takes its gradients with `torch.func`"
+)
+
+
+class EnoughSteps(BaseException):
+    """Ends a script once it has made `--steps` updates. No ``except Exception`` catches it."""
+
+
+class Inspector:
+    def __init__(
+        self, ignored: Collection[str], announce: Callable[[Finding], None], steps: int | None
+    ) -> None:
+        self._rules = [rule() for rule in RULES if rule.kind not in ignored]
+        self._ignored = tuple(rule.kind for rule in RULES if rule.kind in ignored)
+        self._announce, self.steps = announce, steps
+        self.findings: list[Finding] = []
+        self.notes: dict[str, None] = {}
+        # What an observer could not see, by kind or by a name of its own.
+        self.unchecked: dict[str, str] = {}
+        self.updates = self.updates_looked_at = 0
+        self._has_seen_a_pass = False
+        # Why some forward pass, or a part of one, could not be seen.
+        self.blind_spot = ""
+        # For each loss: after how many updates it was seen.
+        self._visits: dict[Hashable, list[int]] = {}
+
+    def see_pass(self, step: Pass) -> None:
+        self._has_seen_a_pass = True
+        step.visit = self._visit_of(step)
+        if any(value.obstacle == HIDDEN for value in step.graph.values):
+            self.blind_spot = HIDDEN
+        self.tell("see_pass", step)
+        for node in step.graph.nodes:
+            node.is_trained = True
+
+    def _visit_of(self, step: Pass) -> int | None:
+        loss = step.where.lines, step.losses[0].node and step.losses[0].node.where.lines
+        if loss not in self._visits and len(self._visits) >= MOST_LEARNERS:
+            return None
+        visits = self._visits.setdefault(loss, [])
+        if step.updates in visits[-1:]:
+            return None
+        visits.append(step.updates)
+        return len(visits) - 1
+
+    def tell(self, method: str, event: Any) -> None:
+        for rule in self._rules:
+            if rule.has_found:
+                continue
+            try:
+                with _without_warnings():
+                    results = list(getattr(rule, method)(event))
+            except Exception as error:
+                # Whatever goes wrong here, the user's run must go on.
+                rule.obstacle = _reason_for(error)
+                continue
+            for result in results:
+                if isinstance(result, Sign):
+                    self._add(rule, result)
+                else:
+                    self.notes[result] = None
+
+    def _add(self, rule: Rule, sign: Sign) -> None:
+        rule.has_found = rule.has_looked = True
+        (line, *callers), fix = sign.where.lines, sign.fix
+        if sign.deliberate:
+            fix += f" If it is deliberate, as in {sign.deliberate}, ignore `{rule.kind}`."
+        place = line.filename, line.lineno
+        guide = sign.guide or rule.guide
+        self.add(Finding(*place, rule.kind, sign.where.op, (*callers,), sign.evidence, fix, guide))
+
+    def add(self, finding: Finding) -> None:
+        self.findings.append(finding)
+        self._announce(finding)
+
+    @contextmanager
+    def shielded(self) -> Iterator[None]:
+        """An observer's own error must not reach the run. The report then says what it missed."""
+        try:
+            yield
+        except Exception as error:
+            self.unchecked.setdefault("part of the run", _reason_for(error))
+
+    @property
+    def wants_more_steps(self) -> bool:
+        return any(rule.wants_more_steps and not rule.has_found for rule in self._rules)
+
+    def stop_if_enough(self) -> None:
+        if self.steps is not None and self.updates >= self.steps:
+            # Only once. A script that catches everything then runs on unharmed.
+            self.steps = None
+            raise EnoughSteps
+
+    def report(self) -> TrainingReport:
+        unchecked, looked_for, not_applicable = dict(self.unchecked), [], []
+        blind_spot = self.blind_spot or ("" if self._has_seen_a_pass else _NO_PASS)
+        for rule in self._rules if self.updates else ():
+            unseen = blind_spot if rule.needs_passes else ""
+            if rule.has_looked:
+                looked_for.append(rule.kind)
+            elif reason := unchecked.get(rule.kind) or rule.obstacle or unseen:
+                unchecked[rule.kind] = reason
+            else:
+                not_applicable.append(Unchecked(rule.kind, rule.does_not_apply))
+        if not self.updates:
+            unchecked[NO_TRAINING] = _NO_TRAINING
+        return TrainingReport(
+            tuple(self.findings),
+            tuple(looked_for),
+            tuple(not_applicable),
+            self._ignored,
+            tuple(Unchecked(*item) for item in unchecked.items() if item[0] not in self._ignored),
+            tuple(self.notes),
+            self.updates_looked_at,
+        )
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    """After `catch_warnings`, Python would show each of the user's warnings anew."""
+    filters: Any = warnings.filters
+    filters.insert(0, everything := ("ignore", None, Warning, None, 0))
+    try:
+        yield
+    finally:
+        filters.remove(everything)
+
+
+def _reason_for(error: Exception) -> str:
+    if isinstance(error, CannotLook):
+        return str(error)
+    if is_out_of_memory(error):
+        return "there was too little memory to replay the forward pass. Use a smaller batch"
+    first_line = str(error).strip().partition("\n")[0].rstrip(".")
+    return f"edgewise could not follow the run ({type(error).__name__}: {first_line})"

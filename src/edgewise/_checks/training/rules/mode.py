@@ -1,0 +1,92 @@
+"""Evaluation in train mode, and training in eval mode."""
+
+from edgewise._checks.training.events import Pass, Update
+from edgewise._checks.training.graph import Graph, Model, Node, Where
+from edgewise._checks.training.rules.rule import Results, Rule, Sign, place_of
+
+
+class WrongMode(Rule):
+    kind = "wrong mode"
+    guide = "guides/learns-badly.html#wrong-mode"
+    does_not_apply = "no evaluation was seen"
+
+    def __init__(self) -> None:
+        # For each model: what it did in train mode only, in words.
+        self._was_active: dict[Model, str] = {}
+        # The last pass of each model that is now in eval mode.
+        self._in_eval_mode: dict[Model, Where] = {}
+        self._evaluated: set[Model | None] = set()
+
+    def see_pass(self, step: Pass) -> Results:
+        active = {node.model: node for node in reversed(_training_only_ops(step.graph))}
+        in_train_mode = {node.model for node in step.graph.nodes if node.is_in_eval_mode is False}
+        for model in step.models:
+            self._in_eval_mode.pop(model, None)
+            if node := active.get(model):
+                self._was_active[model] = f"the {_name_of(node)} at {place_of(node.where)}"
+            elif model not in in_train_mode:
+                self._in_eval_mode[model] = step.where
+            if model in in_train_mode:
+                model.put_in_eval_mode_at = None
+        return ()
+
+    def see_update(self, update: Update) -> Results:
+        # Only now is it known which models learn. A GAN's critic may be in eval mode for a pass.
+        for model in update.models & self._in_eval_mode.keys():
+            layers = model.layer_with_modes and f"its `{model.layer_with_modes}` layers"
+            if model in self._was_active or (layers and model in self._evaluated):
+                since = model.put_in_eval_mode_at
+                since_when = f" after the `eval()` at {place_of(since)}" if since else ""
+                yield Sign(
+                    self._in_eval_mode[model],
+                    f"Training goes on in eval mode{since_when}, which switches off "
+                    f"{self._was_active.get(model, layers)}.",
+                    "Call `model.train()` after each evaluation.",
+                    deliberate="freezing batch norm for the last epochs",
+                )
+                return
+            if layers:
+                yield f"The model trains in eval mode from the start, which switches off {layers}."
+
+    def see_evaluation(self, evaluation: Graph) -> Results:
+        self.has_looked = True
+        self._evaluated |= {node.model for node in evaluation.nodes}
+        for node in (node for node in _training_only_ops(evaluation) if not node.is_trained):
+            if node.role == "batch_norm":
+                effect = "normalizes by the batch, and adds that to its running statistics"
+            else:
+                effect = "is active, so the score is worse than the model and varies by chance"
+            if node.is_in_eval_mode:
+                when, fix = "Though the model is in eval mode", "Tie it to `self.training`."
+            else:
+                when = f"In the evaluation that is scored at {place_of(evaluation.nodes[-1].where)}"
+                fix = "Call `model.eval()` first, or in JAX pass the flag that switches it off."
+            evidence = f"{when}, this {_name_of(node)} {effect}."
+            yield Sign(node.where, evidence, fix, deliberate="Monte Carlo dropout")
+            return
+
+
+def _name_of(node: Node) -> str:
+    return "batch norm" if node.role == "batch_norm" else "dropout"
+
+
+def _training_only_ops(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.is_training_only or _is_dropout(graph, node)]
+
+
+def _is_dropout(graph: Graph, node: Node) -> bool:
+    """A Bernoulli draw that masks activations, and rescales them. Other masks do not rescale."""
+
+    def makes_the_mask(reader: Node) -> bool:
+        is_plain = not any(value.from_weights or value.from_data for value in reader.inputs)
+        return is_plain or reader.function == "bernoulli"
+
+    readers = (
+        list(graph.downstream(graph.outputs[node], makes_the_mask)) if node.role == "coin" else []
+    )
+    for reader in readers:
+        if reader.role == "pointwise" and any(value.is_activation for value in reader.inputs):
+            before = [value.node for value in reader.inputs if value.node]
+            after = graph.readers[graph.outputs[reader][0]]
+            return any(x.name == "div" for x in (*readers, *before, *after))
+    return False

@@ -1,0 +1,114 @@
+"""Steps that draw the same random numbers."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+
+from edgewise._checks.training.events import Ending, Pass
+from edgewise._checks.training.graph import Graph, Node, upstream
+from edgewise._checks.training.replay import values_of
+from edgewise._checks.training.rules.rule import Results, Rule, Sign
+
+# Two updates may share a draw on purpose, as those of a GAN's two networks do.
+_REPEATS, _MANY_REPEATS = 2, 16
+
+
+@dataclass
+class _Place:
+    """One of the draws that a line makes in each step."""
+
+    # The draw that was seen last, and after how many updates.
+    node_number: int = -1
+    updates: int = -1
+    states: set[bytes] = field(default_factory=set)
+    # How many steps in a row have had a state that an earlier step had.
+    repeats: int = 0
+    repeated: set[bytes] = field(default_factory=set)
+    sign: Sign | None = None
+
+    def see(self, state: bytes, updates: int, node_number: int) -> None:
+        is_repeat = state in self.states
+        self.repeats = self.repeats + 1 if is_repeat else 0
+        self.repeated = self.repeated | {state} if is_repeat else set()
+        self.states.add(state)
+        self.updates, self.node_number = updates, node_number
+
+
+class RepeatedRandomness(Rule):
+    kind = "repeated randomness"
+    guide = "guides/random-numbers.html"
+    does_not_apply = "the steps draw no random numbers"
+
+    def __init__(self) -> None:
+        self._places: dict[Hashable, _Place] = defaultdict(_Place)
+        self._updates: set[int] = set()
+
+    def see_pass(self, step: Pass) -> Results:
+        # Noise and augmentations are drawn before the batch enters the model.
+        makers = {value.node for value in upstream(step.losses, lambda _: True)}
+        nodes = [node for node in makers if node and node.is_random and not node.is_trained]
+        self._updates.add(step.updates)
+        is_too_short = nodes and len(self._updates) <= _REPEATS
+        self.obstacle = f"it takes {_REPEATS + 1} updates to tell" if is_too_short else ""
+        occurrences: Counter[Hashable] = Counter()
+        # A script may seed again for each new model.
+        models = frozenset(step.models)
+        for node in sorted(nodes, key=lambda node: node.number):
+            occurrences[line := (models, node.users_frames, node.compiled_lines)] += 1
+            place = self._places[line, occurrences[line]]
+            if place.updates == step.updates or place.node_number == node.number:
+                continue
+            place.see(_state_of(step, node), step.updates, node.number)
+            self.has_looked |= len(place.states) > 1
+            if _is_meant(step.graph, node):
+                continue
+            # In JAX, models that are trained side by side may share one function and each key.
+            is_unsure = not step.continues and len(place.repeated) == 1
+            place.sign = _sign_at(node) if place.repeats >= _REPEATS else None
+            is_certain = place.repeats >= (_MANY_REPEATS if is_unsure else _REPEATS)
+            if is_certain or node.same_key_turns > _REPEATS:
+                yield _sign_at(node)
+                return
+        self.wants_more_steps = any(self._stuck())
+
+    def _stuck(self) -> Iterator[Sign]:
+        return (x.sign for x in self._places.values() if x.sign and len(x.states) == 1)
+
+    def finish(self, ending: Ending) -> Results:
+        return islice(self._stuck(), 1)
+
+
+def _is_meant(graph: Graph, draw: Node) -> bool:
+    """An epoch's permutation, of which each step takes its part, or a fixed random projection."""
+    if draw.function in ("permutation", "shuffle"):
+        return True
+    readers = graph.downstream(graph.outputs.get(draw, ()), lambda x: not _meets_data(x))
+    uses = [node for node in readers if _meets_data(node)]
+    return bool(uses) and all(node.role == "product" and not node.is_layer for node in uses)
+
+
+def _meets_data(node: Node) -> bool:
+    return any(value.from_data or value.from_weights for value in node.inputs)
+
+
+def _sign_at(node: Node) -> Sign:
+    if node.random_state is None:
+        source, fix = "key", "Split the key at each step, or fold the step's number into it."
+    else:
+        source = "RNG state"
+        fix = "Seed once, before the loop. An evaluation that needs a seed can have its own RNG."
+    return Sign(
+        node.where,
+        "In several steps in a row, this line drew the same random numbers as in an earlier "
+        f"step, since its {source} was the same.",
+        fix,
+        deliberate="a fixed mask",
+    )
+
+
+def _state_of(step: Pass, node: Node) -> bytes:
+    if node.random_state is not None:
+        return node.random_state
+    keys = values_of(step.tools, (value for value in node.inputs if not value.is_floating))
+    return b"".join(key.tobytes() for key in keys)

@@ -1,0 +1,66 @@
+"""Tells an evaluation from the other forward passes that train nothing.
+
+A teacher, a target network or a policy that picks an action also runs without a gradient, often in
+train mode on purpose. An evaluation is one that ends in a score, and leads to no loss.
+"""
+
+from collections.abc import Iterator
+
+from edgewise._checks.training.graph import Graph, Node, Value, unmoved
+
+_DISTANCES = ("abs", "integer_pow", "mul", "pow", "square")
+_CHOICES = ("argmax", "max", "topk")
+# The first few scores of an evaluation say all that the others would.
+_MOST_SCORES = 16
+
+
+class Scores:
+    def __init__(self) -> None:
+        self._waiting: list[Value] = []
+        # A classifier's predictions may be scored by NumPy, where only the argmax shows.
+        self.is_classifier = False
+
+    def consider(self, node: Node, output: Value) -> None:
+        if len(self._waiting) < _MOST_SCORES:
+            # Eval mode says what the pass is for, with or without a score.
+            is_out_of_place = node.is_in_eval_mode and (node.is_training_only or _is_masked(node))
+            if is_out_of_place or (output.from_weights and self._is_score(node)):
+                self._waiting.append(output)
+
+    def _is_score(self, node: Node) -> bool:
+        if any(value.has_gradient for value in node.inputs):
+            return False
+        if node.name in _DISTANCES:
+            sources = {unmoved(value).node for value in node.inputs}
+            source = sources.pop() if len(sources) == 1 else None
+            if source and source.name == "sub" and _meets_labels(source):
+                return True
+        # A probability against a threshold, as for the accuracy or the Dice score of a mask.
+        if node.name in ("ge", "gt", "round") and unmoved(node.inputs[0]).role == "sigmoid":
+            return node.inputs[0].is_activation
+        if node.name in _CHOICES:
+            return self.is_classifier and node.inputs[0].is_activation
+        is_one_hot = node.name == "mul" and any(x.role == "log_softmax" for x in node.inputs)
+        is_pick = node.role == "lookup" and node.inputs[0].is_activation and self.is_classifier
+        is_loss = node.role in ("nll", "loss") or node.name == "eq"
+        return (is_loss or is_pick or is_one_hot) and _meets_labels(node)
+
+    def evaluations(self) -> Iterator[Graph]:
+        """To be asked after the next backward pass, which shows what was trained on."""
+        waiting, self._waiting = self._waiting, []
+        for score in waiting:
+            graph = Graph([score])
+            fresh = (node for node in graph.nodes if not node.is_trained)
+            if any(node.is_layer or node.is_training_only for node in fresh):
+                yield graph
+
+
+def _is_masked(node: Node) -> bool:
+    """By a rescaled Bernoulli draw, as in the dropout of attention on a CPU."""
+    scaled = (x.node for x in node.inputs if x.node and x.node.name == "div")
+    return any(value.role == "coin" for division in scaled for value in division.inputs)
+
+
+def _meets_labels(node: Node) -> bool:
+    has_predictions = any(x.from_weights and x.from_data for x in node.inputs)
+    return has_predictions and any(x.from_data and not x.from_weights for x in node.inputs)

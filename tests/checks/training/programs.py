@@ -1,0 +1,57 @@
+"""Training programs with known answers. The labels are model-labelled.
+
+A program with a bug takes a flag that plants it, and has ``# here`` on a line that the finding
+must name. Each program returns its weights, which must be those of an unchecked run.
+"""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from edgewise import check_training
+from tests.stacks.states import assert_same_bits, bits
+
+
+class Programs:
+    def __init__(self):
+        self.bugs, self.healthy_ones = [], []
+
+    def bug(self, kind, also=()):
+        def add(program):
+            self.bugs.append(pytest.param(program, {kind, *also}, kind, id=program.__name__))
+            return program
+
+        return add
+
+    def healthy(self, program):
+        self.healthy_ones.append(pytest.param(program, id=program.__name__))
+        return program
+
+
+def seeded(program, *args):
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
+    result = program(*args)
+    result = result.state_dict() if isinstance(result, torch.nn.Module) else result
+    return bits([result, torch.rand(3), np.random.rand(3)])
+
+
+def checked(program, *args):
+    """The report, once the run has ended exactly where its plain twin does."""
+    plain = seeded(program, *args)
+    with check_training() as check:
+        observed = seeded(program, *args)
+    assert_same_bits(observed, plain)
+    return check.report
+
+
+def assert_found(program, allowed, kind):
+    report = checked(program, True)
+    assert kind in {finding.kind for finding in report.findings} <= allowed, report
+    finding = next(finding for finding in report.findings if finding.kind == kind)
+    assert any(line.source.endswith("# here") for line in (finding, *finding.callers)), report
+    assert not report.ok
+    checked(program, False).raise_if_failed()
