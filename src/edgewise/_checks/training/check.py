@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from importlib import import_module
 from typing import Protocol, Self
 
-from edgewise._checks.training.events import Ending, Learner
+from edgewise._checks.training.events import Learner, Outcome
 from edgewise._checks.training.imports import after_import
 from edgewise._checks.training.inspector import EnoughSteps, Inspector
 from edgewise._checks.training.report import Finding, TrainingReport
@@ -78,7 +78,9 @@ class TrainingCheck:
         for observer in self._observers:
             with self._inspector.shielded():
                 learners += observer.finish()
-        self._inspector.tell("finish", Ending(learners, is_complete))
+        for learner in learners:
+            self._inspector.tell("see_outcome", Outcome(learner, is_complete), subject=learner)
+        self._inspector.tell("finish")
         for observer in self._observers:
             with self._inspector.shielded():
                 observer.leave(has_failed=not is_complete and not isinstance(error, EnoughSteps))

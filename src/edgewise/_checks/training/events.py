@@ -18,6 +18,10 @@ class Pass:
     tools: Tools
     # How many updates came before it.
     updates: int
+    # JAX may compile several programs for the same weights and lines. They are numbered.
+    program: int = 0
+    # The same in each pass with this loss of this model.
+    subject: Hashable = None
     # In how many earlier updates its loss was seen. None for a later micro-batch of an update.
     visit: int | None = None
     # Whether its weights are known to be those that the last update made.
@@ -119,7 +123,9 @@ class Replicas(NamedTuple):
     updates: int
 
 
-class Ending(NamedTuple):
-    learners: list[Learner]
+class Outcome(NamedTuple):
+    """A learner at the end of the run."""
+
+    learner: Learner
     # Whether the script came to its own end.
     is_complete: bool

@@ -7,7 +7,7 @@ but no activation, so `replay` recomputes any value that a rule needs.
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -170,6 +170,11 @@ class Node:
     @property
     def users_frames(self) -> tuple[Frame, ...]:
         return users_frames(self.frames())
+
+    @property
+    def line(self) -> Hashable:
+        """Equal for the ops of one call in the user's code, and cheaper than `where`."""
+        return self.users_frames, self.compiled_lines
 
     @property
     def where(self) -> Where:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from edgewise._checks.training.coverage import Coverage, Losses
 from edgewise._checks.training.events import Pass
 from edgewise._checks.training.graph import HIDDEN
 from edgewise._checks.training.replay import CannotLook
@@ -15,8 +16,6 @@ from edgewise._core.report import Unchecked, is_out_of_memory
 
 # So many updates are looked at in a row: at the start, and after an evaluation.
 WINDOW = 4
-# A script may train many models. So many of its losses and optimizers get a close look.
-MOST_LEARNERS = 8
 
 _NO_TRAINING = (
     "no weight was updated in this process and thread. If the script starts its own workers, use "
@@ -42,45 +41,49 @@ class Inspector:
         self._announce, self.steps = announce, steps
         self.findings: list[Finding] = []
         self.notes: dict[str, None] = {}
-        # What an observer could not see, by kind or by a name of its own.
+        # What an observer could not see, if it is of no one kind.
         self.unchecked: dict[str, str] = {}
         self.updates = self.updates_looked_at = 0
         self._has_seen_a_pass = False
-        # Why some forward pass, or a part of one, could not be seen.
-        self.blind_spot = ""
-        # For each loss: after how many updates it was seen.
-        self._visits: dict[Hashable, list[int]] = {}
+        self._coverage = {rule.kind: Coverage() for rule in RULES}
+        self._losses = Losses()
 
     def see_pass(self, step: Pass) -> None:
         self._has_seen_a_pass = True
-        step.visit = self._visit_of(step)
+        step.subject = loss = self._losses.of(step)
+        step.visit = loss.visit(step.updates)
         if any(value.obstacle == HIDDEN for value in step.graph.values):
-            self.blind_spot = HIDDEN
-        self.tell("see_pass", step)
+            self.miss_pass(loss, HIDDEN)
+        self.tell("see_pass", step, subject=loss)
         for node in step.graph.nodes:
             node.is_trained = True
 
-    def _visit_of(self, step: Pass) -> int | None:
-        loss = step.where.lines, step.losses[0].node and step.losses[0].node.where.lines
-        if loss not in self._visits and len(self._visits) >= MOST_LEARNERS:
-            return None
-        visits = self._visits.setdefault(loss, [])
-        if step.updates in visits[-1:]:
-            return None
-        visits.append(step.updates)
-        return len(visits) - 1
+    def miss_pass(self, subject: Hashable, reason: str) -> None:
+        """A forward pass, or a part of one, could not be seen."""
+        for rule in self._rules:
+            if rule.needs_passes:
+                self.miss(rule.kind, subject, reason)
 
-    def tell(self, method: str, event: Any) -> None:
+    def miss(self, kind: str, subject: Hashable, reason: str) -> None:
+        self._coverage[kind].obstacles[subject] = reason
+
+    def tell(self, method: str, *event: Any, subject: Hashable = None) -> None:
         for rule in self._rules:
             if rule.has_found:
                 continue
+            rule.has_looked, coverage = False, self._coverage[rule.kind]
             try:
                 with _without_warnings():
-                    results = list(getattr(rule, method)(event))
+                    results = list(getattr(rule, method)(*event))
+            except CannotLook as obstacle:
+                self.miss(rule.kind, subject, str(obstacle))
+                continue
             except Exception as error:
                 # Whatever goes wrong here, the user's run must go on.
-                rule.obstacle = _reason_for(error)
+                coverage.error = _reason_for(error)
                 continue
+            if rule.has_looked:
+                coverage.looked_at.add(subject)
             for result in results:
                 if isinstance(result, Sign):
                     self._add(rule, result)
@@ -88,7 +91,7 @@ class Inspector:
                     self.notes[result] = None
 
     def _add(self, rule: Rule, sign: Sign) -> None:
-        rule.has_found = rule.has_looked = True
+        rule.has_found = True
         (line, *callers), fix = sign.where.lines, sign.fix
         if sign.deliberate:
             fix += f" If it is deliberate, as in {sign.deliberate}, ignore `{rule.kind}`."
@@ -120,15 +123,17 @@ class Inspector:
 
     def report(self) -> TrainingReport:
         unchecked, looked_for, not_applicable = dict(self.unchecked), [], []
-        blind_spot = self.blind_spot or ("" if self._has_seen_a_pass else _NO_PASS)
         for rule in self._rules if self.updates else ():
-            unseen = blind_spot if rule.needs_passes else ""
-            if rule.has_looked:
+            coverage = self._coverage[rule.kind]
+            unseen = _NO_PASS if rule.needs_passes and not self._has_seen_a_pass else ""
+            if rule.has_found or (coverage.looked_at and not coverage.gap):
                 looked_for.append(rule.kind)
-            elif reason := unchecked.get(rule.kind) or rule.obstacle or unseen:
+            elif reason := coverage.gap or rule.needs_more or unseen:
                 unchecked[rule.kind] = reason
-            else:
+            elif rule.does_not_apply:
                 not_applicable.append(Unchecked(rule.kind, rule.does_not_apply))
+            else:
+                unchecked[rule.kind] = "no update showed the values that it takes"
         if not self.updates:
             unchecked[NO_TRAINING] = _NO_TRAINING
         return TrainingReport(
@@ -136,7 +141,7 @@ class Inspector:
             tuple(looked_for),
             tuple(not_applicable),
             self._ignored,
-            tuple(Unchecked(*item) for item in unchecked.items() if item[0] not in self._ignored),
+            tuple(Unchecked(*item) for item in unchecked.items()),
             tuple(self.notes),
             self.updates_looked_at,
         )
@@ -154,8 +159,6 @@ def _without_warnings() -> Iterator[None]:
 
 
 def _reason_for(error: Exception) -> str:
-    if isinstance(error, CannotLook):
-        return str(error)
     if is_out_of_memory(error):
         return "there was too little memory to replay the forward pass. Use a smaller batch"
     first_line = str(error).strip().partition("\n")[0].rstrip(".")

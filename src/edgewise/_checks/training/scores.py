@@ -4,28 +4,51 @@ A teacher, a target network or a policy that picks an action also runs without a
 train mode on purpose. An evaluation is one that ends in a score, and leads to no loss.
 """
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Hashable, Iterator
 
-from edgewise._checks.training.graph import Graph, Node, Value, unmoved
+from edgewise._checks.training.graph import Graph, Model, Node, Value, unmoved
 
 _DISTANCES = ("abs", "integer_pow", "mul", "pow", "square")
 _CHOICES = ("argmax", "max", "topk")
-# The first few scores of an evaluation say all that the others would.
-_MOST_SCORES = 16
+# The first few scores of a model on one line say all that the others would.
+_MOST_SCORES = 4
 
 
 class Scores:
     def __init__(self) -> None:
-        self._waiting: list[Value] = []
         # A classifier's predictions may be scored by NumPy, where only the argmax shows.
         self.is_classifier = False
+        self._start_over()
+
+    def _start_over(self) -> None:
+        self._waiting: list[Value] = []
+        self._counts: Counter[Hashable] = Counter()
+        # The model that ran last, and whether it was in eval mode.
+        self._latest: tuple[Model | None, bool | None] = None, None
+        self._scored: set[Model | None] = set()
+        self._in_train_mode: dict[Model | None, Node] = {}
 
     def consider(self, node: Node, output: Value) -> None:
-        if len(self._waiting) < _MOST_SCORES:
-            # Eval mode says what the pass is for, with or without a score.
-            is_out_of_place = node.is_in_eval_mode and (node.is_training_only or _is_masked(node))
-            if is_out_of_place or (output.from_weights and self._is_score(node)):
+        if node.model:
+            self._latest = node.model, node.is_in_eval_mode
+        # Eval mode says what the pass is for, with or without a score.
+        is_out_of_place = node.is_in_eval_mode and (node.is_training_only or _is_masked(node))
+        if is_out_of_place or (output.from_weights and self._is_score(node)):
+            self._scored.add(self._latest[0])
+            self._counts[key := (self._latest, node.line)] += 1
+            if self._counts[key] <= _MOST_SCORES:
                 self._waiting.append(output)
+
+    def expect_score(self, node: Node) -> None:
+        """For a dropout or a batch norm that is active while gradients are off."""
+        self._in_train_mode.setdefault(node.model or self._latest[0], node)
+
+    @property
+    def unscored(self) -> Node | None:
+        """One of those whose model has had no score since."""
+        pairs = self._in_train_mode.items()
+        return next((node for model, node in pairs if model not in self._scored), None)
 
     def _is_score(self, node: Node) -> bool:
         if any(value.has_gradient for value in node.inputs):
@@ -47,7 +70,8 @@ class Scores:
 
     def evaluations(self) -> Iterator[Graph]:
         """To be asked after the next backward pass, which shows what was trained on."""
-        waiting, self._waiting = self._waiting, []
+        waiting = self._waiting
+        self._start_over()
         for score in waiting:
             graph = Graph([score])
             fresh = (node for node in graph.nodes if not node.is_trained)

@@ -1,15 +1,16 @@
 """Lines up the labels of a cross-entropy with the model's input tokens, by their values."""
 
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edgewise._checks.training.events import Pass
-from edgewise._checks.training.graph import Value
+from edgewise._checks.training.graph import Value, unmoved
 from edgewise._checks.training.predictions import (
     Pick,
     embedding_in,
@@ -24,10 +25,11 @@ _AGREEMENT = 0.9
 _CHANCE = 3e-4
 # Labels are sought this many tokens beyond where the last prediction's own would be.
 _FARTHEST = 4
-# A model has few tables and few losses, unless it loops over time in Python.
-_MOST = 4
+# A Python loop over time reads one table, and computes a loss on one line, again and again.
+_MOST_REPEATS = 4
 
 Mask = NDArray[np.bool_]
+Item = TypeVar("Item")
 
 
 @dataclass(eq=False)
@@ -76,14 +78,32 @@ def _is_telling(labels: NDArray[Any], pick: Pick) -> Mask:
 
 def _tables_of(step: Pass) -> list[Value]:
     found = (embedding_in(step.graph, node) for node in step.graph.nodes)
-    return [x for x in found if x and len(x.shape) < 4][:_MOST]
+    return _first_few((x for x in found if x and len(x.shape) < 4), _table_of)
+
+
+def _table_of(embedded: Value) -> Hashable:
+    lookup = unmoved(embedded).node
+    return lookup and unmoved(lookup.inputs[0])
+
+
+def _losses_of(step: Pass) -> list[Pick]:
+    return _first_few(picks_of(step), lambda pick: pick.node.line)
+
+
+def _first_few(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[Item]:
+    repeats, kept = Counter[Hashable](), []
+    for item in items:
+        repeats[group := key(item)] += 1
+        if repeats[group] <= _MOST_REPEATS:
+            kept.append(item)
+    return kept
 
 
 @once_a_pass
 def alignments_of(step: Pass) -> list[Alignment]:
     """One for each loss whose labels are input tokens."""
     tables, found = _tables_of(step), []
-    for pick in picks_of(step)[:_MOST] if tables else ():
+    for pick in _losses_of(step) if tables else ():
         labels = _labels_of(step, pick)
         options = [option for x in tables for option in _options(step, pick, labels, x)]
         # In an encoder-decoder, the decoder's tokens are one behind. The encoder's may be level.
@@ -94,7 +114,7 @@ def alignments_of(step: Pass) -> list[Alignment]:
 def taggings_of(step: Pass) -> Iterator[Alignment]:
     """For each loss that has a label for each token, though its labels are no tokens."""
     for embedded in _tables_of(step)[:1]:
-        for pick in picks_of(step)[:_MOST]:
+        for pick in _losses_of(step):
             rows = pick.scores.size // pick.scores.shape[pick.class_axis]
             if len(embedded.shape) == 3 and rows == math.prod(embedded.shape[:2]):
                 ids = _ids_of(step, embedded)

@@ -7,11 +7,13 @@ fast path again, and only one with a new signature, such as the first evaluation
 import gc
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from edgewise._backends.jax import compat
+from edgewise._backends.jax.jaxprs import opened
 from edgewise._checks.training.events import Learner
 from edgewise._checks.training.graph import Where, here
 from edgewise._checks.training.in_jax.passes import Bookkeeper
@@ -21,7 +23,7 @@ from edgewise._checks.training.in_jax.recorder import (
     has_only_forward_pass,
 )
 from edgewise._checks.training.in_jax.tools import unguarded
-from edgewise._checks.training.inspector import MOST_LEARNERS, WINDOW, Inspector
+from edgewise._checks.training.inspector import WINDOW, Inspector
 from edgewise._checks.training.rules.frozen import HOPELESS_RESTARTS
 from edgewise._core.undo.journal import is_diagnosing
 
@@ -40,13 +42,17 @@ class Observer:
         self._thread, self._tests_left = threading.get_ident(), _MOST_TESTS
         self._is_looking = self._is_busy = self._is_step = False
         self._steps_left = self._calls_left = 0
-        self._evaluations_left, self._new_steps_left = _MOST_EVALUATIONS, 2 * MOST_LEARNERS
-        # For each program: whether it computes a gradient, and whether it has had a close look.
-        self._is_training: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+        self._evaluations_left = _MOST_EVALUATIONS
         self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
+        # For each program that computes a gradient: how many came before it with the same types of
+        # arguments. A step that is only compiled again for another shape of batch keeps its number.
+        self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._programs: Counter[Hashable] = Counter()
         # Whether the forward pass of an eager ``grad`` is running, and the last one in a trace.
         self._is_in_grad = False
         self._traced_grad: Where | None = None
+        # The lines of each eager ``grad`` so far, with the shape of its first weight.
+        self._eager_grads: set[Hashable] = set()
 
     def attach(self, undo: ExitStack, is_imported_already: bool) -> None:
         undo.enter_context(compat.seeing_dispatch(self._call, self._is_slow))
@@ -81,19 +87,20 @@ class Observer:
                 gc.enable()
 
     def _look(self) -> None:
+        self._steps_left, self._calls_left = _MOST_STEPS, _MOST_OTHER_CALLS
+        for track in self._books.tracks.values():
+            track.looks_left = WINDOW
         if not self._is_looking:
             self._is_looking = True
-            self._steps_left, self._calls_left = _MOST_STEPS, _MOST_OTHER_CALLS
-            for track in self._books.tracks.values():
-                track.looks_left = WINDOW
             compat.forget_fast_paths()
 
     def _begin_step(self, is_new: bool) -> None:
         """A look ends only here, so that it includes the last step's update."""
         self._inspector.stop_if_enough()
         is_due = any(x.looks_left > 0 or x.is_suspect for x in self._books.tracks.values())
-        if is_new and self._new_steps_left:
-            self._new_steps_left -= 1
+        if is_new:
+            # It has just been compiled, which takes longer than a close look does.
+            self._evaluations_left = _MOST_EVALUATIONS
             self._look()
         elif not self._steps_left or not (is_due or self._inspector.wants_more_steps):
             self._stop_looking()
@@ -115,19 +122,20 @@ class Observer:
         if is_new:
             with self._working():
                 self._seen.add(jaxpr)
-                self._is_training[jaxpr] = has_backward_pass(jaxpr)
+                if has_backward_pass(jaxpr):
+                    self._number_step(jaxpr, params["name"])
                 self._see_constant_loss(jaxpr)
         # A gradient within an eager `grad` is part of its forward pass.
-        self._is_step = is_step = self._is_training.get(jaxpr, False) and not self._is_in_grad
+        self._is_step = is_step = jaxpr in self._numbers and not self._is_in_grad
         if is_step:
             self._begin_step(is_new)
-        elif is_new and not self._is_in_grad and self._may_evaluate(args):
-            self._evaluations_left -= not self._is_looking
+        elif is_new and not (self._is_in_grad or self._is_looking) and self._may_evaluate(args):
+            self._evaluations_left -= 1
             self._look()
         if self._is_looking:
             with self._working():
                 recording = (
-                    books.before_step(jaxpr, params["name"], args)
+                    books.before_step(jaxpr, params["name"], args, self._numbers[jaxpr])
                     if is_step
                     else books.before_other_call(jaxpr, args)
                 )
@@ -136,6 +144,11 @@ class Observer:
         if recording:
             self._after_call(recording, answer[0])
         return answer
+
+    def _number_step(self, jaxpr: Any, name: str) -> None:
+        signature = name, *(variable.aval for variable in opened(jaxpr)[0].invars)
+        self._numbers[jaxpr] = self._programs[signature]
+        self._programs[signature] += 1
 
     def _see_constant_loss(self, jaxpr: Any) -> None:
         """A ``grad`` was traced, and left a forward pass with no backward pass."""
@@ -159,7 +172,9 @@ class Observer:
         if self._is_busy or not compat.is_top_level() or is_diagnosing():
             return
         if not self._is_in_grad:
-            self._begin_step(is_new=not self._books.tracks and not self._is_looking)
+            grad = here("grad").lines, getattr(array, "shape", ())
+            self._begin_step(is_new=grad not in self._eager_grads)
+            self._eager_grads.add(grad)
         self._is_in_grad = True
         if self._is_looking:
             with self._working():

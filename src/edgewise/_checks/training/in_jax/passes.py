@@ -14,7 +14,7 @@ from edgewise._checks.training.in_jax import steps
 from edgewise._checks.training.in_jax.learners import Track
 from edgewise._checks.training.in_jax.recorder import Recorder, Recording
 from edgewise._checks.training.in_jax.tools import JaxTools
-from edgewise._checks.training.inspector import MOST_LEARNERS, WINDOW, Inspector
+from edgewise._checks.training.inspector import WINDOW, Inspector
 from edgewise._checks.training.predictions import picks_of
 from edgewise._checks.training.scores import Scores
 
@@ -57,7 +57,9 @@ class Bookkeeper:
 
     # A step that is jitted
 
-    def before_step(self, jaxpr: AnyJaxpr, name: str, args: Sequence[Any]) -> Recording:
+    def before_step(
+        self, jaxpr: AnyJaxpr, name: str, args: Sequence[Any], program: int
+    ) -> Recording:
         """All replays happen now, since the call may donate its arguments."""
         self._start_step()
         recording = self._recorder.record(jaxpr, args)
@@ -72,7 +74,7 @@ class Bookkeeper:
         steps.spread_flags(recording)
         for node in recording.made:
             node.model = track.model
-        self._see_pass(track, steps.losses_in(recording))
+        self._see_pass(track, steps.losses_in(recording), program)
         data = [
             x
             for x in recording.mapped
@@ -114,7 +116,7 @@ class Bookkeeper:
         key = where.lines, tuple(leaf.shape for leaf in leaves)
         if (track := self.tracks.get(key)) is None:
             track = self.tracks[key] = Track(where, leaves, names)
-            track.looks_left = WINDOW if len(self.tracks) <= MOST_LEARNERS else 0
+            track.looks_left = WINDOW
             self.weight_shapes.update(leaf.shape for leaf in leaves)
         for leaf in leaves:
             _make_weight(leaf, has_gradient=True)
@@ -123,10 +125,10 @@ class Bookkeeper:
         self.track, self._weights = track, dict.fromkeys(leaves)
         return track
 
-    def _see_pass(self, track: Track, losses: list[Value]) -> None:
+    def _see_pass(self, track: Track, losses: list[Value], program: int = 0) -> None:
         inspector, self._losses = self._inspector, losses
         if losses:
-            step = Pass(losses, track.learner.where, JaxTools(), inspector.updates)
+            step = Pass(losses, track.learner.where, JaxTools(), inspector.updates, program)
             step.continues = any(self._newest.get(id(x.array)) is x.array for x in self._weights)
             inspector.see_pass(step)
             self._scores.is_classifier |= bool(picks_of(step))
@@ -134,7 +136,7 @@ class Bookkeeper:
                 if value.weight:
                     value.weight.has_gradient = True
         else:
-            inspector.blind_spot = _NO_LOSS
+            inspector.miss_pass(track.learner, _NO_LOSS)
         inspector.updates_looked_at += 1
         inspector.tell("see_update", Update(track.learner.where, track.learner, {track.model}))
 

@@ -26,7 +26,7 @@ from edgewise._checks.training.in_torch.schedule import Schedule
 from edgewise._checks.training.in_torch.tap import Tap
 from edgewise._checks.training.in_torch.tracks import Track
 from edgewise._checks.training.in_torch.updates import Bookkeeper
-from edgewise._checks.training.inspector import MOST_LEARNERS, WINDOW, Inspector
+from edgewise._checks.training.inspector import WINDOW, Inspector
 from edgewise._core.location import is_users
 
 # What lies between the user's `with torch.no_grad()` and a hook.
@@ -142,9 +142,11 @@ class Observer:
     # Updates
 
     def _after_new_optimizer(self, optimizer: Any, *_: Any) -> None:
-        if self._schedule.is_the_run and len(self._books.tracks) < MOST_LEARNERS:
+        track = None
+        if self._schedule.is_the_run:
             with self._schedule.working():
-                self._books.track_of(optimizer)
+                track = self._books.track_of(optimizer)
+        if track and track.gets_a_look:
             self._schedule.look()
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -156,9 +158,8 @@ class Observer:
         self._stepping, track = id(optimizer), books.track_of(optimizer)
         if is_first := not track.learner.updates:
             track.learner.where = here(f"{type(optimizer).__name__}.step")
-            if len(books.tracks) <= MOST_LEARNERS:
-                schedule.look()
-            track.looks_left = WINDOW
+            if track.gets_a_look:
+                schedule.look_at_new(track)
         if (schedule.is_looking or is_first) and not is_capturing():
             with schedule.working():
                 books.before_update(track)

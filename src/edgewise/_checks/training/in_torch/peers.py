@@ -20,8 +20,6 @@ from edgewise._checks.training.events import Replica
 from edgewise._checks.training.report import Finding
 from edgewise._core.location import Location
 
-# The first rank compares itself with so many others.
-_MOST_PEERS = 15
 # Seconds that it waits at the end: for any sign of another rank, and then for that rank to end.
 _PATIENCE, _PATIENCE_AT_THE_END = 15, 600
 
@@ -56,8 +54,7 @@ class Peers:
         return [json.loads(self._store.get(key)) for key in keys]
 
     def replicas(self, waits: bool) -> list[Replica] | None:
-        ranks = range(min(self._size, 1 + _MOST_PEERS))
-        messages = self._collect("replica", ranks, _PATIENCE * waits)
+        messages = self._collect("replica", range(self._size), _PATIENCE * waits)
         return messages and [Replica(*message) for message in messages]
 
     def post_findings(self, findings: Sequence[Finding]) -> None:

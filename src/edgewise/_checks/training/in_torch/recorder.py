@@ -23,7 +23,7 @@ State = RandomState | Tensor | None
 
 class Recorder:
     def __init__(self, catalog: Catalog, scores: Scores) -> None:
-        self._catalog, self._scores, self.values = catalog, scores, Values(catalog)
+        self._catalog, self.scores, self.values = catalog, scores, Values(catalog)
         self.has_seen_a_layer = self.has_seen_training_only = False
         # Set while a compiled graph is run op by op, on tensors that require no gradient.
         self.compiled_lines: tuple[Location, ...] | None = None
@@ -76,6 +76,8 @@ class Recorder:
         self._add_outputs(op, node, tensors, outputs, is_inside)
         for tensor in outputs if stack.is_compiled else ():
             self.values.get(tensor, asks_autograd=False).obstacle = HIDDEN
+        if node.is_training_only and not torch.is_grad_enabled():
+            self.scores.expect_score(node)
         self.has_seen_a_layer |= node.is_layer
         self.has_seen_training_only |= node.is_training_only or role == "coin"
 
@@ -90,7 +92,7 @@ class Recorder:
             value.memory = memories.get(compat.storage_id(tensor)) or Memory()
             value.obstacle, value.is_outside = _obstacle_in(op, node, tensor), not is_inside
             if not index:
-                self._scores.consider(node, value)
+                self.scores.consider(node, value)
             if value.memory in node.writes:
                 value.memory.is_blank = False
                 # Running statistics, and the copies of buffers that DDP sends, lead nowhere.

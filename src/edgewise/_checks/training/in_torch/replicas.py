@@ -54,7 +54,7 @@ class RankComparison:
             event = Replicas(learner.where, learner.weights, replicas, self._updates)
             self._inspector.tell("see_replicas", event)
         else:
-            self._inspector.unchecked[RanksDisagree.kind] = SHARDED
+            self._inspector.miss(RanksDisagree.kind, learner, SHARDED)
 
     def leave(self, has_failed: bool) -> None:
         inspector = self._inspector
@@ -67,7 +67,7 @@ class RankComparison:
         self._compare(waits=not has_failed)
         findings = self._peers.findings() if self._is_compared and not has_failed else None
         if not self._is_compared:
-            inspector.unchecked[RanksDisagree.kind] = "the other ranks sent no checksums"
+            inspector.miss(RanksDisagree.kind, self._peers, "the other ranks sent no checksums")
         elif findings is None:
             inspector.unchecked["the other ranks"] = (
                 "they had not ended, so their findings are missing"

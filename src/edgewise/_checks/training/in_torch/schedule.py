@@ -64,6 +64,13 @@ class Schedule:
             track.looks_left = WINDOW if track.learner.updates and track.tensors() else 0
         self._record()
 
+    def look_at_new(self, track: Track) -> None:
+        """It is owed all its looks, whatever earlier optimizers have used up."""
+        self.look()
+        self._passes_left, self._updates_left = _MOST_PASSES, _MOST_UPDATES
+        self._looks_after_evaluations, track.looks_left = _LOOKS_AFTER_EVALUATIONS, WINDOW
+        self._visits.clear()
+
     def _record(self) -> None:
         if not self.tap.is_wanted:
             self._books.recorder.values.last_older_node = compat.last_node_number()

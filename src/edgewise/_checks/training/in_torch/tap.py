@@ -16,6 +16,8 @@ from edgewise._backends.torch.ops import Op, Sites
 from edgewise._checks.training.in_torch.ledger import Ledger
 from edgewise._checks.training.in_torch.recorder import Recorder, state_before
 from edgewise._checks.training.inspector import Inspector
+from edgewise._checks.training.rules.mode import WrongMode
+from edgewise._checks.training.rules.rule import place_of
 from edgewise._core.location import live_frames
 
 # So many ops are recorded between two backward passes, with gradients on and with them off.
@@ -113,6 +115,19 @@ class Tap(compat.DispatchMode):
                     self.recorder.record(op, result, state)
                 if self.recorder.values.holds_too_much and self.recorder.compiled_lines is None:
                     self.recorder.values.prune()
+                    self._lose_track()
+                elif not self._budgets[torch.is_grad_enabled()]:
+                    self._lose_track()
             return result
         finally:
             self.is_busy = False
+
+    def _lose_track(self) -> None:
+        """Predictions that have been made so far may yet be scored, and that will not be seen."""
+        if node := self.recorder.scores.unscored:
+            reason = (
+                f"dropout or batch norm at {place_of(node.where)} is in train mode while gradients "
+                "are off, and that went on for too long to see whether it is an evaluation. If it "
+                "is one, call `model.eval()` first"
+            )
+            self.inspector.miss(WrongMode.kind, node.line, reason)

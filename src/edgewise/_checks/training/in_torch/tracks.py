@@ -34,7 +34,8 @@ class Track:
         self._finalizer: Any = None
         self._process = os.getpid()
         self.last_test: Nonfinite | None = None
-        # How many more of its updates are to be looked at closely.
+        # Whether it starts a close look, and how many more of its updates are to be looked at.
+        self.gets_a_look = True
         self.looks_left = 0
 
     @classmethod

@@ -17,6 +17,7 @@ from edgewise._checks.training.in_torch.ledger import Ledger
 from edgewise._checks.training.in_torch.misfits import note_misfits
 from edgewise._checks.training.in_torch.peers import Peers
 from edgewise._checks.training.in_torch.recorder import Recorder
+from edgewise._checks.training.in_torch.repeats import Repeats
 from edgewise._checks.training.in_torch.replicas import RankComparison
 from edgewise._checks.training.in_torch.tools import TorchTools
 from edgewise._checks.training.in_torch.tracks import Track, nonfinite_among
@@ -34,6 +35,7 @@ class Bookkeeper:
         self.catalog, self.ledger, self.scores = Catalog(), Ledger(), Scores()
         self.recorder = Recorder(self.catalog, self.scores)
         self.tracks: list[Track] = []
+        self._repeats = Repeats(inspector)
         self._by_optimizer: weakref.WeakKeyDictionary[Any, Track] = weakref.WeakKeyDictionary()
         # For weights that the script updates by hand, with their checksums at the last pass.
         self.by_hand: Track | None = None
@@ -48,8 +50,8 @@ class Bookkeeper:
         if (track := self._by_optimizer.get(optimizer)) is None:
             track = Track.of_optimizer(optimizer, here(type(optimizer).__name__), self.catalog)
             self.tracks.append(track)
-            for tensor in track.held():
-                self.catalog.weight_of(tensor)
+            shapes = [self.catalog.weight_of(tensor).shape for tensor in track.held()]
+            track.gets_a_look = self._repeats.admits(track.learner.where, shapes)
             self._by_optimizer[optimizer] = track
         return track
 
@@ -106,7 +108,7 @@ class Bookkeeper:
             if self.ranks:
                 self.ranks.see_pass(step)
         else:
-            inspector.blind_spot = HIDDEN
+            inspector.miss_pass(where, HIDDEN)
         self._test_pass(step, losses, fresh, is_scaled=scale is not None)
         self.judge_evaluations()
         self.recorder.values.prune()

@@ -25,7 +25,7 @@ class Broadcast(Rule):
 
     def see_pass(self, step: Pass) -> Results:
         graph = step.graph
-        self.has_looked |= is_loss_in_sight(step)
+        self.has_looked = is_loss_in_sight(step)
         meetings = {node: found for node in graph.nodes if (found := _meeting_in(node))}
         for node, (column, row) in meetings.items():
             if _is_only_averaged(graph, node, meetings):

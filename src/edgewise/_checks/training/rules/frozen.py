@@ -1,6 +1,6 @@
 """Weights that should learn and do not."""
 
-from edgewise._checks.training.events import Ending, Learner, Pass, Update
+from edgewise._checks.training.events import Learner, Outcome, Pass, Update
 from edgewise._checks.training.graph import MOVES, Graph, Value, Weight, Where, unmoved, upstream
 from edgewise._checks.training.replay import CannotLook
 from edgewise._checks.training.rules.rule import Results, Rule, Sign, names_of
@@ -27,7 +27,7 @@ class FrozenWeights(Rule):
         return ()
 
     def see_update(self, update: Update) -> Results:
-        learner = update.learner
+        learner, self.has_looked = update.learner, True
         if learner.is_loss_constant:
             yield Sign(
                 learner.where,
@@ -46,13 +46,9 @@ class FrozenWeights(Rule):
         elif learner.updates > 1:
             yield from _not_held(learner)
 
-    def finish(self, ending: Ending) -> Results:
+    def see_outcome(self, outcome: Outcome) -> Results:
         """A warm-up may go by epoch, and a loss may join late, so the rest waits until now."""
-        for learner in ending.learners:
-            yield from self._unmoved(learner, ending.is_complete)
-        self.has_looked = True
-
-    def _unmoved(self, learner: Learner, is_complete: bool) -> Results:
+        learner, is_complete = outcome
         still = [weight for weight in learner.weights if not weight.has_moved]
         stuck = [weight for weight in still if weight.has_gradient]
         cut = [weight for weight in still if not weight.has_gradient and weight in self._cuts]

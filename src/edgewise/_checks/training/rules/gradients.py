@@ -18,8 +18,8 @@ class StaleGradients(Rule):
     def see_update(self, update: Update) -> Results:
         if update.stale is None:
             return
-        self.has_looked |= update.learner.updates > 1
-        self.obstacle = "it takes two updates by one optimizer to tell"
+        self.has_looked = update.learner.updates > 1
+        self.needs_more = "it takes two updates by one optimizer to tell"
         if update.stale:
             yield Sign(
                 update.where,
@@ -40,7 +40,7 @@ class LostGradients(Rule):
         self._updates_with_losses = 0
 
     def see_update(self, update: Update) -> Results:
-        self.has_looked |= update.stale is not None
+        self.has_looked = update.stale is not None
         self._updates_with_losses += bool(update.lost)
         # A single one may be a dry run, or what was left of an epoch.
         if update.lost and self._updates_with_losses > 1:
@@ -66,7 +66,7 @@ class Clipping(Rule):
 
     def see_update(self, update: Update) -> Results:
         clips = [clip for clip in update.clips if clip.limit < _ONLY_TO_READ_THE_NORM]
-        self.has_looked |= bool(update.clips)
+        self.has_looked = bool(update.clips)
         for clip in clips:
             # A limit near the scale has been multiplied by it.
             if clip.has_gradients and clip.scale > 1 and clip.limit < clip.scale / 100:

@@ -1,5 +1,7 @@
 """Bugs in how a language model's labels, masks and inputs line up."""
 
+from collections.abc import Hashable
+
 import numpy as np
 
 from edgewise._checks.training.events import Pass
@@ -75,7 +77,7 @@ class ShiftedLabels(Rule):
 
     def see_pass(self, step: Pass) -> Results:
         aligned = _probed(step)
-        self.has_looked |= bool(aligned)
+        self.has_looked = bool(aligned)
         # Heads that predict several tokens ahead have a loss for each distance.
         if not aligned or any(tokens.offset < 2 for tokens in aligned):
             return
@@ -97,14 +99,18 @@ class PaddingInLoss(Rule):
     guide = f"{_GUIDE}#padding-in-loss"
     does_not_apply = "no language model with masked padding was seen"
 
+    def __init__(self) -> None:
+        self._with_padding: set[Hashable] = set()
+
     def see_pass(self, step: Pass) -> Results:
         # Not every batch has padding, so it goes on until one does.
-        if self.has_looked and not step.is_probed():
+        if step.subject in self._with_padding and not step.is_probed():
             return
         for tokens in alignments_of(step) or taggings_of(step):
             if (padded := padding_of(step, tokens)) is None:
                 continue
             self.has_looked = True
+            self._with_padding.add(step.subject)
             if counts_in_loss(step, tokens, padded):
                 counted = tokens.is_counted
                 yield Sign(

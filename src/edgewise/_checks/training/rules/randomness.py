@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
-from edgewise._checks.training.events import Ending, Pass
+from edgewise._checks.training.events import Pass
 from edgewise._checks.training.graph import Graph, Node, upstream
 from edgewise._checks.training.replay import values_of
 from edgewise._checks.training.rules.rule import Results, Rule, Sign
@@ -50,12 +50,12 @@ class RepeatedRandomness(Rule):
         nodes = [node for node in makers if node and node.is_random and not node.is_trained]
         self._updates.add(step.updates)
         is_too_short = nodes and len(self._updates) <= _REPEATS
-        self.obstacle = f"it takes {_REPEATS + 1} updates to tell" if is_too_short else ""
+        self.needs_more = f"it takes {_REPEATS + 1} updates to tell" if is_too_short else ""
         occurrences: Counter[Hashable] = Counter()
         # A script may seed again for each new model.
         models = frozenset(step.models)
         for node in sorted(nodes, key=lambda node: node.number):
-            occurrences[line := (models, node.users_frames, node.compiled_lines)] += 1
+            occurrences[line := (models, node.line)] += 1
             place = self._places[line, occurrences[line]]
             if place.updates == step.updates or place.node_number == node.number:
                 continue
@@ -75,7 +75,7 @@ class RepeatedRandomness(Rule):
     def _stuck(self) -> Iterator[Sign]:
         return (x.sign for x in self._places.values() if x.sign and len(x.states) == 1)
 
-    def finish(self, ending: Ending) -> Results:
+    def finish(self) -> Results:
         return islice(self._stuck(), 1)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import ClassVar, NamedTuple
 
-from edgewise._checks.training.events import Ending, Nonfinite, Pass, Replicas, Update
+from edgewise._checks.training.events import Nonfinite, Outcome, Pass, Replicas, Update
 from edgewise._checks.training.graph import Graph, Weight, Where
 from edgewise._core.location import is_installed, short_place
 from edgewise._core.report import listed
@@ -28,18 +28,19 @@ Results = Iterable[Sign | str]
 class Rule:
     """Looks for one kind of bug. It overrides the methods for the events that it needs.
 
-    It sets `has_looked` once it has seen something that could have had the bug, and raises
-    `CannotLook` if it should have and could not. After its first finding it gets no more events.
+    At each event that could have had the bug, it sets `has_looked`, or raises `CannotLook` if it
+    cannot tell. After its first finding it gets no more events.
     """
 
     kind: ClassVar[str]
     guide: ClassVar[str]
-    # Why a run in which it never looked cannot have the bug.
+    # Why a run in which it never looked cannot have the bug. Empty if any run can have it.
     does_not_apply: ClassVar[str] = ""
     needs_passes: ClassVar[bool] = True
 
     has_looked = has_found = False
-    obstacle = ""
+    # Why the run has been too short for a first look.
+    needs_more = ""
     # It has seen what may be the bug, and a longer close look would tell.
     wants_more_steps = False
 
@@ -59,7 +60,10 @@ class Rule:
     def see_replicas(self, replicas: Replicas) -> Results:
         return ()
 
-    def finish(self, ending: Ending) -> Results:
+    def see_outcome(self, outcome: Outcome) -> Results:
+        return ()
+
+    def finish(self) -> Results:
         return ()
 
 

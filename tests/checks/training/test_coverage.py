@@ -1,0 +1,201 @@
+"""A look at one model, loss or evaluation of a run does not vouch for the others."""
+
+import jax
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from edgewise._checks.training.rules import broadcast
+from tests.checks.training import in_jax
+from tests.checks.training.in_torch import VOCABULARY, Model, batch, classify, fit, mlp, tokens
+from tests.checks.training.programs import checked
+from tests.checks.training.test_report import Unseen
+
+
+def found(program):
+    return [finding.kind for finding in checked(program).findings]
+
+
+def unchecked(program):
+    report = checked(program)
+    assert not report.findings
+    return {item.what: item.reason for item in report.unchecked}
+
+
+@pytest.mark.parametrize("earlier", [1, 12])
+def test_each_model_that_one_line_trains_is_replayed(earlier):
+    def program():
+        for axis in [1] * earlier + [0]:
+            fit(mlp(nn.Softmax(axis)))
+
+    assert found(program) == ["mixed examples"]
+
+
+def test_each_of_many_architectures_is_looked_at():
+    def program():
+        for depth in range(20):
+            model = mlp(*(nn.Linear(16, 16) for _ in range(depth)))
+            fit(nn.Sequential(model, nn.Softmax(1)) if depth == 19 else model)
+
+    assert found(program) == ["wrong loss input"]
+
+
+@pytest.mark.parametrize("steps_before", [23, 24])
+def test_a_model_that_starts_at_the_end_of_a_close_look_gets_its_own(steps_before):
+    def program():
+        # While it lives and does not step, a close look waits for it as long as it can.
+        idle = torch.optim.SGD((first := mlp()).parameters(), 0.1)
+        fit(first, optimizer=idle)
+        fit(mlp(), steps=steps_before)
+        optimizer = torch.optim.SGD((last := mlp()).parameters(), 0.1)
+        for _ in range(4):
+            classify(last).backward()
+            optimizer.step()
+
+    assert found(program) == ["stale gradients"]
+
+
+def test_an_optimizer_that_is_made_anew_every_few_steps_is_not_watched_for_ever():
+    def program():
+        model = mlp()
+        for _ in range(40):
+            fit(model, steps=2)
+
+    report = checked(program)
+    assert report.ok
+    assert report.updates_looked_at < 60
+    assert ["made again and again" in note for note in report.notes] == [True]
+
+
+def test_such_an_optimizer_is_looked_at_again_after_many_updates():
+    def program():
+        for fold in range(19):
+            model = mlp(nn.Softmax(0 if fold == 18 else 1))
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            fit(model, optimizer=optimizer, steps=1000 if fold == 17 else 5)
+
+    assert found(program) == ["mixed examples"]
+
+
+@pytest.mark.parametrize("earlier", [1, 17])
+def test_each_jax_program_for_the_same_weights_is_replayed(earlier):
+    def loss_with(axis):
+        def loss(params, x, y):
+            return in_jax.classify(params, jax.nn.softmax(x @ params["hidden"], axis), y)
+
+        return loss
+
+    def program():
+        for axis in [1] * earlier + [0]:
+            in_jax.fit(loss_with(axis))
+
+    assert found(program) == ["mixed examples"]
+
+
+def test_a_second_eager_jax_model_is_looked_at():
+    def mixing(params, x, y):
+        return in_jax.classify(params, jax.nn.softmax(x @ params["hidden"], 0), y)
+
+    def program():
+        in_jax.fit(compile=in_jax.eagerly)
+        in_jax.fit(mixing, compile=in_jax.eagerly)
+
+    assert found(program) == ["mixed examples"]
+
+
+def test_a_model_that_cannot_be_replayed_is_unchecked_beside_one_that_can():
+    def forward(model, x):
+        return model.head(Unseen.apply(model.first(x)))
+
+    def program():
+        for model in (mlp(), Model(forward, first=nn.Linear(6, 6), head=mlp())):
+            fit(model)
+
+    assert "custom kernel" in unchecked(program)["mixed examples"]
+
+
+def test_an_error_in_a_rule_is_unchecked_though_the_rule_has_looked_before(monkeypatch):
+    def breaks(step):
+        if step == 1:
+            monkeypatch.setattr(broadcast, "_meeting_in", lambda _: 1 / 0)
+
+    def program():
+        monkeypatch.undo()
+        fit(mlp(), after_step=breaks)
+
+    assert "ZeroDivisionError" in unchecked(program)["broadcast"]
+
+
+def test_a_warm_up_that_cannot_be_judged_does_not_hide_another_optimizer():
+    def program():
+        for steps in (2, 9):
+            model = mlp()
+            fit(model, optimizer=torch.optim.SGD(model.parameters(), 0.0), steps=steps)
+
+    assert found(program) == ["frozen weights"]
+
+
+def test_the_token_table_may_come_after_many_others():
+    def forward(model, ids, features):
+        x = sum(table(features[..., i]) for i, table in enumerate(model.others))
+        return model.head(x + model.embed(ids))
+
+    def loss_of(model):
+        ids = tokens()
+        return F.cross_entropy(model(ids, torch.randint(3, (*ids.shape, 6))).mT, ids)
+
+    def program():
+        others = nn.ModuleList(nn.Embedding(3, 8) for _ in range(6))
+        embed, head = nn.Embedding(VOCABULARY, 8), nn.Linear(8, VOCABULARY)
+        fit(Model(forward, others=others, embed=embed, head=head), loss_of)
+
+    assert found(program) == ["leaked target"]
+
+
+def test_the_loss_on_tokens_may_come_after_many_others():
+    def loss_of(model):
+        ids = tokens()
+        logits = model(ids)
+        others = sum(F.cross_entropy(logits[:, i], torch.randint(3, (4,))) for i in range(6))
+        return others + F.cross_entropy(logits.mT, ids)
+
+    def program():
+        fit(nn.Sequential(nn.Embedding(VOCABULARY, 8), nn.Linear(8, VOCABULARY)), loss_of)
+
+    assert found(program) == ["leaked target"]
+
+
+def test_the_second_model_of_one_evaluation_is_judged_too():
+    def program():
+        average, model = mlp(nn.Dropout()).eval(), fit(mlp(nn.Dropout()))
+        with torch.no_grad():
+            for each in [average] * 20 + [model]:
+                classify(each)
+
+    assert found(program) == ["wrong mode"]
+
+
+def test_the_evaluation_of_a_later_model_is_judged_too():
+    def program():
+        for is_last in (False, False, False, True):
+            model = fit(mlp(nn.Dropout())).train(is_last)
+            with torch.no_grad():
+                classify(model)
+
+    assert found(program) == ["wrong mode"]
+
+
+@pytest.mark.parametrize("is_training", [True, False])
+@pytest.mark.parametrize(("batches", "width"), [(2000, 6), (12, 2**18)], ids=["ops", "bytes"])
+def test_predictions_in_train_mode_that_are_scored_too_late_are_unchecked(
+    batches, width, is_training
+):
+    def program():
+        model = nn.Sequential(nn.AdaptiveAvgPool1d(6), mlp(nn.Dropout()))
+        fit(model).train(is_training)
+        with torch.no_grad():
+            outputs = [model(batch(width)[0]) for _ in range(batches)]
+        return torch.cat(outputs).numpy(force=True).argmax(1)
+
+    assert list(unchecked(program)) == ["wrong mode"] * is_training
