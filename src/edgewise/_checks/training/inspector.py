@@ -1,4 +1,4 @@
-"""Hands the events of a run to the rules, and keeps account of what they found and could see."""
+"""Hands the events of a run to the rules, and makes the report of what they found."""
 
 import warnings
 from collections.abc import Callable, Collection, Hashable, Iterator
