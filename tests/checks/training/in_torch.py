@@ -709,6 +709,46 @@ def leak_behind_a_weight_that_starts_at_zero(is_buggy):
     return fit(language_model(mix, rnn=rnn, gate=nn.Parameter(torch.zeros(()))), next_token_loss)
 
 
+@bug("leaked target")
+def decoder_that_is_given_its_labels_beside_an_encoder_that_is_not(is_buggy):
+    def mix(model, x, others):
+        return attend(model, x) + model.embed(others)
+
+    def loss_of(model):
+        ids = tokens()
+        logits = model(ids[:, :-1], ids[:, 1:] if is_buggy else ids[:, :-1])
+        return F.cross_entropy(logits.mT, ids[:, 1:])  # here
+
+    return fit(language_model(mix, query=nn.Linear(8, 8)), loss_of)
+
+
+@healthy
+def second_head_that_is_given_the_labels_of_the_first():
+    def forward(model, ids):
+        x = model.embed(ids[:, :-2])
+        return model.head(x), model.head(x + model.embed(ids[:, 1:-1]))
+
+    def loss_of(model):
+        first, second = model(ids := tokens())
+        return F.cross_entropy(first.mT, ids[:, 1:-1]) + F.cross_entropy(second.mT, ids[:, 2:])
+
+    embed, head = nn.Embedding(VOCABULARY, 8), nn.Linear(8, VOCABULARY)
+    return fit(Model(forward, embed=embed, head=head), loss_of)
+
+
+@healthy
+def copy_task_whose_encoder_reads_the_labels():
+    def mix(model, x, source):
+        memory = model.embed(source)
+        return (model.query(x) @ memory.mT).softmax(-1) @ memory
+
+    def loss_of(model):
+        ids = tokens()
+        return F.cross_entropy(model(ids[:, :-1], ids[:, 1:]).mT, ids[:, 1:])
+
+    return fit(language_model(mix, query=nn.Linear(8, 8)), loss_of)
+
+
 @bug("shifted labels")
 def labels_two_ahead_with_time_first(is_buggy):
     def loss_of(model):

@@ -45,6 +45,13 @@ def test_a_run_with_no_training_in_sight_is_not_ok(program):
         report.raise_if_failed()
 
 
+def test_a_run_that_fails_before_it_trains_is_said_to_have_failed():
+    with pytest.raises(KeyError), check_training() as check:
+        raise KeyError
+    (item,) = check.report.unchecked
+    assert "ended with an exception" in item.reason
+
+
 def test_each_kind_is_accounted_for_once():
     with check_training(ignore="stale gradients") as check:
         in_torch.update_by_hand(is_buggy=True)

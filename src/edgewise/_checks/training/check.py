@@ -74,6 +74,7 @@ class TrainingCheck:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._undo.close()
         is_complete = error is None or (isinstance(error, SystemExit) and not error.code)
+        self._inspector.has_failed = not is_complete and not isinstance(error, EnoughSteps)
         learners: list[Learner] = []
         for observer in self._observers:
             with self._inspector.shielded():
@@ -83,7 +84,7 @@ class TrainingCheck:
         self._inspector.tell("finish")
         for observer in self._observers:
             with self._inspector.shielded():
-                observer.leave(has_failed=not is_complete and not isinstance(error, EnoughSteps))
+                observer.leave(self._inspector.has_failed)
         self._observers.clear()
 
 

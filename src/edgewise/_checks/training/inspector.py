@@ -22,6 +22,7 @@ _NO_TRAINING = (
     "`check_training` in the worker, or `torchrun -m edgewise`. In JAX, a step that was compiled "
     "ahead of time with `.lower().compile()` cannot be seen"
 )
+_ENDED_EARLY = "the run ended with an exception or an error status before any update was seen"
 _NO_PASS = (
     "no whole forward pass was seen that ends in `backward()`. The run was too short for that, or "
     "takes its gradients with `torch.func`"
@@ -44,7 +45,7 @@ class Inspector:
         # What an observer could not see, if it is of no one kind.
         self.unchecked: dict[str, str] = {}
         self.updates = self.updates_looked_at = 0
-        self._has_seen_a_pass = False
+        self.has_failed = self._has_seen_a_pass = False
         self._coverage = {rule.kind: Coverage() for rule in RULES}
         self._losses = Losses()
 
@@ -135,7 +136,7 @@ class Inspector:
             else:
                 unchecked[rule.kind] = "no update showed the values that it takes"
         if not self.updates:
-            unchecked[NO_TRAINING] = _NO_TRAINING
+            unchecked[NO_TRAINING] = _ENDED_EARLY if self.has_failed else _NO_TRAINING
         return TrainingReport(
             tuple(self.findings),
             tuple(looked_for),

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgewise._checks.training.events import Pass
-from edgewise._checks.training.graph import Value, unmoved
+from edgewise._checks.training.graph import Value, unmoved, upstream
 from edgewise._checks.training.predictions import (
     Pick,
     embedding_in,
@@ -100,15 +100,30 @@ def _first_few(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[I
 
 
 @once_a_pass
-def alignments_of(step: Pass) -> list[Alignment]:
-    """One for each loss whose labels are input tokens."""
+def _options_by_loss(step: Pass) -> list[list[Alignment]]:
+    """For each loss whose labels are input tokens: each way to line them up, likeliest first."""
     tables, found = _tables_of(step), []
     for pick in _losses_of(step) if tables else ():
-        labels = _labels_of(step, pick)
-        options = [option for x in tables for option in _options(step, pick, labels, x)]
+        # A head for multi-token prediction is given tokens that are the labels of another head.
+        read, labels = upstream([pick.scores]), _labels_of(step, pick)
+        options = [each for x in tables if x in read for each in _options(step, pick, labels, x)]
         # In an encoder-decoder, the decoder's tokens are one behind. The encoder's may be level.
-        found += sorted(options, key=lambda x: (x.offset != 1, x.offset == 0, x.offset))[:1]
-    return found
+        found.append(sorted(options, key=lambda x: (x.offset != 1, x.offset == 0, x.offset)))
+    return list(filter(None, found))
+
+
+def alignments_of(step: Pass) -> list[Alignment]:
+    """One for each loss whose labels are input tokens."""
+    return [options[0] for options in _options_by_loss(step)]
+
+
+def second_inputs_of(step: Pass) -> Iterator[Alignment]:
+    """Where a model is given its labels themselves, beside the tokens of `alignments_of`."""
+    for first, *others in _options_by_loss(step):
+        for other in others:
+            is_second = other.embedded is not first.embedded and other.time_axis == first.time_axis
+            if is_second and other.offset == 0:
+                yield other
 
 
 def taggings_of(step: Pass) -> Iterator[Alignment]:

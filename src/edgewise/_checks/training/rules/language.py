@@ -7,8 +7,8 @@ import numpy as np
 from edgewise._checks.training.events import Pass
 from edgewise._checks.training.padding import counts_in_loss, padding_of
 from edgewise._checks.training.rules.rule import Results, Rule, Sign
-from edgewise._checks.training.sight import leak_in, sight_of
-from edgewise._checks.training.tokens import Alignment, alignments_of, taggings_of
+from edgewise._checks.training.sight import Sight, leak_in, sight_of
+from edgewise._checks.training.tokens import Alignment, alignments_of, second_inputs_of, taggings_of
 
 _GUIDE = "guides/language-models.html"
 _NO_TOKENS = "no loss has the model's own input tokens for labels"
@@ -41,13 +41,7 @@ class LeakedTarget(Rule):
             if (tokens.offset == 0 and sees_ahead) or _has_an_encoder(step, tokens):
                 yield "The labels are the input tokens, all of which the model sees."
             elif tokens.offset == 0:
-                yield Sign(
-                    tokens.pick.node.where,
-                    f"The labels are the input tokens themselves: {tokens.example(sight.row)}. The "
-                    "model only has to copy its input.",
-                    "Shift the labels by one, so that position t is scored on token t + 1.",
-                    guide=f"{_GUIDE}#labels-that-are-not-shifted",
-                )
+                yield _not_shifted(tokens, sight)
                 return
             else:
                 yield Sign(
@@ -61,6 +55,25 @@ class LeakedTarget(Rule):
                     deliberate="an autoencoder",
                 )
                 return
+        for tokens in second_inputs_of(step) if step.is_probed() else ():
+            # An encoder may be meant to see the labels, and then shows each to every position.
+            # A causal decoder shows each position its own label and no later one.
+            sight = sight_of(step, tokens)
+            own = np.zeros_like(tokens.is_valid)
+            own[sight.row, sight.own] = True
+            if sight.own and sight.distance == 0 and counts_in_loss(step, tokens, own):
+                yield _not_shifted(tokens, sight)._replace(deliberate="a copy task")
+                return
+
+
+def _not_shifted(tokens: Alignment, sight: Sight) -> Sign:
+    return Sign(
+        tokens.pick.node.where,
+        f"The labels are the input tokens themselves: {tokens.example(sight.row)}. The model only "
+        "has to copy its input.",
+        "Shift the labels by one, so that position t is scored on token t + 1.",
+        guide=f"{_GUIDE}#labels-that-are-not-shifted",
+    )
 
 
 def _has_an_encoder(step: Pass, tokens: Alignment) -> bool:
