@@ -47,6 +47,23 @@ def fit(loss=classify, params=None, data=batch, compile=jax.jit, steps=STEPS):
     return params
 
 
+def stepper(loss, optimizer, params):
+    """A newly jitted step that keeps the optimizer's state."""
+    state = optimizer.init(params)
+
+    @jax.jit
+    def update(params, state, *data):
+        updates, state = optimizer.update(jax.grad(loss)(params, *data), state)
+        return optax.apply_updates(params, updates), state
+
+    def step(params, *data):
+        nonlocal state
+        params, state = update(params, state, *data)
+        return params
+
+    return step
+
+
 def eagerly(function):
     return function
 
@@ -272,3 +289,74 @@ def recurrent_network_in_a_scan():
         return classify(params, jax.lax.scan(turn, jnp.zeros_like(x), x.T)[0], y)
 
     return fit(loss)
+
+
+@bug("broadcast")
+def column_that_meets_a_row_under_vmap(is_buggy):
+    def of_task(params, x, y):
+        column = predict(params, x)[:, :1]
+        return (((column if is_buggy else column[:, 0]) - y) ** 2).mean()  # here
+
+    def tasks():
+        return np.random.randn(3, 5, BATCH).astype("float32"), np.ones((3, 5), "float32")
+
+    return fit(lambda params, *data: jax.vmap(partial(of_task, params))(*data).mean(), data=tasks)
+
+
+@healthy
+def sweep_over_dropout_with_the_same_keys():
+    for has_dropout in (True, True, False):
+        params = start()
+        step = stepper(classify if has_dropout else without_key, optax.sgd(0.1), params)
+        for number in range(STEPS):
+            params = step(params, *batch(), jax.random.key(number))
+        jax.jit(lambda *args: classify(*args))(params, *batch())
+    return params
+
+
+def without_key(params, x, y, key):
+    return classify(params, x, y)
+
+
+@healthy
+def one_update_in_many_calls():
+    params = start()
+    step = stepper(classify, optax.MultiSteps(optax.sgd(0.1), 40), params)
+    for _ in range(45):
+        params = step(params, *batch())
+    return params
+
+
+@healthy
+def many_micro_batches_that_are_averaged_by_hand():
+    params, gradient = start(), jax.jit(jax.grad(classify))
+    for _ in range(2):
+        gradients = [gradient(params, *batch()) for _ in range(40)]
+        params = descend(params, jax.tree.map(lambda *xs: sum(xs) / 40, *gradients))
+    return jax.tree.map(np.array, params)
+
+
+def federated(compile):
+    params = start()
+    step = compile(lambda params, *data: descend(params, jax.grad(classify)(params, *data)))
+    for _ in range(2):
+        clients = [step(params, *batch()) for _ in range(30)]
+        params = jax.tree.map(lambda *xs: sum(xs) / 30, *clients)
+    return params
+
+
+@healthy
+def many_clients_that_start_from_the_same_weights():
+    return federated(jax.jit)
+
+
+@healthy
+def many_clients_without_jit():
+    return federated(eagerly)
+
+
+@healthy
+def adapted_to_each_of_many_tasks():
+    params = fit()
+    step = stepper(classify, optax.sgd(0.1), params)
+    return [classify(step(params, *batch()), *batch()) for _ in range(30)]

@@ -149,6 +149,19 @@ def model_rebuilt_after_the_optimizer(is_buggy):
 
 
 @bug("frozen weights")
+def trained_head_replaced_after_the_next_optimizer(is_buggy):
+    model = fit(mlp())
+    early = torch.optim.SGD(model.parameters(), 0.1)
+    model[-1] = nn.Linear(16, 3)
+    optimizer = early if is_buggy else torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(STEPS):
+        model.zero_grad()
+        classify(model).backward()
+        optimizer.step()  # here
+    return model
+
+
+@bug("frozen weights")
 def layers_in_a_list(is_buggy):
     layers = [nn.Linear(6, 6)] if is_buggy else nn.ModuleList([nn.Linear(6, 6)])
     return fit(Model(lambda m, x: m.head(m.layers[0](x)), layers=layers, head=mlp()))  # here
@@ -420,6 +433,18 @@ def sigmoid_before_logits(is_buggy):
         return F.binary_cross_entropy_with_logits(scores.squeeze(1), (y > 0).float())
 
     return fit(mlp(outputs=1), loss_of)
+
+
+@bug("wrong loss input")
+def probabilities_to_kl_div_beside_a_cross_entropy(is_buggy):
+    def loss_of(model):
+        x, y = batch()
+        logits, targets = model(x), torch.rand(BATCH, 3).softmax(1)
+        given = logits.softmax(1) if is_buggy else logits.log_softmax(1)
+        divergence = F.kl_div(given, targets, reduction="batchmean")  # here
+        return divergence + F.cross_entropy(logits, y)
+
+    return fit(mlp(), loss_of)
 
 
 @bug("wrong loss input")

@@ -1,11 +1,16 @@
 """A look at one model, loss or evaluation of a run does not vouch for the others."""
 
+import gc
+import weakref
+
 import jax
+import optax
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from edgewise import check_training
 from edgewise._checks.training.rules import broadcast
 from tests.checks.training import in_jax
 from tests.checks.training.in_torch import VOCABULARY, Model, batch, classify, fit, mlp, tokens
@@ -66,6 +71,62 @@ def test_an_optimizer_that_is_made_anew_every_few_steps_is_not_watched_for_ever(
     assert report.ok
     assert report.updates_looked_at < 60
     assert ["made again and again" in note for note in report.notes] == [True]
+
+
+@pytest.mark.parametrize("is_alike", [True, False])
+def test_models_that_a_script_is_done_with_are_freed(is_alike):
+    weights, most_alive = [], 0
+    with check_training():
+        for number in range(24):
+            model = fit(mlp(outputs=3 if is_alike else 3 + number), steps=2)
+            weights.append(weakref.ref(model[0].weight))
+            if number % 8 == 7:
+                gc.collect()
+                most_alive = max(most_alive, sum(x() is not None for x in weights))
+    assert most_alive <= 2
+
+
+def test_the_last_of_many_optimizers_that_take_turns_is_looked_at():
+    def program():
+        models = [mlp() for _ in range(30)]
+        optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in models]
+        for _ in range(3):
+            for model, optimizer in zip(models, optimizers, strict=True):
+                if model is not models[-1]:
+                    optimizer.zero_grad()
+                classify(model).backward()
+                optimizer.step()
+
+    assert found(program) == ["stale gradients"]
+
+
+def test_a_second_optimizer_that_never_steps_is_a_note():
+    def program():
+        other = mlp()
+        idle = torch.optim.SGD(other.parameters(), 0.1)
+        fit(mlp(), lambda model: classify(model) + classify(other), lambda _: idle.zero_grad())
+
+    assert any("never took a step" in note for note in checked(program).notes)
+
+
+def test_a_second_jax_model_that_does_not_learn_is_found():
+    def program():
+        for rate in (0.1, 0.0):
+            params = in_jax.start()
+            step = in_jax.stepper(in_jax.classify, optax.sgd(rate), params)
+            for _ in range(30):
+                params = step(params, *in_jax.batch())
+
+    assert found(program) == ["frozen weights"]
+
+
+def test_weights_that_are_thrown_away_for_long_are_found_before_the_run_ends():
+    params = in_jax.start()
+    step = in_jax.stepper(in_jax.classify, optax.sgd(0.1), params)
+    with check_training() as check:
+        for _ in range(1001):
+            step(params, *in_jax.batch())
+        assert [finding.kind for finding in check.report.findings] == ["frozen weights"]
 
 
 def test_such_an_optimizer_is_looked_at_again_after_many_updates():

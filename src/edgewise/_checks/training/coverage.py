@@ -29,7 +29,6 @@ class Loss:
     """One loss of one model, in all the passes that compute it."""
 
     weights: set[Weight]
-    program: int
     # After how many updates it was seen, each time.
     visits: list[int] = field(default_factory=list)
 
@@ -53,8 +52,8 @@ class Losses:
         weights = {x.weight for x in step.graph.values if x.weight and x.has_gradient}
         # A pass may leave out some weights of its model, such as experts that got no token.
         for loss in reversed(known):
-            if loss.program == step.program and (loss.weights & weights or not weights):
+            if loss.weights & weights or not weights:
                 loss.weights |= weights
                 return loss
-        known.append(loss := Loss(weights, step.program))
+        known.append(loss := Loss(weights))
         return loss

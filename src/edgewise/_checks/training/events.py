@@ -18,8 +18,8 @@ class Pass:
     tools: Tools
     # How many updates came before it.
     updates: int
-    # JAX may compile several programs for the same weights and lines. They are numbered.
-    program: int = 0
+    # Known in JAX, where the gradient is taken within the step.
+    learner: "Learner | None" = None
     # The same in each pass with this loss of this model.
     subject: Hashable = None
     # In how many earlier updates its loss was seen. None for a later micro-batch of an update.

@@ -12,15 +12,18 @@ from edgewise._backends.jax import arrays, compat, devices
 from edgewise._checks.training.events import Learner, Replica, Replicas
 from edgewise._checks.training.graph import Model, Value, Weight, Where
 from edgewise._checks.training.in_jax.recorder import Recording
+from edgewise._checks.training.rules.frozen import HOPELESS_RESTARTS
 
 
 class Track:
-    def __init__(self, where: Where, leaves: Sequence[Value], names: Sequence[str]) -> None:
+    def __init__(
+        self, where: Where, leaves: Sequence[Value], names: Sequence[str], model: Model
+    ) -> None:
         weights = [
             Weight(name, arrays.dtype_of(leaf.array), leaf.shape)
             for leaf, name in zip(leaves, names, strict=True)
         ]
-        self.learner, self.model = Learner(where, weights), Model()
+        self.learner, self.model = Learner(where, weights), model
         self._checksums = [checksum(leaf.array) for leaf in leaves]
         self._last: list[Any] = []
         # Whether new weights have been computed since its last call.
@@ -30,19 +33,25 @@ class Track:
         self._first_copies: list[tuple[int, ...]] = []
         self._batches: list[list[int]] = []
 
-    def see(self, leaves: Sequence[Value]) -> None:
-        """The weights that a call starts from."""
+    def see(self, weights: Sequence[Any]) -> None:
+        """The arrays that a call starts from."""
         learner, self.passes = self.learner, self.passes + 1
         is_same = bool(self._last) and all(
-            x() is y.array for x, y in zip(self._last, leaves, strict=True)
+            x() is y for x, y in zip(self._last, weights, strict=True)
         )
         if self.was_updated or not is_same:
             learner.restarts = learner.restarts + 1 if is_same else 0
-        self._last, self.was_updated = [_reference(leaf.array) for leaf in leaves], False
-        for leaf, weight, first in zip(leaves, learner.weights, self._checksums, strict=True):
-            leaf.weight = weight
-            if self.passes > 1 and not weight.has_moved:
-                weight.has_moved = checksum(leaf.array) != first
+        self._last = list(map(_reference, weights))
+        # NumPy's arrays may have been updated in place.
+        if self.passes == 1 or (is_same and all(isinstance(x, jax.Array) for x in weights)):
+            return
+        for array, weight, first in zip(weights, learner.weights, self._checksums, strict=True):
+            weight.has_moved = weight.has_moved or checksum(array) != first
+
+    @property
+    def is_awaited(self) -> bool:
+        """Gradient accumulation, or a round of federated learning, may take many calls to move."""
+        return not self.has_moved and self.passes <= HOPELESS_RESTARTS
 
     @property
     def is_training(self) -> bool:

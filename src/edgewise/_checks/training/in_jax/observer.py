@@ -24,11 +24,11 @@ from edgewise._checks.training.in_jax.recorder import (
 )
 from edgewise._checks.training.in_jax.tools import unguarded
 from edgewise._checks.training.inspector import WINDOW, Inspector
-from edgewise._checks.training.rules.frozen import HOPELESS_RESTARTS
+from edgewise._checks.training.rules.frozen import MANY_RESTARTS
 from edgewise._core.undo.journal import is_diagnosing
 
 # A close look ends after so many steps, or after so many other calls in a row.
-_MOST_STEPS = HOPELESS_RESTARTS + 2
+_MOST_STEPS = MANY_RESTARTS + 2
 _MOST_OTHER_CALLS = 5000
 # So often, a new call that is given the weights starts another close look.
 _MOST_EVALUATIONS = 3
@@ -41,6 +41,8 @@ class Observer:
         self._inspector, self._books = inspector, Bookkeeper(inspector)
         self._thread, self._tests_left = threading.get_ident(), _MOST_TESTS
         self._is_looking = self._is_busy = self._is_step = False
+        # Whether the latest call is a step whose weights have yet to move.
+        self._is_awaited = False
         self._steps_left = self._calls_left = 0
         self._evaluations_left = _MOST_EVALUATIONS
         self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -53,6 +55,7 @@ class Observer:
         self._traced_grad: Where | None = None
         # The lines of each eager ``grad`` so far, with the shape of its first weight.
         self._eager_grads: set[Hashable] = set()
+        self._eager_weights: dict[int, Any] = {}
 
     def attach(self, undo: ExitStack, is_imported_already: bool) -> None:
         undo.enter_context(compat.seeing_dispatch(self._call, self._is_slow))
@@ -71,7 +74,7 @@ class Observer:
     def _is_slow(self) -> bool:
         # To stop after a number of steps, it has to see each.
         is_counted = self._is_step and self._inspector.steps is not None
-        return self._is_looking or is_counted
+        return self._is_looking or self._is_awaited or is_counted
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -129,9 +132,12 @@ class Observer:
         self._is_step = is_step = jaxpr in self._numbers and not self._is_in_grad
         if is_step:
             self._begin_step(is_new)
-        elif is_new and not (self._is_in_grad or self._is_looking) and self._may_evaluate(args):
-            self._evaluations_left -= 1
-            self._look()
+        elif is_new and not self._is_in_grad and self._evaluations_left:
+            self._see_possible_evaluation(args)
+        self._is_awaited = False
+        if is_step and not self._is_looking:
+            with self._working():
+                self._is_awaited = books.glance_at_step(jaxpr, args)
         if self._is_looking:
             with self._working():
                 recording = (
@@ -164,9 +170,13 @@ class Observer:
         if self._calls_left <= 0:
             self._stop_looking()
 
-    def _may_evaluate(self, args: tuple[Any, ...]) -> bool:
-        shapes = self._books.weight_shapes if self._evaluations_left else set()
-        return any(len(shape := getattr(x, "shape", ())) > 1 and shape in shapes for x in args)
+    def _see_possible_evaluation(self, args: tuple[Any, ...]) -> None:
+        is_given_weights = False
+        with self._working():
+            is_given_weights = self._books.see_evaluated(args)
+        if is_given_weights and not self._is_looking:
+            self._evaluations_left -= 1
+            self._look()
 
     def _weight(self, array: Any) -> None:
         if self._is_busy or not compat.is_top_level() or is_diagnosing():
@@ -179,15 +189,20 @@ class Observer:
         if self._is_looking:
             with self._working():
                 self._books.see_eager_weight(array)
+        else:
+            self._eager_weights[id(array)] = array
 
     def _loss(self, array: Any) -> None:
         if not compat.is_top_level() and not self._is_busy:
             self._traced_grad = here("grad")
         if self._is_in_grad and compat.is_top_level():
             self._is_in_grad = False
-            if self._is_looking:
-                with self._working():
+            weights, self._eager_weights = self._eager_weights, {}
+            with self._working():
+                if self._is_looking:
                     self._books.see_eager_loss(array)
+                else:
+                    self._books.glance_at_eager_grad(list(weights.values()))
             self._inspector.updates += 1
 
     def finish(self) -> list[Learner]:

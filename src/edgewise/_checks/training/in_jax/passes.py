@@ -5,13 +5,14 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from edgewise._backends.jax import arrays, compat
 from edgewise._backends.jax.jaxprs import AnyJaxpr, opened
 from edgewise._checks.training.events import Clip, Learner, Nonfinite, Pass, Update
-from edgewise._checks.training.graph import Value, Where, here, upstream
+from edgewise._checks.training.graph import Model, Value, Where, here, upstream
 from edgewise._checks.training.in_jax import steps
-from edgewise._checks.training.in_jax.learners import Track
+from edgewise._checks.training.in_jax.learners import Track, checksum
 from edgewise._checks.training.in_jax.recorder import Recorder, Recording
 from edgewise._checks.training.in_jax.tools import JaxTools
 from edgewise._checks.training.inspector import WINDOW, Inspector
@@ -28,8 +29,14 @@ class Bookkeeper:
         self._inspector, self._recorder, self._scores = inspector, Recorder(), Scores()
         # A notebook may still hold the weights of an earlier run.
         self._older = weakref.WeakValueDictionary({id(x): x for x in compat.live_arrays()})
-        self.tracks: dict[Hashable, Track] = {}
+        # By lines and shapes of weights, and the number of the program.
+        self.tracks: dict[tuple[Hashable, int], Track] = {}
         self.weight_shapes: set[tuple[int, ...]] = set()
+        # For each jitted step: its track, and which of its arguments are the weights.
+        self._steps: weakref.WeakKeyDictionary[Any, tuple[Track, list[int]]]
+        self._steps = weakref.WeakKeyDictionary()
+        # The checksums of the weights that evaluations were given, in this close look.
+        self._evaluated: set[int] = set()
         # Of the latest gradient: its step, its weights, and what has been computed from it.
         self.track: Track | None = None
         self._weights: dict[Value, None] = {}
@@ -44,6 +51,7 @@ class Bookkeeper:
     def forget(self) -> None:
         self._start_step()
         self._recorder.forget()
+        self._evaluated.clear()
 
     def _start_step(self) -> None:
         self._judge_evaluations()
@@ -70,11 +78,12 @@ class Bookkeeper:
         pairs = zip(recording.arguments, known, strict=False)
         named = {leaf: name for leaf, name in pairs if "args[" not in name or "'" in name}
         names = [named.get(leaf, "") for leaf in leaves]
-        track = self._start(here(name), leaves, names)
+        track = self._start(here(name), leaves, names, program)
+        self._steps[jaxpr] = track, list(map(recording.arguments.index, leaves))
         steps.spread_flags(recording)
         for node in recording.made:
             node.model = track.model
-        self._see_pass(track, steps.losses_in(recording), program)
+        self._see_pass(track, steps.losses_in(recording))
         data = [
             x
             for x in recording.mapped
@@ -84,6 +93,11 @@ class Bookkeeper:
             self._inspector.tell("see_replicas", replicas)
         self._see_updates(recording)
         return recording
+
+    def glance_at_step(self, jaxpr: AnyJaxpr, args: Sequence[Any]) -> bool:
+        """After a close look. Returns whether its next call must come by here too."""
+        track, places = self._steps.get(jaxpr, (None, []))
+        return self._glance(track, [args[place] for place in places])
 
     def see_constant_loss(self, where: Where) -> None:
         learner = Learner(where, [], is_loss_constant=True)
@@ -110,25 +124,58 @@ class Bookkeeper:
             self._see_pass(track, [loss] if loss.node else [])
             self._test("the loss", array, loss)
 
+    def glance_at_eager_grad(self, weights: Sequence[Any]) -> None:
+        key = here("grad").lines, tuple(map(np.shape, weights))
+        self._glance(self.tracks.get((key, 0)), weights)
+
     # Both
 
-    def _start(self, where: Where, leaves: list[Value], names: list[str]) -> Track:
+    def _glance(self, track: Track | None, weights: Sequence[Any]) -> bool:
+        if track is None or not track.is_awaited:
+            return False
+        self._see_weights(track, weights)
+        self._inspector.tell("see_update", Update(track.learner.where, track.learner))
+        return track.is_awaited
+
+    def _see_weights(self, track: Track, weights: Sequence[Any]) -> None:
+        had_moved = track.has_moved
+        track.see(weights)
+        # The loss may not be returned, and the update may be made where it is not seen.
+        if track.has_moved and not had_moved:
+            what = "" if all(map(arrays.is_finite, weights)) else "the weights"
+            self._inspector.tell("see_numbers", Nonfinite(track.learner.where, what))
+
+    def _model_of(self, key: Hashable, leaves: list[Value]) -> Model:
+        """A new program is for a new model, unless it goes on from weights that have been seen."""
+        others = [track for (own, _), track in self.tracks.items() if own == key]
+        if not others or not leaves:
+            return Model()
+        weight = max(leaves, key=lambda leaf: leaf.size).array
+        is_known = self._newest.get(id(weight)) is weight or checksum(weight) in self._evaluated
+        return others[-1].model if is_known else Model()
+
+    def _start(
+        self, where: Where, leaves: list[Value], names: list[str], program: int = 0
+    ) -> Track:
         key = where.lines, tuple(leaf.shape for leaf in leaves)
-        if (track := self.tracks.get(key)) is None:
-            track = self.tracks[key] = Track(where, leaves, names)
+        if (track := self.tracks.get((key, program))) is None:
+            track = Track(where, leaves, names, self._model_of(key, leaves))
+            self.tracks[key, program] = track
             track.looks_left = WINDOW
             self.weight_shapes.update(leaf.shape for leaf in leaves)
-        for leaf in leaves:
+        for leaf, weight in zip(leaves, track.learner.weights, strict=True):
             _make_weight(leaf, has_gradient=True)
-        track.see(leaves)
-        track.looks_left -= 1
+            leaf.weight = weight
+        self._see_weights(track, [leaf.array for leaf in leaves])
+        track.looks_left, track.was_updated = track.looks_left - 1, False
         self.track, self._weights = track, dict.fromkeys(leaves)
         return track
 
-    def _see_pass(self, track: Track, losses: list[Value], program: int = 0) -> None:
+    def _see_pass(self, track: Track, losses: list[Value]) -> None:
         inspector, self._losses = self._inspector, losses
         if losses:
-            step = Pass(losses, track.learner.where, JaxTools(), inspector.updates, program)
+            step = Pass(losses, track.learner.where, JaxTools(), inspector.updates)
+            step.learner = track.learner
             step.continues = any(self._newest.get(id(x.array)) is x.array for x in self._weights)
             inspector.see_pass(step)
             self._scores.is_classifier |= bool(picks_of(step))
@@ -139,6 +186,15 @@ class Bookkeeper:
             inspector.miss_pass(track.learner, _NO_LOSS)
         inspector.updates_looked_at += 1
         inspector.tell("see_update", Update(track.learner.where, track.learner, {track.model}))
+
+    def see_evaluated(self, args: Sequence[Any]) -> bool:
+        """Whether a call is given weights. Checksums are kept, since Flax NNX returns copies."""
+        alike = (x for x in args if np.ndim(x) > 1 and x.shape in self.weight_shapes)
+        weights = list(filter(arrays.is_floating, alike))
+        if weights:
+            largest = max(x.size for x in weights)
+            self._evaluated.update(checksum(x) for x in weights if x.size == largest)
+        return bool(weights)
 
     def before_other_call(self, jaxpr: AnyJaxpr, args: Sequence[Any]) -> Recording:
         """Part of an eager step, a separate update, or an evaluation."""
@@ -213,10 +269,7 @@ class Bookkeeper:
         for track in tracks:
             track.learner.updates = track.passes - 1
         self.test_live_weights()
-        # Calls that only warm up the compiler, or time it, have the weights of a step that learns.
-        learning = {track.shapes for track in tracks if track.has_moved}
-        judged = (x for x in tracks if x.passes > 1 and (x.has_moved or x.shapes not in learning))
-        return [track.learner for track in judged]
+        return [x.learner for x in tracks if x.passes > 1 and not _only_warms_up(x, tracks)]
 
     def test_live_weights(self) -> None:
         """Later steps go by unseen, so the latest weights can be known only by their shapes."""
@@ -233,6 +286,17 @@ class Bookkeeper:
         if len(bad) > len(kinds) / 2:
             test = Nonfinite(track.learner.where, "the weights", between=(WINDOW, 0))
             self._inspector.tell("see_numbers", test)
+
+
+def _only_warms_up(track: Track, tracks: list[Track]) -> bool:
+    """Calls that warm up the compiler, or time it, have the weights of a step that learns."""
+    learning = [other for other in tracks if other.has_moved and other.shapes == track.shapes]
+    # The next model of a sweep has them too, but is trained on the same line.
+    is_next_model = track.passes > WINDOW and any(
+        other.learner.where == track.learner.where and other.model is not track.model
+        for other in learning
+    )
+    return bool(learning) and not track.has_moved and not is_next_model
 
 
 def _make_weight(value: Value, has_gradient: bool) -> None:

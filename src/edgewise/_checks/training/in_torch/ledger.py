@@ -54,6 +54,18 @@ class Ledger:
     def add(self, weights: Iterable[Tensor]) -> None:
         self.weights |= {id(weight): weight for weight in weights if weight.is_leaf}
 
+    def release(self, keys: set[int]) -> None:
+        """Lets go of weights, by their ids."""
+        tables: list[dict[int, Any]] = [self.weights, self.norms, self._used, self._users]
+        for table in tables:
+            for key in keys:
+                table.pop(key, None)
+        self._carried -= keys
+        self._may_carry -= keys
+        for backward in (*self._waiting, *self._lost):
+            backward.weights -= keys
+        self._waiting = [backward for backward in self._waiting if backward.weights]
+
     def settle(self) -> None:
         """Reads the gradients, and notes which have been cleared."""
         gradients = [weight.grad for weight in self.weights.values()]

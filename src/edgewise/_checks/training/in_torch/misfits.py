@@ -10,7 +10,11 @@ from edgewise._checks.training.in_torch.weights import Catalog
 
 
 def note_misfits(
-    learner: Learner, own: Sequence[Tensor], others: Sequence[Tensor], catalog: Catalog
+    learner: Learner,
+    own: Sequence[Tensor],
+    others: Sequence[Tensor],
+    stale: Sequence[Tensor],
+    catalog: Catalog,
 ) -> None:
     """`others` have had a gradient since the last update, and are in no optimizer."""
     strays = [x for x in others if isinstance(x, nn.Parameter)]
@@ -20,13 +24,19 @@ def note_misfits(
     learner.strays = list(map(catalog.weight_of, strays))
     hidden = (catalog.weight_of(x) for x in strays if id(x) not in listed)
     learner.unregistered = [weight for weight in hidden if weight.is_read_by_a_model]
-    learner.orphans = list(map(catalog.weight_of, _replaced(own, strays, listed, catalog)))
+    # `model.zero_grad()` no longer reaches a layer that has been replaced.
+    left = {id(x) for x in stale if id(x) not in listed and catalog.weight_of(x).is_read_by_a_model}
+    idle = [x for x in own if x.grad is None or id(x) in left]
+    learner.orphans = list(map(catalog.weight_of, _replaced(own, idle, strays, listed, catalog)))
 
 
 def _replaced(
-    own: Sequence[Tensor], strays: Sequence[Tensor], listed: set[int], catalog: Catalog
+    own: Sequence[Tensor],
+    idle: Sequence[Tensor],
+    strays: Sequence[Tensor],
+    listed: set[int],
+    catalog: Catalog,
 ) -> Sequence[Tensor]:
-    idle = [x for x in own if x.grad is None]
     # The whole model was built again.
     if len(idle) == len(own) and Counter(x.shape for x in own) == Counter(x.shape for x in strays):
         return own

@@ -162,7 +162,10 @@ class Observer:
                 schedule.look_at_new(track)
         if (schedule.is_looking or is_first) and not is_capturing():
             with schedule.working():
-                books.before_update(track)
+                if is_first:
+                    books.before_first_update(track)
+                if schedule.is_looking:
+                    books.before_update(track)
             # A closure runs the forward pass within the step.
             if not callable(kwargs.get("closure", args[1] if len(args) > 1 else None)):
                 self._tap.switch(False)

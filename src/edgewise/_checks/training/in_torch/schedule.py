@@ -15,7 +15,8 @@ from edgewise._checks.training.in_torch.updates import Bookkeeper
 from edgewise._checks.training.inspector import WINDOW, Inspector
 from edgewise._core.undo.journal import is_diagnosing
 
-# A close look ends after so many backward passes or updates, even if an optimizer is still due.
+# While an optimizer is still due, a close look waits for it through so many backward passes, or so
+# many updates by those that are not.
 _MOST_PASSES, _MOST_UPDATES = 4096, 24
 # Of the micro-batches of one update, so many are recorded. The rest only have their norms read.
 _MOST_MICRO_BATCHES = 8
@@ -100,7 +101,8 @@ class Schedule:
         self._passes_left, self._micro_batches = self._passes_left - 1, self._micro_batches + 1
 
     def after_update(self, track: Track) -> None:
-        track.looks_left, self._updates_left = track.looks_left - 1, self._updates_left - 1
+        track.looks_left -= 1
+        self._updates_left -= track.looks_left < 0
         if self._updates_left > 0 and any(x.looks_left > 0 for x in (track, *self._books.tracks)):
             self.restart_micro_batches()
         else:

@@ -25,7 +25,7 @@ from edgewise._checks.training.in_torch.values import BEGUN_EARLIER
 from edgewise._checks.training.in_torch.weights import Catalog, checksum
 from edgewise._checks.training.inspector import Inspector
 from edgewise._checks.training.predictions import picks_of
-from edgewise._checks.training.rules.rule import names_of
+from edgewise._checks.training.rules.rule import names_of, place_of
 from edgewise._checks.training.scores import Scores
 
 
@@ -166,12 +166,28 @@ class Bookkeeper:
                 return False
         return has_moved
 
-    def before_update(self, track: Track) -> None:
+    def before_first_update(self, track: Track) -> None:
         self.by_hand, self._has_an_optimizer = None, True
+        self._release_ended_models()
+        track.start()
+
+    def _release_ended_models(self) -> None:
+        """A script may free one model for the next while a close look goes on."""
+        gone = [track for track in self.tracks if not track.held()]
+        ended = {weight for track in gone for weight in track.learner.weights}
+        held = {id(x) for track in self.tracks for x in track.held()}
+        others = ((key, x) for key, x in self.ledger.weights.items() if key not in held)
+        keys = {key for key, x in others if self.catalog.weight_of(x) in ended}
+        self.ledger.release(keys)
+        for key in keys:
+            self.recorder.values.weights.pop(key, None)
+        for track in gone:
+            if not track.gets_a_look and not (track.last_test and track.last_test.what):
+                self.tracks.remove(track)
+
+    def before_update(self, track: Track) -> None:
         self.ledger.add(track.tensors())
         self.ledger.settle()
-        if not track.learner.updates:
-            track.start()
 
     def after_update(self, track: Track) -> None:
         ledger, learner, tensors = self.ledger, track.learner, track.tensors()
@@ -188,7 +204,9 @@ class Bookkeeper:
         held = {id(x) for each in (track, *self.tracks) for x in each.held()}
         with_gradients, self._with_gradients = self._with_gradients, {}
         strays = [x for key, x in with_gradients.items() if key not in held]
-        note_misfits(learner, tensors, strays, self.catalog)
+        note_misfits(learner, tensors, strays, stale, self.catalog)
+        if learner.strays:
+            stale = [x for x in stale if self.catalog.weight_of(x) not in learner.orphans]
         keys = set(map(id, tensors))
         updated = (known for known in self.catalog.models if known.weights & keys)
         update = Update(
@@ -242,8 +260,20 @@ class Bookkeeper:
         for track in tracks:
             if track.last_test:
                 self._inspector.tell("see_numbers", track.last_test)
+        self._note_unused_optimizers(tracks)
         # An optimizer that never steps may be meant for a later phase, if another one does.
         return [x.learner for x in tracks or self.tracks if tracks or x.learner.idle_passes]
+
+    def _note_unused_optimizers(self, stepping: list[Track]) -> None:
+        for track in self.tracks if stepping else ():
+            learner = track.learner
+            is_still = not any(weight.has_moved for weight in learner.weights)
+            if track not in stepping and learner.idle_passes and is_still:
+                note = (
+                    f"The optimizer at {place_of(learner.where)} never took a step, though its "
+                    "weights get gradients. If they should learn, call its `step()`."
+                )
+                self._inspector.notes[note] = None
 
 
 def _held_by_any_optimizer() -> set[int]:

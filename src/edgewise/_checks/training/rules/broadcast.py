@@ -1,5 +1,6 @@
 """A column of shape (N, 1) that meets a row of shape (N,) on the way to the loss."""
 
+from itertools import permutations
 from typing import NamedTuple
 
 from edgewise._checks.training.events import Pass
@@ -13,10 +14,13 @@ _ELEMENTWISE = ("pointwise", "loss", "log", "sigmoid")
 class _Meeting(NamedTuple):
     column: Value
     row: Value
+    # The axes that ``vmap`` has put before those of both.
+    mapped: tuple[int, ...]
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.column.shape[0], *self.row.shape
+        own = self.row.shape[len(self.mapped) :]
+        return *self.mapped, own[0], *own
 
 
 class Broadcast(Rule):
@@ -27,7 +31,7 @@ class Broadcast(Rule):
         graph = step.graph
         self.has_looked = is_loss_in_sight(step)
         meetings = {node: found for node in graph.nodes if (found := _meeting_in(node))}
-        for node, (column, row) in meetings.items():
+        for node, (column, row, _) in meetings.items():
             if _is_only_averaged(graph, node, meetings):
                 yield Sign(
                     node.where,
@@ -45,12 +49,16 @@ def _meeting_in(node: Node) -> _Meeting | None:
     if node.role not in _ELEMENTWISE or len(node.inputs) < 2:
         return None
     operands = [_as_written(node, value) for value in node.inputs]
-    for column in operands:
-        if len(column.shape) < 2 or column.shape[1] != 1 or column.shape[0] < 2:
-            continue
-        for row in operands:
-            if row.shape == (column.shape[0], *column.shape[2:]) and not _is_pairwise(column, row):
-                return _Meeting(column, row)
+    for column, row in permutations(operands, 2):
+        for axis in range(1, len(column.shape)):
+            before, length, after = (
+                column.shape[:axis],
+                column.shape[axis],
+                column.shape[axis + 1 :],
+            )
+            is_column = length == 1 and before[-1] > 1 and row.shape == (*before, *after)
+            if is_column and not _is_pairwise(column, row):
+                return _Meeting(column, row, before[:-1])
     return None
 
 
@@ -92,7 +100,7 @@ def _origin(value: Value) -> object:
 
 def _is_only_averaged(graph: Graph, start: Node, meetings: dict[Node, _Meeting]) -> bool:
     """A matrix that is meant meets another such matrix, or has its rows or diagonal read."""
-    shape = meetings[start].shape
+    shape, mapped = meetings[start].shape, meetings[start].mapped
 
     def keeps_shape(node: Node) -> bool:
         return all(value.shape == shape for value in graph.outputs[node])
@@ -103,6 +111,9 @@ def _is_only_averaged(graph: Graph, start: Node, meetings: dict[Node, _Meeting])
         for node in (first, *graph.downstream(graph.outputs[first], keeps_shape))
         for value in graph.outputs[node]
     }
+    # Without ``vmap``, such shapes do not line up in that way.
+    if mapped and not keeps_shape(start):
+        return False
     after = graph.downstream(graph.outputs[start], keeps_shape) if keeps_shape(start) else ()
     for node in after:
         others = (_as_written(node, value) for value in node.inputs if value not in suspect)
@@ -111,7 +122,8 @@ def _is_only_averaged(graph: Graph, start: Node, meetings: dict[Node, _Meeting])
         if keeps_shape(node):
             is_plain = node.role in (*_ELEMENTWISE, *MOVES)
         else:
-            is_total = graph.outputs[node][0].size == 1 or node.name == "mean"
+            result = graph.outputs[node][0]
+            is_total = result.size == 1 or result.shape == mapped or node.name == "mean"
             is_plain = node.role in ("reduction", "loss") and is_total
         if not is_plain:
             return False

@@ -9,8 +9,9 @@ from edgewise._core.report import count
 _GUIDE = "guides/frozen-weights.html"
 # From the default scale of 65,536, so many skipped steps take the scale far below one.
 _HOPELESS_SKIPS = 24
-# A few steps from the same weights may be a warm-up of the compiler, or a line search.
-HOPELESS_RESTARTS = 24
+# Steps from the same weights may be a line search, or the clients of federated learning. Many are
+# a finding if the run ends there, and a hopeless number at once.
+MANY_RESTARTS, HOPELESS_RESTARTS = 24, 1000
 
 
 class FrozenWeights(Rule):
@@ -69,7 +70,15 @@ class FrozenWeights(Rule):
             yield from _nothing_moves(learner, bool(stuck), is_complete)
         elif narrow:
             yield _rounded_away(learner, narrow)
+        elif stuck:
+            yield (
+                f"{names_of(stuck)} had gradients, and did not move. Unless they are meant to be "
+                "frozen, see that their new values are kept, and their learning rate is not zero."
+            )
         elif unused := [weight for weight in learner.weights if not weight.has_gradient]:
+            # None has a gradient if this optimizer got no close look.
+            if len(unused) == len(learner.weights):
+                return
             yield (
                 f"The gradient of {names_of(unused)} was `None` or all zero in each update that "
                 "got a close look. That is normal for a head that the loss does not use."
@@ -78,7 +87,8 @@ class FrozenWeights(Rule):
 
 def _nothing_moves(learner: Learner, has_gradients: bool, is_complete: bool) -> Results:
     updates = count(learner.updates, "update")
-    if not is_complete or max(learner.updates, learner.skipped, learner.idle_passes) < 3:
+    has_had_time = is_complete or learner.restarts >= MANY_RESTARTS
+    if not has_had_time or max(learner.updates, learner.skipped, learner.idle_passes) < 3:
         raise CannotLook(
             f"no weight had moved when the run ended after {updates}, as can happen in a warm-up. "
             "Let it run for longer"

@@ -64,6 +64,8 @@ def _takes_log_probabilities(node: Node) -> bool:
 
 def _has_logarithm(graph: Graph, value: Value) -> bool:
     """On the way from the last layer, or beside it, where `nll_loss` only picks a logit."""
+    if unmoved(value).role in ("softmax", "sigmoid"):
+        return False
     tail = after_the_layers([value])
     readers = (node for x in tail if x.has_gradient for node in graph.readers[x])
     return any(node.role in ("log", "log_softmax") for node in readers)

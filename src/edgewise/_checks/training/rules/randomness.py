@@ -45,6 +45,9 @@ class RepeatedRandomness(Rule):
         self._updates: set[int] = set()
 
     def see_pass(self, step: Pass) -> Results:
+        # A step that is tried again from the same weights, as in a line search, may keep its key.
+        if step.learner and step.learner.restarts:
+            return
         # Noise and augmentations are drawn before the batch enters the model.
         makers = {value.node for value in upstream(step.losses, lambda _: True)}
         nodes = [node for node in makers if node and node.is_random and not node.is_trained]
@@ -53,7 +56,7 @@ class RepeatedRandomness(Rule):
         self.needs_more = f"it takes {_REPEATS + 1} updates to tell" if is_too_short else ""
         occurrences: Counter[Hashable] = Counter()
         # A script may seed again for each new model.
-        models = frozenset(step.models)
+        models = step.learner or frozenset(step.models)
         for node in sorted(nodes, key=lambda node: node.number):
             occurrences[line := (models, node.line)] += 1
             place = self._places[line, occurrences[line]]
