@@ -360,3 +360,13 @@ def adapted_to_each_of_many_tasks():
     params = fit()
     step = stepper(classify, optax.sgd(0.1), params)
     return [classify(step(params, *batch()), *batch()) for _ in range(30)]
+
+
+@bug("repeated randomness")
+def same_key_in_a_step_that_is_jitted_anew_each_time(is_buggy):
+    params = start()
+    for number in range(STEPS):
+        gradient = jax.jit(jax.grad(classify))
+        key = jax.random.key(0 if is_buggy else number)
+        params = descend(params, gradient(params, *batch(), key))
+    return params

@@ -91,7 +91,7 @@ class Observer:
 
     def _look(self) -> None:
         self._steps_left, self._calls_left = _MOST_STEPS, _MOST_OTHER_CALLS
-        for track in self._books.tracks.values():
+        for track in self._books.roster.tracks:
             track.looks_left = WINDOW
         if not self._is_looking:
             self._is_looking = True
@@ -100,7 +100,7 @@ class Observer:
     def _begin_step(self, is_new: bool) -> None:
         """A look ends only here, so that it includes the last step's update."""
         self._inspector.stop_if_enough()
-        is_due = any(x.looks_left > 0 or x.is_suspect for x in self._books.tracks.values())
+        is_due = any(x.looks_left > 0 or x.is_suspect for x in self._books.roster.tracks)
         if is_new:
             # It has just been compiled, which takes longer than a close look does.
             self._evaluations_left = _MOST_EVALUATIONS
@@ -173,7 +173,7 @@ class Observer:
     def _see_possible_evaluation(self, args: tuple[Any, ...]) -> None:
         is_given_weights = False
         with self._working():
-            is_given_weights = self._books.see_evaluated(args)
+            is_given_weights = self._books.roster.see_evaluated(args)
         if is_given_weights and not self._is_looking:
             self._evaluations_left -= 1
             self._look()

@@ -1,19 +1,19 @@
 """Turns the recorded calls of a JAX run into the events that the rules get."""
 
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from edgewise._backends.jax import arrays, compat
 from edgewise._backends.jax.jaxprs import AnyJaxpr, opened
 from edgewise._checks.training.events import Clip, Learner, Nonfinite, Pass, Update
-from edgewise._checks.training.graph import Model, Value, Where, here, upstream
+from edgewise._checks.training.graph import Value, Where, here, upstream
 from edgewise._checks.training.in_jax import steps
-from edgewise._checks.training.in_jax.learners import Track, checksum
+from edgewise._checks.training.in_jax.learners import Track
 from edgewise._checks.training.in_jax.recorder import Recorder, Recording
+from edgewise._checks.training.in_jax.roster import Roster, only_warms_up
 from edgewise._checks.training.in_jax.tools import JaxTools
 from edgewise._checks.training.inspector import WINDOW, Inspector
 from edgewise._checks.training.predictions import picks_of
@@ -29,29 +29,23 @@ class Bookkeeper:
         self._inspector, self._recorder, self._scores = inspector, Recorder(), Scores()
         # A notebook may still hold the weights of an earlier run.
         self._older = weakref.WeakValueDictionary({id(x): x for x in compat.live_arrays()})
-        # By lines and shapes of weights, and the number of the program.
-        self.tracks: dict[tuple[Hashable, int], Track] = {}
-        self.weight_shapes: set[tuple[int, ...]] = set()
+        self.roster = Roster()
         # For each jitted step: its track, and which of its arguments are the weights.
         self._steps: weakref.WeakKeyDictionary[Any, tuple[Track, list[int]]]
         self._steps = weakref.WeakKeyDictionary()
-        # The checksums of the weights that evaluations were given, in this close look.
-        self._evaluated: set[int] = set()
         # Of the latest gradient: its step, its weights, and what has been computed from it.
         self.track: Track | None = None
         self._weights: dict[Value, None] = {}
         self._from_gradients: set[Value] = set()
         self._losses: list[Value] = []
         self._updated: list[Value] = []
-        # What the last call with an update returned, by id.
-        self._newest: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         # The arguments of a ``jax.grad`` that runs eagerly, until its loss is known.
         self._eager: list[Value] = []
 
     def forget(self) -> None:
         self._start_step()
         self._recorder.forget()
-        self._evaluated.clear()
+        self.roster.evaluated.clear()
 
     def _start_step(self) -> None:
         self._judge_evaluations()
@@ -125,8 +119,7 @@ class Bookkeeper:
             self._test("the loss", array, loss)
 
     def glance_at_eager_grad(self, weights: Sequence[Any]) -> None:
-        key = here("grad").lines, tuple(map(np.shape, weights))
-        self._glance(self.tracks.get((key, 0)), weights)
+        self._glance(self.roster.find(here("grad"), weights), weights)
 
     # Both
 
@@ -145,24 +138,10 @@ class Bookkeeper:
             what = "" if all(map(arrays.is_finite, weights)) else "the weights"
             self._inspector.tell("see_numbers", Nonfinite(track.learner.where, what))
 
-    def _model_of(self, key: Hashable, leaves: list[Value]) -> Model:
-        """A new program is for a new model, unless it goes on from weights that have been seen."""
-        others = [track for (own, _), track in self.tracks.items() if own == key]
-        if not others or not leaves:
-            return Model()
-        weight = max(leaves, key=lambda leaf: leaf.size).array
-        is_known = self._newest.get(id(weight)) is weight or checksum(weight) in self._evaluated
-        return others[-1].model if is_known else Model()
-
     def _start(
         self, where: Where, leaves: list[Value], names: list[str], program: int = 0
     ) -> Track:
-        key = where.lines, tuple(leaf.shape for leaf in leaves)
-        if (track := self.tracks.get((key, program))) is None:
-            track = Track(where, leaves, names, self._model_of(key, leaves))
-            self.tracks[key, program] = track
-            track.looks_left = WINDOW
-            self.weight_shapes.update(leaf.shape for leaf in leaves)
+        track = self.roster.track_of(where, leaves, names, program)
         for leaf, weight in zip(leaves, track.learner.weights, strict=True):
             _make_weight(leaf, has_gradient=True)
             leaf.weight = weight
@@ -176,7 +155,7 @@ class Bookkeeper:
         if losses:
             step = Pass(losses, track.learner.where, JaxTools(), inspector.updates)
             step.learner = track.learner
-            step.continues = any(self._newest.get(id(x.array)) is x.array for x in self._weights)
+            step.continues = self.roster.are_newest(self._weights)
             inspector.see_pass(step)
             self._scores.is_classifier |= bool(picks_of(step))
             for value in upstream(losses, lambda x: x.has_gradient and x.array is None):
@@ -187,21 +166,12 @@ class Bookkeeper:
         inspector.updates_looked_at += 1
         inspector.tell("see_update", Update(track.learner.where, track.learner, {track.model}))
 
-    def see_evaluated(self, args: Sequence[Any]) -> bool:
-        """Whether a call is given weights. Checksums are kept, since Flax NNX returns copies."""
-        alike = (x for x in args if np.ndim(x) > 1 and x.shape in self.weight_shapes)
-        weights = list(filter(arrays.is_floating, alike))
-        if weights:
-            largest = max(x.size for x in weights)
-            self._evaluated.update(checksum(x) for x in weights if x.size == largest)
-        return bool(weights)
-
     def before_other_call(self, jaxpr: AnyJaxpr, args: Sequence[Any]) -> Recording:
         """Part of an eager step, a separate update, or an evaluation."""
         for value in map(self._recorder.value_of, args) if not self._eager else ():
             if (
                 isinstance(value.array, jax.Array)
-                and value.shape in self.weight_shapes
+                and value.shape in self.roster.weight_shapes
                 and value.is_floating
             ):
                 _make_weight(value, has_gradient=False)
@@ -242,14 +212,16 @@ class Bookkeeper:
                 if (source := steps.scaled_leaf(value)) in tested:
                     self._test(what, array, source)
         if new_weights:
-            self._newest = weakref.WeakValueDictionary({id(array): array for array, _ in returned})
+            self.roster.see_updated(array for array, _ in returned)
         for array, value in returned:
             # A gradient stays linked for its update. No other result of a step is followed.
             is_gradient = value in self._from_gradients
             is_plain_result = not is_gradient and (self._eager or not recording.forward)
             if is_plain_result or (is_gradient and not new_weights):
                 self._recorder.set(array, value)
-        batches = (x for x in self._recorder.held_arrays if x.shape not in self.weight_shapes)
+        batches = (
+            x for x in self._recorder.held_arrays if x.shape not in self.roster.weight_shapes
+        )
         if not self._eager and sum(map(arrays.bytes_in, batches)) > _MOST_HELD_BYTES:
             self._judge_evaluations()
             self._recorder.forget(but=self._weights)
@@ -264,16 +236,16 @@ class Bookkeeper:
     def finish(self) -> list[Learner]:
         self.forget()
         # A gradient that leads to no update may be a saliency map, or a test.
-        tracks = [track for track in self.tracks.values() if track.is_training]
-        self._inspector.updates -= sum(x.passes for x in self.tracks.values() if x not in tracks)
+        tracks = [track for track in self.roster.tracks if track.is_training]
+        self._inspector.updates -= sum(x.passes for x in self.roster.tracks if x not in tracks)
         for track in tracks:
             track.learner.updates = track.passes - 1
         self.test_live_weights()
-        return [x.learner for x in tracks if x.passes > 1 and not _only_warms_up(x, tracks)]
+        return [x.learner for x in tracks if x.passes > 1 and not only_warms_up(x, tracks)]
 
     def test_live_weights(self) -> None:
         """Later steps go by unseen, so the latest weights can be known only by their shapes."""
-        for track in self.tracks.values():
+        for track in self.roster.tracks:
             self._test_arrays_like(track)
 
     def _test_arrays_like(self, track: Track) -> None:
@@ -286,17 +258,6 @@ class Bookkeeper:
         if len(bad) > len(kinds) / 2:
             test = Nonfinite(track.learner.where, "the weights", between=(WINDOW, 0))
             self._inspector.tell("see_numbers", test)
-
-
-def _only_warms_up(track: Track, tracks: list[Track]) -> bool:
-    """Calls that warm up the compiler, or time it, have the weights of a step that learns."""
-    learning = [other for other in tracks if other.has_moved and other.shapes == track.shapes]
-    # The next model of a sweep has them too, but is trained on the same line.
-    is_next_model = track.passes > WINDOW and any(
-        other.learner.where == track.learner.where and other.model is not track.model
-        for other in learning
-    )
-    return bool(learning) and not track.has_moved and not is_next_model
 
 
 def _make_weight(value: Value, has_gradient: bool) -> None:
