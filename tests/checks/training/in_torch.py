@@ -747,6 +747,21 @@ def decoder_that_is_given_its_labels_beside_an_encoder_that_is_not(is_buggy):
     return fit(language_model(mix, query=nn.Linear(8, 8)), loss_of)
 
 
+@bug("leaked target")
+def inputs_that_a_collator_has_filled_in_place(is_buggy):
+    def mix(model, x):
+        return attend(model, x, torch.ones(x.shape[1], x.shape[1]).tril(int(is_buggy)).bool())
+
+    def loss_of(model):
+        labels = torch.tensor(tokens().tolist())
+        ids = labels.new_zeros(labels.shape)
+        ids[:, 1:] = labels[:, :-1]
+        return F.cross_entropy(model(ids).mT, labels)
+
+    inner = language_model(mix, query=nn.Linear(8, 8))
+    return fit(Model(lambda model, ids: model.inner(ids.view(4, -1)), inner=inner), loss_of)
+
+
 @healthy
 def second_head_that_is_given_the_labels_of_the_first():
     def forward(model, ids):

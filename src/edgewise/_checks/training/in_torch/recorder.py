@@ -126,8 +126,9 @@ def _later_write(value: Value) -> Value | None:
     write = value.memory.last_write if value.memory else None
     if write is None or write is value:
         return None
-    # An array that is held has the data that was written to it.
-    return write if value.array is None or write.from_weights else None
+    # An array that is held has the data that was written to it, and so have its views in the model.
+    is_held = value.array is not None or (write.is_outside and not value.is_outside)
+    return write if write.from_weights or not is_held else None
 
 
 def _obstacle_in(op: Op, node: Node, output: Tensor) -> str:
