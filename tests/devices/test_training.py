@@ -18,14 +18,6 @@ from tests.checks.training.in_torch import (
 from tests.checks.training.programs import assert_found, checked
 
 
-@pytest.fixture(autouse=True)
-def sums_in_one_order():
-    """Or a plain run would not repeat itself."""
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    yield
-    torch.use_deterministic_algorithms(False)
-
-
 @pytest.mark.parametrize(("program", "allowed", "kind"), PROGRAMS.bugs)
 @pytest.mark.sweep("program", "allowed", "kind", keep=10)
 def test_a_bug_is_found(program, allowed, kind):

@@ -34,7 +34,12 @@ def seeded(program, *args):
     random.seed(0)
     np.random.seed(0)
     torch.manual_seed(0)
-    result = program(*args)
+    # On a GPU, atomic additions make even two plain runs differ.
+    torch.use_deterministic_algorithms(torch.zeros(()).is_cuda, warn_only=True)
+    try:
+        result = program(*args)
+    finally:
+        torch.use_deterministic_algorithms(False)
     result = result.state_dict() if isinstance(result, torch.nn.Module) else result
     return bits([result, torch.rand(3), np.random.rand(3)])
 

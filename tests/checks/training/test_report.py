@@ -21,7 +21,8 @@ ROOT = Path(__file__).parents[3]
 
 
 def in_a_thread():
-    thread = threading.Thread(target=fit, args=[mlp()])
+    # The default device does not apply in another thread, so the model is made there too.
+    thread = threading.Thread(target=lambda: fit(mlp()))
     thread.start()
     thread.join()
 
