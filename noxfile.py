@@ -193,7 +193,7 @@ def models(session: nox.Session) -> None:
     """Try the diagnostics on other people's models, and on the optax release that had a NaN."""
     install(session, "cpu", "models")
     session.install("optax==0.2.6")
-    session.run("python", "-m", "pytest", "tests/models", *session.posargs)
+    session.run("python", "-m", "pytest", *files_in("tests/models"), *session.posargs)
 
 
 @nox.session
