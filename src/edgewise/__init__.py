@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         GradientReport,
         Kink,
         Mismatch,
+        RuleMismatch,
     )
     from edgewise._checks.nonfinite.find import find_nonfinite
     from edgewise._checks.nonfinite.report import NonfiniteReport, Origin
@@ -60,6 +61,7 @@ __all__ = [
     "PromotionReport",
     "Report",
     "ReportError",
+    "RuleMismatch",
     "Statement",
     "Suspect",
     "Tolerance",
@@ -87,7 +89,14 @@ _LOADED_ON_USE = {
     "_checks.divergence.find": ["find_divergence"],
     "_checks.divergence.report": ["DivergenceReport", "Gap", "Suspect", "Tolerance"],
     "_checks.grad.check": ["check_grad"],
-    "_checks.grad.report": ["CheckedArray", "GradientError", "GradientReport", "Kink", "Mismatch"],
+    "_checks.grad.report": [
+        "CheckedArray",
+        "GradientError",
+        "GradientReport",
+        "Kink",
+        "Mismatch",
+        "RuleMismatch",
+    ],
     "_core.location": ["Location"],
     "_checks.nonfinite.find": ["find_nonfinite"],
     "_checks.nonfinite.report": ["NonfiniteReport", "Origin"],

@@ -1,9 +1,10 @@
 """All that the backend uses of PyTorch's private API. It is tried on 2.11, 2.13 and 2.14."""
 
 import copy
+import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from types import CodeType, SimpleNamespace
@@ -400,9 +401,53 @@ def custom_function_of(node: Any) -> type | None:
     return getattr(node, "_forward_cls", None)
 
 
-def registered_backward(info: Any) -> Any:
+@contextmanager
+def intercepting_functions(replacement: Callable[..., Any]) -> Iterator[None]:
+    """In this thread, `replacement` gets `apply_function` and the arguments of each call of it.
+
+    Users keep ``MyFunction.apply`` under a name of their own, so the patch lies below that method.
+    """
+    base: Any = torch.autograd.function._SingleLevelFunction
+    thread = threading.get_ident()
+
+    def apply(function: type, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread:
+            return replacement(apply_function, function, *args, **kwargs)
+        return apply_function(function, *args, **kwargs)
+
+    base.apply = classmethod(apply)
+    try:
+        yield
+    finally:
+        del base.apply
+
+
+def apply_function(function: type, *args: Any, **kwargs: Any) -> Any:
+    """Without what a subclass adds to ``apply``, such as flattening its arguments."""
+    base: Any = torch.autograd.function._SingleLevelFunction
+    return super(base, function).apply(*args, **kwargs)
+
+
+def registered_backward(function: Any) -> Any:
     """torch.library generates a Function around the backward that was registered."""
-    return getattr(info, "_backward_fn", None)
+    return getattr(_generated_from(function).get("info"), "_backward_fn", None)
+
+
+def library_op_of(function: Any) -> Any:
+    return _generated_from(function).get("op")
+
+
+def takes_tensor_lists(function: Any) -> bool:
+    return "supports_tensorlist" in function.backward.__qualname__
+
+
+def _generated_from(function: Any) -> Mapping[str, Any]:
+    if not function.__name__.startswith("GeneratedBackwardFor_"):
+        return {}
+    backward = function.backward
+    if takes_tensor_lists(function):
+        backward = inspect.getclosurevars(backward).nonlocals["orig_backward"]
+    return inspect.getclosurevars(backward).nonlocals
 
 
 # Random generators

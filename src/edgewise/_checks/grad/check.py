@@ -1,8 +1,9 @@
 """The steps of a gradient check, from the call to the verdict."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,17 +16,22 @@ from edgewise._checks.grad.native import compare_with_native
 from edgewise._checks.grad.precision import same_results, start_survey
 from edgewise._checks.grad.probes import Inputs, random_factors, random_weights
 from edgewise._checks.grad.report import GradientReport
+from edgewise._checks.grad.rule_calls import RuleCall
+from edgewise._checks.grad.rules import Rules
 from edgewise._checks.grad.summary import Names, summarize
 from edgewise._checks.grad.survey import Survey
 from edgewise._checks.grad.vectors import Leaf, total_size
 from edgewise._core.backend import backend_for, framework_module
-from edgewise._core.call import describe_call
+from edgewise._core.call import Call, describe_call
 from edgewise._core.dtypes import FLOAT64
 from edgewise._core.gpu import without_float64
 from edgewise._core.places import place_name
 from edgewise._core.repeats import not_repeatable
 from edgewise._core.report import Unchecked, listed
 from edgewise._core.undo.journal import WouldCommunicate
+
+# From a call of a custom rule and an order to a report. None while a rule itself is checked.
+_CheckRule = Callable[..., GradientReport] | None
 
 
 def check_grad(
@@ -73,17 +79,18 @@ def check_grad(
         raise ValueError(f"order must be 1 or 2, got {order!r}")
     call = describe_call(fn, args, kwargs, argnums)
     try:
-        # Steps that leave a function's domain are expected, and are dealt with.
         derivatives = framework_module(__package__, backend_for(call, framework), "derivatives")
+        # Steps that leave a function's domain are expected, and are dealt with.
         with derivatives.subject(call, mode) as subject, np.errstate(all="ignore"):
             if not subject.outputs and not subject.unchecked:
                 raise TypeError(
                     "fn must return at least one floating-point array of its framework, and "
                     "its result has no such array: a Python or NumPy number has no derivative"
                 )
-            report = _check(subject, mode, Names(subject))
-            if order == 2 and report.ok:
-                report = _with_second_order(report, subject, mode)
+            check_rule = partial(
+                _check_rule, partial(derivatives.subject, mode=mode), subject, mode
+            )
+            report = _check_orders(Names(subject), mode, order, check_rule)
             report = replace(report, notes=(*subject.journal.notes, *report.notes))
     except WouldCommunicate as error:
         report = GradientReport(verdict="undecided", mode=mode, order=1, unchecked=error.unchecked)
@@ -92,14 +99,41 @@ def check_grad(
     return report
 
 
-def _with_second_order(first: GradientReport, subject: Subject, mode: Mode) -> GradientReport:
+def _check_rule(
+    subject_of: Callable[[Call], AbstractContextManager[Subject]],
+    caller: Subject,
+    mode: Mode,
+    call: RuleCall,
+    order: int,
+) -> GradientReport:
+    """The same check, with one call of a rule as its function."""
+    positions = tuple(range(len(call.arrays)))
+    with subject_of(Call(call.used_results, tuple(call.arrays), {}, positions)) as subject:
+        subject.journal.progress = caller.journal.progress
+        if caller.journal.leaves_changes:
+            caller.journal.note("Its custom rules also ran by themselves, many more times.")
+        names = Names(subject, of_operands=[operand.name for operand in call.operands])
+        return _check_orders(names, mode, order, None)
+
+
+def _check_orders(names: Names, mode: Mode, order: int, check_rule: _CheckRule) -> GradientReport:
+    report = _check(names, mode, check_rule)
+    if order == 2 and report.ok:
+        return _with_second_order(report, names, mode, check_rule)
+    return report
+
+
+def _with_second_order(
+    first: GradientReport, names: Names, mode: Mode, check_rule: _CheckRule
+) -> GradientReport:
+    subject = names.subject
     seed = random_factors(total_size(subject.outputs if mode == "reverse" else subject.inputs), 6)
     if len(seed) == 1:
         seed[0] = 1
     elif mode == "reverse":
         seed[~np.isfinite(subject.results[0])] = 0
     derivative = subject.derivative(seed)
-    second = _check(derivative, mode, Names(derivative, of=subject))
+    second = _check(replace(names, subject=derivative, of=subject), mode, check_rule)
     if second.mismatches and len(seed) > 1:
         seeded = "of a randomly weighted sum" if mode == "reverse" else "along a random direction"
         second = replace(second, notes=(*second.notes, f"The first derivative was taken {seeded}."))
@@ -113,14 +147,15 @@ def _with_second_order(first: GradientReport, subject: Subject, mode: Mode) -> G
     )
 
 
-def _check(subject: Subject, mode: Mode, names: Names) -> GradientReport:
+def _check(names: Names, mode: Mode, check_rule: _CheckRule) -> GradientReport:
+    subject = names.subject
     y = subject.results[0]
     left_out = {item.what for item in subject.unchecked}
     leaves = [i for i in subject.inputs if i.size and place_name(i.argnum, i.path) not in left_out]
     if not len(y) or not leaves:
-        return summarize(subject, mode, names, None, [], [])
+        return summarize(names, mode, None, [], [])
     if obstacle := _obstacle(subject):
-        return summarize(subject, mode, names, None, [obstacle], [])
+        return summarize(names, mode, None, [obstacle], [])
 
     ignored = np.flatnonzero(np.isinf(y)) if not np.isfinite(y.sum()) else np.array([], int)
     weights = random_weights(
@@ -129,19 +164,28 @@ def _check(subject: Subject, mode: Mode, names: Names) -> GradientReport:
     only_stops = cache(lambda: not subject.custom_rules() and bool(subject.cuts()))
     inputs = Inputs(leaves, subject.space, subject.space.read, subject.iterates, only_stops)
     survey, no_shadow = start_survey(subject, inputs, mode, ignored, weights)
-    survey.run(leaves)
+    rules = Rules(
+        names.of or subject, survey, check_rule and partial(check_rule, order=names.order)
+    )
+    rules.look_first()
+    survey.run(leaves, rules.explain)
     if survey.kinks or survey.unexplained:
         kinks.settle(survey)
     is_shadow = survey.point.program is not subject.native
     notes = compare_with_native(subject, survey) if is_shadow else []
     if is_shadow:
         doubt_faint_derivatives(subject, survey)
-    excuse_masked_rows(subject, survey)
+    excuse_masked_rows(subject, survey, survey.wrong - rules.explained)
 
     unchecked = [
         Unchecked(place_name(*names.of_input(leaf)), _why_unchecked(survey, leaf))
         for leaf in survey.not_wrong
         if not survey.is_settled(leaf)
+    ]
+    unchecked += [
+        Unchecked(place_name(*names.of_input(leaf)), rules.why_set_aside(leaf))
+        for leaf in leaves
+        if leaf in survey.set_aside
     ]
     if not same_results(subject, y, subject.differentiated_value()):
         reason = (
@@ -167,7 +211,7 @@ def _check(subject: Subject, mode: Mode, names: Names) -> GradientReport:
     if len(ignored):
         notes.append(f"Infinite results were taken to be constant: {len(ignored):,} of them.")
     survey.progress.stage = "naming the faults"
-    return summarize(subject, mode, names, survey, unchecked, notes)
+    return summarize(names, mode, rules, unchecked, notes)
 
 
 def _obstacle(subject: Subject) -> Unchecked | None:

@@ -13,13 +13,15 @@ from typing import NamedTuple
 import numpy as np
 
 from edgewise._checks.grad import thresholds
-from edgewise._checks.grad.directions import AnyDirection, norm
+from edgewise._checks.grad.directions import AnyDirection, Field, norm
 from edgewise._checks.grad.point import Point
 from edgewise._checks.grad.vectors import Vector
 from edgewise._core.dtypes import FLOAT64, Precision
 
 # Large enough that float32 code inside the function always sees it.
 QUICK_STEP = 2.0**-22
+# A slope that is off by this many times the gap between its two sides is not off by noise.
+_SMOOTH = 32
 
 
 def ladder(precision: Precision, smallest: float = 0.0, largest: float = 1.0) -> list[float]:
@@ -68,6 +70,52 @@ class Estimate:
 
     def is_rough(self, tolerance: float) -> bool:
         return self.gap_persists and self.gap > 2 * self.margin + tolerance
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A claimed slope beside the measured one."""
+
+    direction: Field
+    claimed: float
+    # The norm of the terms of the claimed slope, which is what a random sum of them comes to.
+    size: float
+    measured: Estimate
+    # A slope of this size would be an ordinary one.
+    reference: float
+
+    @property
+    def discrepancy(self) -> float:
+        return abs(self.claimed - self.measured.slope)
+
+    @property
+    def tolerance(self) -> float:
+        return self.measured.margin + thresholds.AGREEMENT * self.size
+
+    @property
+    def is_flat(self) -> bool:
+        """Both slopes are zero, as far as arithmetic can tell."""
+        negligible, measured = thresholds.NEGLIGIBLE * self.reference, self.measured
+        is_zero = self.discrepancy <= measured.margin + self.size * (not measured.is_sharp)
+        is_zero &= measured.margin <= 1e-3 * self.reference
+        return self.size <= negligible and is_zero and not self.is_resolved
+
+    @property
+    def is_resolved(self) -> bool:
+        return self.tolerance <= thresholds.COARSEST * max(self.size, self.measured.response) > 0
+
+    @property
+    def agrees(self) -> bool:
+        return self.is_flat or (self.is_resolved and self.discrepancy <= self.tolerance)
+
+    @property
+    def is_noisy(self) -> bool:
+        """Whether noise or a kink, which parts the one-sided slopes too, may be the discrepancy."""
+        return not _SMOOTH * self.measured.gap < self.discrepancy
+
+    @property
+    def is_rough(self) -> bool:
+        return self.measured.is_rough(thresholds.SMOOTH_GAP * self.size)
 
 
 @dataclass

@@ -102,7 +102,9 @@ class Element:
         gauge, claimed = self._gauge(self.rule), self.rule.along(self.line.direction)
         rung = gauge.rung(step)
         error = abs(rung.slope - claimed) + rung.gap + gauge.rounding / step
-        return error < self.allowance * abs(claimed) < math.inf
+        # A solver's error is that of the whole array, and is no smaller where the slope is small.
+        size = max(abs(claimed), self._typical_slope) if self.inputs.iterates else abs(claimed)
+        return error < self.allowance * size < math.inf
 
     def _is_flat(self) -> bool:
         """No slope is claimed and no result moves, near or far, so the ladder would be empty."""

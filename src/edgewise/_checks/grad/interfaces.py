@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Literal, Protocol
 
+from edgewise._checks.grad.rule_calls import RuleCall
 from edgewise._checks.grad.vectors import Flat, Leaf, Space, Values, Vector
 from edgewise._core.dtypes import Precision
 from edgewise._core.location import Location
@@ -80,6 +81,9 @@ class Subject(Protocol):
 
     def custom_rules(self) -> list[Location]:
         """Where the derivative rules that the user wrote for this call are."""
+
+    def rule_calls(self) -> list[RuleCall]:
+        """The calls of those rules. It takes one more run, unless there are known to be none."""
 
     def cuts(self) -> dict[Location, Callable[[], Program]]:
         """The user's ``detach`` or ``stop_gradient`` calls, each with the function without it."""

@@ -12,7 +12,7 @@ import numpy as np
 from edgewise._checks.grad.directions import norm
 from edgewise._checks.grad.interfaces import Subject
 from edgewise._checks.grad.survey import Survey
-from edgewise._checks.grad.vectors import Vector
+from edgewise._checks.grad.vectors import Leaf, Vector
 from edgewise._core.memory import tolerating_failure
 
 # A finite term below this is taken for a mask. The mildest in use is -1e4, rounded to bfloat16.
@@ -30,9 +30,8 @@ _REASON = (
 )
 
 
-def excuse_masked_rows(subject: Subject, survey: Survey) -> None:
+def excuse_masked_rows(subject: Subject, survey: Survey, wrong: set[Leaf]) -> None:
     """Turns the faults that a milder mask removes into doubts."""
-    wrong = [leaf for leaf, finding in survey.findings.items() if finding.is_wrong]
     mild = _mild_survey(subject, survey) if wrong and subject.has_float64 else None
     if mild is None:
         return

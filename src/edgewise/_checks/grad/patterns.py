@@ -28,7 +28,14 @@ class Pattern:
 
 
 class Diagnosis:
-    def __init__(self, subject: Subject, inputs: Inputs, finding: Finding) -> None:
+    def __init__(
+        self,
+        subject: Subject,
+        inputs: Inputs,
+        finding: Finding,
+        name_of: Callable[[Leaf], tuple[int | None, str]],
+    ) -> None:
+        self.name_of = name_of
         self.subject, self.inputs, self.finding = subject, inputs, finding
         self.rule, self.leaf = finding.rule, finding.leaf
         self.direction = inputs.relative.on(self.leaf)
@@ -187,7 +194,7 @@ class Diagnosis:
             if other.size == self.leaf.size and self._fits(
                 self.rule.along(Direction(other.start, self.direction.values))
             ):
-                name = place_name(other.argnum, other.path)
+                name = place_name(*self.name_of(other))
                 return Pattern("swapped", f"The rule gives this array's derivative to {name}.")
         return None
 

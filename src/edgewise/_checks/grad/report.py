@@ -8,7 +8,7 @@ from typing import Any, Literal
 from edgewise._checks.grad.interfaces import Mode
 from edgewise._core.location import Location
 from edgewise._core.places import place_name
-from edgewise._core.report import Paragraph, Report, ReportError, Unchecked, count, number
+from edgewise._core.report import Paragraph, Report, ReportError, Unchecked, count, listed, number
 
 _SHOWN = 4
 _KINKS = {
@@ -61,6 +61,7 @@ class Mismatch(_Entry):
         pattern: The name of the mistake, or None if none fits.
         advice: What that means, and what to try.
         cuts: The ``detach`` or ``stop_gradient`` lines that change this slope.
+        rule: The wrong custom rule that this array's gradient passes through, or None.
     """
 
     measured: float
@@ -68,12 +69,36 @@ class Mismatch(_Entry):
     pattern: str | None = None
     advice: str = ""
     cuts: tuple[Location, ...] = ()
+    rule: Location | None = None
 
     def _paragraphs(self) -> Iterator[Paragraph]:
         measured = _sides(*self.sides) if self.sides else {"measured": number(self.measured)}
         yield Paragraph(self._heading(), self._slopes(measured))
         if self.advice:
             yield Paragraph(self.advice, tuple(map(str, self.cuts)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuleMismatch(Mismatch):
+    """The clearest wrong derivative of a custom rule for one of its own inputs.
+
+    Attributes:
+        argnum: Always None.
+        path: The name of that input, or its position as in ``input 2`` if it has no name.
+        index: The element of that input.
+        part: As in a `Mismatch`.
+        output: The element of the rule's result that the slopes belong to, as in a `Mismatch`.
+        claimed: As in a `Mismatch`.
+        measured: As in a `Mismatch`.
+        sides: As in a `Mismatch`.
+        pattern: As in a `Mismatch`.
+        advice: As in a `Mismatch`.
+        cuts: As in a `Mismatch`.
+        rule: Where the rule is defined.
+        called_from: The line that made the call whose operands were used.
+    """
+
+    called_from: Location
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,7 +163,10 @@ class GradientReport(Report):
         verdict: ``"ok"``, ``"kink"``, ``"wrong"`` or ``"undecided"``.
         mode: The mode that was checked.
         order: The order of the derivative that is wrong or undecided, or else the one asked for.
-        mismatches: One `Mismatch` for each array with a wrong derivative.
+        wrong_rules: The `Location` of each custom rule that is wrong by itself.
+        rule_mismatches: One `RuleMismatch` for each input for which such a rule is wrong.
+        mismatches: One `Mismatch` for each array that was found wrong. Behind a wrong rule only a
+            few arrays of a model are measured, and the others are `unchecked`.
         kinks: One `Kink` for each of the first few arrays that sit on one.
         unchecked: Each has `what` could not be checked, and the `reason`.
         checked: One `CheckedArray` for each array that was found right.
@@ -150,6 +178,8 @@ class GradientReport(Report):
     verdict: Literal["ok", "kink", "wrong", "undecided"]
     mode: Mode
     order: int
+    wrong_rules: tuple[Location, ...] = ()
+    rule_mismatches: tuple[RuleMismatch, ...] = ()
     mismatches: tuple[Mismatch, ...] = ()
     kinks: tuple[Kink, ...] = ()
     unchecked: tuple[Unchecked, ...] = ()
@@ -187,22 +217,43 @@ class GradientReport(Report):
                 "undecided": f"undecided: {derivative} could not be checked in full.",
             }[self.verdict]
         )
-        entries = self.mismatches or self.kinks
+        for rule in self.wrong_rules:
+            yield from self._about(rule)
+        unexplained = tuple(m for m in self.mismatches if m.rule is None or m.cuts)
+        entries = unexplained if self.mismatches else self.kinks
         for entry in entries[:_SHOWN]:
             yield from entry._paragraphs()
         if rest := entries[_SHOWN:]:
             yield Paragraph(f"And in {count(len(rest), 'more array')}:", _names(rest))
         if self.mismatches and self.checked:
             yield Paragraph("These were found right:", _names(self.checked))
-        if self.rules:
+        if self.rules and not self.wrong_rules:
             yield Paragraph("The custom rules in this function:", tuple(map(str, self.rules)))
-        for item in self.unchecked[:_SHOWN]:
-            yield Paragraph(f"Not checked: {item}.")
-        if others := self.unchecked[_SHOWN:]:
-            yield Paragraph(f"And {count(len(others), 'more array')}: see `.unchecked`.")
+        yield from self._not_checked()
         if self.ok:
             yield Paragraph(self._coverage())
         yield from map(Paragraph, self.notes)
+
+    def _about(self, rule: Location) -> Iterator[Paragraph]:
+        own = [mismatch for mismatch in self.rule_mismatches if mismatch.rule == rule]
+        lines = [str(rule)]
+        if own[0].called_from.filename != "<unknown>":
+            lines.append(f"called from {own[0].called_from}")
+        inputs = listed([mismatch.path for mismatch in own])
+        yield Paragraph(f"This custom rule gives a wrong derivative for {inputs}:", tuple(lines))
+        for mismatch in own[:_SHOWN]:
+            yield from mismatch._paragraphs()
+        if spoiled := tuple(mismatch for mismatch in self.mismatches if mismatch.rule == rule):
+            yield Paragraph("That makes the gradient wrong for:", _names(spoiled))
+
+    def _not_checked(self) -> Iterator[Paragraph]:
+        by_reason: dict[str, list[str]] = {}
+        for item in self.unchecked:
+            by_reason.setdefault(item.reason, []).append(item.what)
+        for reason, names in list(by_reason.items())[:_SHOWN]:
+            yield Paragraph(f"Not checked: {listed(names)}: {reason}.")
+        if others := sum(map(len, list(by_reason.values())[_SHOWN:])):
+            yield Paragraph(f"And {count(others, 'more array')}: see `.unchecked`.")
 
     def _coverage(self) -> str:
         if not self.checked:

@@ -1,6 +1,6 @@
 """Turns what a survey found into a report in the user's terms."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -10,6 +10,7 @@ from edgewise._checks.grad.elements import Finding
 from edgewise._checks.grad.interfaces import Mode, Subject
 from edgewise._checks.grad.patterns import Diagnosis, Pattern
 from edgewise._checks.grad.report import CheckedArray, GradientReport, Kink, Mismatch
+from edgewise._checks.grad.rules import Rules
 from edgewise._checks.grad.survey import Survey
 from edgewise._checks.grad.vectors import Leaf, total_size
 from edgewise._core.places import place_name, result_name
@@ -26,16 +27,22 @@ class Names:
 
     subject: Subject
     of: Subject | None = None
+    # The names of the arguments, if the function is one call of a custom rule.
+    of_operands: list[str] | None = None
+
+    @property
+    def order(self) -> int:
+        return 1 if self.of is None else 2
 
     def is_seed(self, leaf: Leaf) -> bool:
         return self.of is not None and leaf.start >= total_size(self.of.inputs)
 
     def of_input(self, leaf: Leaf) -> tuple[int | None, str]:
-        return (
-            (None, "the seed of the first derivative")
-            if self.is_seed(leaf)
-            else (leaf.argnum, leaf.path)
-        )
+        if self.is_seed(leaf):
+            return None, "the seed of the first derivative"
+        if self.of_operands is not None and leaf.argnum is not None:
+            return None, self.of_operands[leaf.argnum]
+        return leaf.argnum, leaf.path
 
     def of_output(self, place: int) -> str:
         leaf = leaf_at(self.subject.outputs, place)
@@ -43,7 +50,7 @@ class Names:
         if self.of is None:
             name = result_name(leaf.path)
         elif self.subject.outputs is self.of.inputs:
-            name = f"the gradient of {place_name(leaf.argnum, leaf.path)}"
+            name = f"the gradient of {place_name(*self.of_input(leaf))}"
         else:
             name = f"the tangent of result {leaf.path}".strip()
         name = f"element {list(index)} of {name}" if index else name
@@ -51,22 +58,13 @@ class Names:
 
 
 def summarize(
-    subject: Subject,
-    mode: Mode,
-    names: Names,
-    survey: Survey | None,
-    unchecked: list[Unchecked],
-    notes: list[str],
+    names: Names, mode: Mode, rules: Rules | None, unchecked: list[Unchecked], notes: list[str]
 ) -> GradientReport:
-    findings = sorted(survey.findings.values(), key=lambda f: f.leaf.start) if survey else []
-    wrong = [finding for finding in findings if finding.is_wrong]
-    # A fault in how the first derivative uses its seed matters if the rest is right.
-    wrong = [finding for finding in wrong if not names.is_seed(finding.leaf)] or wrong[:1]
-    mismatches = tuple(
-        _mismatch(names, finding, survey if rank < _DIAGNOSED else None)
-        for rank, finding in enumerate(wrong)
-    )
-    kinks = tuple(_kink(names, finding) for finding in findings if not finding.is_wrong)
+    subject, survey = names.subject, rules.survey if rules else None
+    mismatches = _mismatches(names, rules) if rules else ()
+    wrong_rules = rules.confirmed if rules else []
+    found = sorted(survey.kinks, key=lambda finding: finding.leaf.start) if survey else []
+    kinks = tuple(_kink(names, finding) for finding in found)
     unchecked = [*subject.unchecked, *unchecked]
     verdict: Literal["ok", "kink", "wrong", "undecided"] = (
         "wrong" if mismatches else "undecided" if unchecked else "kink" if kinks else "ok"
@@ -74,15 +72,37 @@ def summarize(
     return GradientReport(
         verdict=verdict,
         mode=mode,
-        order=1 if names.of is None else 2,
+        order=names.order,
+        wrong_rules=tuple(wrong.call.rule for wrong in wrong_rules),
+        rule_mismatches=tuple(entry for wrong in wrong_rules for entry in wrong.entries),
         mismatches=mismatches,
         kinks=kinks,
         unchecked=tuple(unchecked),
         checked=_checked(names, survey) if survey else (),
         measured_in=survey.point.program.precision.name if survey else None,
         rules=tuple((names.of or subject).custom_rules()) if mismatches else (),
-        notes=(*subject.notes, *notes),
+        notes=(*subject.notes, *notes, *dict.fromkeys(rules.notes if rules and mismatches else ())),
     )
+
+
+def _mismatches(names: Names, rules: Rules) -> tuple[Mismatch, ...]:
+    survey = rules.survey
+    leaves = sorted(survey.wrong, key=lambda leaf: leaf.start)
+    # A fault in how the first derivative uses its seed matters if the rest is right.
+    leaves = [leaf for leaf in leaves if not names.is_seed(leaf)] or leaves[:1]
+    behind = {leaf: wrong.call.rule for wrong in rules.confirmed for leaf in wrong.behind}
+    # In a model the pattern of a rule is lost among the other terms of a weight's gradient.
+    has_pattern = [
+        leaf
+        for leaf in leaves
+        if leaf not in behind or rules.is_searched_in_full or survey.findings[leaf].pattern
+    ]
+    mismatches = []
+    for leaf in leaves:
+        is_diagnosed = leaf in has_pattern[:_DIAGNOSED]
+        mismatch = _mismatch(names, survey.findings[leaf], survey if is_diagnosed else None)
+        mismatches.append(replace(mismatch, rule=behind.get(leaf)))
+    return tuple(mismatches)
 
 
 def _checked(names: Names, survey: Survey) -> tuple[CheckedArray, ...]:
@@ -114,7 +134,7 @@ def _mismatch(names: Names, finding: Finding, survey: Survey | None) -> Mismatch
         )
         pattern = Pattern("seed", advice)
     elif survey:
-        pattern = Diagnosis(names.subject, survey.inputs, finding).pattern()
+        pattern = Diagnosis(names.subject, survey.inputs, finding, names.of_input).pattern()
     return Mismatch(
         **entry,
         measured=float(finding.measured),

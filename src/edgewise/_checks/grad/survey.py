@@ -2,15 +2,18 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import numpy as np
 
 from edgewise._checks.grad import thresholds
-from edgewise._checks.grad.differences import QUICK_STEP, Estimate, Gauge, Line, ladder
-from edgewise._checks.grad.directions import AnyDirection, Direction, Field, leaf_at, unit
+from edgewise._checks.grad.background import Background
+from edgewise._checks.grad.differences import QUICK_STEP, Estimate, Gauge, Line, Reading, ladder
+from edgewise._checks.grad.directions import AnyDirection, Field, leaf_at, unit
 from edgewise._checks.grad.elements import Element, Finding
+from edgewise._checks.grad.glance import find_plain_error, likeliest
 from edgewise._checks.grad.point import Point, Rule, Weights
 from edgewise._checks.grad.probes import Inputs
 from edgewise._checks.grad.stairs import stair_height
@@ -36,47 +39,6 @@ _LOST_AMONG_JUMPS = (
 Group = dict[Leaf, float]
 
 
-@dataclass(frozen=True)
-class Reading:
-    """A claimed slope beside the measured one."""
-
-    direction: Field
-    claimed: float
-    # The norm of the terms of the claimed slope, which is what a random sum of them comes to.
-    size: float
-    measured: Estimate
-    # A slope of this size would be an ordinary one.
-    reference: float
-
-    @property
-    def discrepancy(self) -> float:
-        return abs(self.claimed - self.measured.slope)
-
-    @property
-    def tolerance(self) -> float:
-        return self.measured.margin + thresholds.AGREEMENT * self.size
-
-    @property
-    def is_flat(self) -> bool:
-        """Both slopes are zero, as far as arithmetic can tell."""
-        negligible, measured = thresholds.NEGLIGIBLE * self.reference, self.measured
-        is_zero = self.discrepancy <= measured.margin + self.size * (not measured.is_sharp)
-        is_zero &= measured.margin <= 1e-3 * self.reference
-        return self.size <= negligible and is_zero and not self.is_resolved
-
-    @property
-    def is_resolved(self) -> bool:
-        return self.tolerance <= thresholds.COARSEST * max(self.size, self.measured.response) > 0
-
-    @property
-    def agrees(self) -> bool:
-        return self.is_flat or (self.is_resolved and self.discrepancy <= self.tolerance)
-
-    @property
-    def is_rough(self) -> bool:
-        return self.measured.is_rough(thresholds.SMOOTH_GAP * self.size)
-
-
 @dataclass
 class Survey:
     inputs: Inputs
@@ -96,25 +58,39 @@ class Survey:
     negligible: set[Leaf] = field(default_factory=set)
     # Why nothing could be settled, where a cause is known.
     doubts: dict[Leaf, str] = field(default_factory=dict)
+    # Arrays behind a wrong rule, which are not searched.
+    set_aside: set[Leaf] = field(default_factory=set)
+    background: Background = field(default_factory=Background)
 
     def __post_init__(self) -> None:
         self.rules = [Rule(self.point, weights, is_kept=True) for weights in self.weights]
         self.probes = [(self.rules[0], self.inputs.broad), (self.rules[1], self.inputs.relative)]
 
-    def run(self, leaves: list[Leaf]) -> None:
+    def run(self, leaves: list[Leaf], explain: Callable[[], None] = lambda: None) -> None:
+        """`explain` is called whenever an array is found wrong, and may set others aside."""
         for rule, direction in self.probes:
-            pending = [leaf for leaf in leaves if self._is_open(leaf)]
+            pending = [leaf for leaf in leaves if self.is_open(leaf)]
             for group in self._groups(rule, direction, pending):
-                self._divide(rule, direction, group)
+                for leaf in self._uncleared(rule, direction, group):
+                    self._examine(rule, direction.only(leaf), leaf)
+                    if leaf in self.wrong:
+                        explain()
         if total_size(self.point.leaves) <= thresholds.FEW_ELEMENTS:
             for leaf in leaves:
                 for place in range(leaf.start, leaf.span.stop):
-                    if self._is_open(leaf):
+                    if self.is_open(leaf) and not self._agrees_through_noise(leaf, place):
                         self.judge(self.rules[0], place)
         if self.inputs.stairs or _LOST_AMONG_JUMPS in self.doubts.values():
             for finding in list(filter(self._is_within_a_stair, self.findings.values())):
                 del self.findings[finding.leaf]
                 self.doubts[finding.leaf] = _LOST_AMONG_JUMPS
+
+    def _agrees_through_noise(self, leaf: Leaf, place: int) -> bool:
+        if leaf not in self.background.noisy:
+            return False
+        rule, direction = self.rules[0], unit(place, self.inputs.scale_at(place))
+        gauge, claimed = self._gauge(rule, direction), rule.along(direction)
+        return self.background.confirms(gauge, claimed, self.inputs.allowance(leaf))
 
     def judge(self, rule: Rule, place: int) -> bool:
         finding = Element(self.inputs, rule, place).judge()
@@ -128,9 +104,13 @@ class Survey:
             self.findings[finding.leaf] = finding
 
     @property
+    def wrong(self) -> set[Leaf]:
+        return {leaf for leaf, finding in self.findings.items() if finding.is_wrong}
+
+    @property
     def not_wrong(self) -> list[Leaf]:
-        wrong = {leaf for leaf, finding in self.findings.items() if finding.is_wrong}
-        return [leaf for leaf in self.inputs.leaves if leaf not in wrong]
+        others = self.wrong | self.set_aside
+        return [leaf for leaf in self.inputs.leaves if leaf not in others]
 
     @property
     def kinks(self) -> list[Finding]:
@@ -153,8 +133,9 @@ class Survey:
         resolution = self.resolution(leaf)
         return resolution is None or resolution[0] < 1
 
-    def _is_open(self, leaf: Leaf) -> bool:
-        return not any(leaf in x for x in (self.findings, self.unexplained, self.doubts))
+    def is_open(self, leaf: Leaf) -> bool:
+        closed = self.findings, self.unexplained, self.doubts, self.set_aside
+        return not any(leaf in arrays for arrays in closed)
 
     def _groups(self, rule: Rule, direction: Field, leaves: list[Leaf]) -> list[Group]:
         if len(leaves) == 1:
@@ -174,20 +155,22 @@ class Survey:
             for start in range(0, len(group), _LARGEST_GROUP)
         ]
 
-    def _divide(self, rule: Rule, direction: Field, group: Group) -> None:
+    def _uncleared(self, rule: Rule, direction: Field, group: Group) -> Iterator[Leaf]:
         """Clears the arrays together, or else in about as many parts as each part has arrays."""
+        group = {leaf: size for leaf, size in group.items() if self.is_open(leaf)}
         leaves, every = list(group), self.inputs.leaves
         done = sum(len(self.tolerances[x]) > (rule is not self.rules[0]) for x in every)
         self.progress.stage = (
             f"direction {1 + (rule is not self.rules[0])} of 2, "
             f"{done + len(self.findings):,} of {count(len(every), 'array')} done"
         )
-        if len(leaves) == 1:
-            self._examine(rule, direction.only(leaves[0]), leaves[0])
+        if len(leaves) < 2:
+            yield from leaves
         elif not self._clears(rule, direction, group):
             size = math.isqrt(len(leaves)) if len(leaves) > 8 else 1
             for start in range(0, len(leaves), size):
-                self._divide(rule, direction, {x: group[x] for x in leaves[start : start + size]})
+                part = {leaf: group[leaf] for leaf in leaves[start : start + size]}
+                yield from self._uncleared(rule, direction, part)
 
     def _clears(self, rule: Rule, direction: Field, group: Group) -> bool:
         """Each array moves so far that all have the same slope, and none can hide another."""
@@ -195,7 +178,10 @@ class Survey:
         is_flat = smallest <= thresholds.NEGLIGIBLE * rule.magnitude
         factors = {leaf: 1.0 if is_flat else smallest / size for leaf, size in group.items()}
         reading = self._quickly(rule, direction.scaled(factors))
-        if not reading.agrees and reading.discrepancy < 0.01 * reading.size + 1e-6 * rule.magnitude:
+        is_close = reading.discrepancy < 0.01 * reading.size + 1e-6 * rule.magnitude
+        # More steps would not bring an inexact function within the tolerance of a group.
+        inexactness = max(self.background.bias, self.background.tolerance)
+        if not reading.agrees and is_close and inexactness <= thresholds.SHARED_DIRECTION:
             reading = self._carefully(rule, reading)
         if reading.is_flat:
             is_clear = min(self.inputs.typical[leaf] for leaf in group) > 2.0**-8
@@ -216,23 +202,20 @@ class Survey:
     def _examine(self, rule: Rule, direction: Field, leaf: Leaf) -> None:
         if not direction.values(leaf).any():
             return
-        is_later = len(self.findings) - len(self.kinks) >= LOCATED
-        if is_later and self._is_plainly_wrong(rule, leaf, self._likeliest(rule, direction)):
+        is_later = len(self.wrong) >= LOCATED
+        if is_later and (finding := find_plain_error(self.inputs, rule, leaf, is_expected=False)):
+            self.add(finding)
             return
-        reading = self._quickly(rule, direction)
+        quick = reading = self._quickly(rule, direction)
         if not math.isfinite(reading.claimed):
             self._examine_nonfinite(rule, reading, leaf)
             return
         if not reading.agrees:
-            # Most faults are in every element, and one element is cheap to measure.
-            is_far_off = reading.discrepancy > 1e-4 * reading.size
-            if is_far_off and is_later and self._is_plainly_wrong(rule, leaf, None):
+            if self._is_like_the_rest(rule, reading, leaf):
                 return
-            if (
-                is_far_off
-                and self._may_locate()
-                and self.judge(rule, self._likeliest(rule, direction))
-            ):
+            # Most faults are in every element, and one element is cheap to measure.
+            is_far_off = not reading.is_noisy and reading.discrepancy > 1e-4 * reading.size
+            if is_far_off and self._may_locate() and self.judge(rule, likeliest(rule, direction)):
                 return
             reading = self._carefully(rule, reading)
         typical = self.inputs.typical[leaf]
@@ -241,12 +224,24 @@ class Survey:
             longer = direction.scaled({leaf: 1 / typical})
             again = self._carefully(rule, self._quickly(rule, longer))
             reading = again if again.is_resolved else reading
+        passes = len(self.tolerances[leaf])
         if reading.agrees and not reading.is_rough:
             self._pass(leaf, reading, reading.tolerance)
         elif not (self._may_locate() or (reading.is_resolved and not reading.is_rough)):
             self._leave_unexplained(rule, reading, leaf)
         elif not self.judge(rule, self._worst(rule, reading)):
             self._conclude_without_element(rule, reading, leaf)
+        if len(self.tolerances[leaf]) > passes and not reading.is_rough:
+            self.background.learn(quick, reading, rule.magnitude)
+
+    def _is_like_the_rest(self, rule: Rule, quick: Reading, leaf: Leaf) -> bool:
+        if self.background.explains_error(quick, self.inputs.allowance(leaf)):
+            self._pass(leaf, quick, quick.discrepancy + thresholds.AGREEMENT * quick.size)
+            return True
+        reading = self.background.through_noise(quick, self._gauge(rule, quick.direction))
+        if reading:
+            self._pass(leaf, reading, reading.tolerance)
+        return reading is not None
 
     def _conclude_without_element(self, rule: Rule, reading: Reading, leaf: Leaf) -> None:
         loose = 2 * reading.tolerance + 4 * self.inputs.allowance(leaf) * reading.size
@@ -298,25 +293,6 @@ class Survey:
     def _may_locate(self) -> bool:
         return len(self.kinks) < LOCATED
 
-    def _is_plainly_wrong(self, rule: Rule, leaf: Leaf, place: int | None) -> bool:
-        """Four runs settle it for an element, or a whole array, where the function is smooth."""
-        if self.point.program.precision is not FLOAT64:
-            return False
-        length = 1.0 if place is None else self.inputs.scale_at(place)
-        direction = self.inputs.broad.only(leaf) if place is None else unit(place, length)
-        (claimed, size), gauge = rule.slope(direction), self._gauge(rule, direction)
-        near = gauge.rung(QUICK_STEP)
-        error = abs(near.slope - claimed)
-        allowed = 4 * self.inputs.allowance(leaf) + thresholds.NARROW_KERNEL
-        if not math.inf > error > allowed * size or not near.slope:
-            return False
-        far = gauge.rung(5 * QUICK_STEP)
-        blur = abs(far.slope - near.slope) + far.gap + gauge.rounding / QUICK_STEP
-        if not blur < thresholds.SHARP * min(error, near.response):
-            return False
-        self.add(Finding(leaf, place, rule, claimed / length, near.slope / length))
-        return True
-
     def _examine_nonfinite(self, rule: Rule, reading: Reading, leaf: Leaf) -> None:
         terms = rule.terms(reading.direction.on(leaf))
         bad = np.flatnonzero(~np.isfinite(terms))
@@ -334,13 +310,6 @@ class Survey:
     def _bend(self, rule: Rule, direction: AnyDirection) -> float:
         rung = self._gauge(rule, direction).rung(self._middle_step)
         return rung.gap + 1e-3 * rung.response
-
-    def _likeliest(self, rule: Rule, direction: Field) -> int:
-        (leaf,) = direction.leaves
-        moves: Direction = direction.on(leaf)
-        if self.point.mode == "reverse":
-            return leaf.start + int(np.abs(rule.terms(moves)).argmax())
-        return leaf.start + int(np.abs(moves.values).argmin())
 
     def _worst(self, rule: Rule, reading: Reading) -> int:
         step = reading.measured.step if reading.is_resolved else self._middle_step
@@ -371,12 +340,19 @@ class Survey:
                 # The curvature of many elements adds up. Unlike a kink's gap, its gap doubles.
                 is_close = abs(gauge.rung(2 * rung.step).gap - 2 * rung.gap) <= 2 * close
             error = gauge.rounding / rung.step if is_close else math.inf
-            measured = Estimate(rung.slope, error, rung.step, rung.response)
+            measured = Estimate(rung.slope, error, rung.step, rung.response, rung.gap)
         return Reading(direction, claimed, size, measured, rule.magnitude)
 
     def _carefully(self, rule: Rule, reading: Reading) -> Reading:
         direction, precision = reading.direction, self.point.program.precision
         largest = max(self.inputs.largest_step(direction), 2.0**8 * precision.eps)
         steps, enough = ladder(precision, largest=largest), thresholds.AGREEMENT * reading.size
-        measured = self._gauge(rule, direction).central(steps, reading.claimed, enough)
+        gauge, measured = self._gauge(rule, direction), Estimate()
+        allowed = min(map(self.inputs.allowance, direction.leaves)) * reading.size
+        if not reading.is_noisy and reading.discrepancy <= allowed:
+            # The function is smooth and the rule close enough, so only the error is wanted.
+            nearby = [step for step in steps if step > reading.measured.step / 8][:3]
+            measured = gauge.central(nearby, reading.claimed, enough)
+        if not measured.margin <= enough:
+            measured = gauge.central(steps, reading.claimed, enough)
         return replace(reading, measured=measured, reference=max(rule.magnitude, direction.length))

@@ -45,6 +45,11 @@ SHARED_DIRECTION: Annotated[
 COARSEST: Annotated[
     float, "An array whose slope was not measured to this share is left unchecked."
 ] = 5e-3
+LIKE_THE_REST: Annotated[
+    float,
+    "An array of an inexact function needs no search if its error or its noise is within this many "
+    "times that of an array that was searched and passed.",
+] = 8
 FEW_ELEMENTS: Annotated[
     float, "Up to this many elements are also checked one by one, so a small one cannot hide."
 ] = 64

@@ -19,9 +19,11 @@ from edgewise._backends.jax.widening import Widen, dtype_of
 from edgewise._checks.grad.demand import GradientDemand, require_room_for_program
 from edgewise._checks.grad.in_jax import sources
 from edgewise._checks.grad.in_jax.flat_call import FlatCall
+from edgewise._checks.grad.in_jax.rule_calls import recorded
 from edgewise._checks.grad.in_jax.shadow import MasksAt, dtypes_in, widened_precision
 from edgewise._checks.grad.in_jax.vectors import ArraySpace, common_accelerator, to_vector
 from edgewise._checks.grad.interfaces import Mode, Program, Subject
+from edgewise._checks.grad.rule_calls import RuleCall
 from edgewise._checks.grad.vectors import Flat, Leaf, Values, Vector, lay_out, total_size
 from edgewise._core.call import Call
 from edgewise._core.dtypes import FLOAT32, FLOAT64, Precision, narrowest
@@ -208,6 +210,13 @@ class _Subject:
 
     def custom_rules(self) -> list[Location]:
         return [] if self.jaxpr is None else sources.custom_rules(self.jaxpr)
+
+    def rule_calls(self) -> list[RuleCall]:
+        if self.jaxpr is not None and not self.custom_rules():
+            return []
+        inputs = list(zip(self.inputs, self.arrays, strict=True))
+        with self.as_called():
+            return recorded(self.journal, self.jaxpr, lambda xs: self.function(xs, None), inputs)
 
     def cuts(self) -> dict[Location, Callable[[], Program]]:
         def uncut(line: Location) -> Program:

@@ -1,25 +1,83 @@
 """Finds the lines that decide a derivative: custom rules, and calls that cut the graph."""
 
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Any
 
+import jax
 from jax.extend.core import primitives
 
+from edgewise._backends.jax import compat
+from edgewise._backends.jax.arguments import is_inexact
 from edgewise._backends.jax.interpreter import rewritten
 from edgewise._backends.jax.jaxprs import AnyJaxpr
 from edgewise._backends.jax.ops import Op, ops_in
-from edgewise._core.location import Location, definition, is_users
+from edgewise._core.location import Location, definition, is_in_package, is_users
+from edgewise._core.memory import tolerating_failure
+
+CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
+# These put a rule of their own around the one that they are given.
+_WRAPPERS = ("equinox", "flax")
 
 
 def custom_rules(jaxpr: AnyJaxpr) -> list[Location]:
-    """The user's calls of functions that have a ``custom_jvp`` or a ``custom_vjp``."""
-    found = []
-    for op in ops_in(jaxpr):
-        if op.name in ("custom_jvp_call", "custom_vjp_call"):
-            info = op.params["call_jaxpr"].jaxpr.debug_info
-            if info.func_filename and info.func_lineno and is_users(info.func_filename):
-                found.append(definition(info.func_filename, info.func_lineno))
-    return list(dict.fromkeys(found))
+    """The user's functions that have a ``custom_jvp`` or a ``custom_vjp``."""
+    calls = (op for op in ops_in(jaxpr) if op.name in CUSTOM_CALLS)
+    functions = (_defined_at(op.params["call_jaxpr"].jaxpr) for op in calls)
+    return list(dict.fromkeys(filter(None, functions)))
+
+
+def rule_location(op: Op) -> Location | None:
+    """The function that gives the derivative of a custom call. None for a rule of JAX's own."""
+    function = _defined_at(op.params["call_jaxpr"].jaxpr)
+    rule = _defined_at(op.params["bwd" if op.name == "custom_vjp_call" else "jvp_jaxpr_fun"])
+    if rule and not _is_wrapper(rule.filename):
+        return rule
+    # Of ``defjvps`` and ``custom_gradient``, the rule that JAX keeps is a wrapper too.
+    return function and (_wrapped_rule(op) or function)
+
+
+def parameter_names(op: Op) -> list[str]:
+    """For each operand that the function does not close over."""
+    is_vjp = op.name == "custom_vjp_call"
+    traced = op.params["fwd_jaxpr_thunk"] if is_vjp else op.params["call_jaxpr"].jaxpr
+    names = traced.debug_info.arg_names or ()
+    count = len(op.equation.invars) - op.params["num_consts"]
+    is_named = len(names) == count and all(names)
+    return list(names) if is_named else [f"input {position}" for position in range(count)]
+
+
+def _defined_at(traced: Any) -> Location | None:
+    info = traced.debug_info
+    if info.func_filename and info.func_lineno and is_users(info.func_filename):
+        return definition(info.func_filename, info.func_lineno)
+    return None
+
+
+def _is_wrapper(filename: str) -> bool:
+    return not is_users(filename) or any(is_in_package(filename, name) for name in _WRAPPERS)
+
+
+def _wrapped_rule(op: Op) -> Location | None:
+    """The outermost function of the user's that runs as the derivative is traced."""
+
+    def pull_back(*operands: Any) -> Any:
+        def call(varied: dict[int, Any]) -> list[Any]:
+            results = op.compute(*(varied.get(i, x) for i, x in enumerate(operands)))
+            return list(filter(is_inexact, results))
+
+        first = op.params["num_consts"]
+        varied = {i: x for i, x in enumerate(operands) if i >= first and is_inexact(x)}
+        results, transposed = jax.vjp(call, varied)
+        return transposed(results)
+
+    with tolerating_failure(), compat.observed_tracing():
+        for inner in ops_in(jax.make_jaxpr(pull_back)(*op.operands)):
+            if op.name == "custom_vjp_call" and not inner.is_in_backward_rule:
+                continue
+            codes = takewhile(lambda c: c.co_filename != __file__, (f.code for f in inner.frames))
+            if own := [code for code in codes if not _is_wrapper(code.co_filename)]:
+                return definition(own[-1].co_filename, own[-1].co_firstlineno)
+    return None
 
 
 def stop_gradients(jaxpr: AnyJaxpr) -> list[Location]:

@@ -22,6 +22,7 @@ from edgewise._backends.torch.journal import TorchJournal
 from edgewise._backends.torch.ops import Op
 from edgewise._checks.grad.in_torch import padding, sources
 from edgewise._checks.grad.in_torch.flat_call import FlatCall
+from edgewise._checks.grad.in_torch.rule_calls import Recorder
 from edgewise._checks.grad.in_torch.shadow import Dtypes, Widen, masks_at, rounding_to, without_tf32
 from edgewise._checks.grad.in_torch.vectors import (
     TensorSpace,
@@ -31,6 +32,7 @@ from edgewise._checks.grad.in_torch.vectors import (
     to_vector,
 )
 from edgewise._checks.grad.interfaces import Mode, Program, Subject
+from edgewise._checks.grad.rule_calls import RuleCall
 from edgewise._checks.grad.vectors import Flat, Leaf, Values, Vector, lay_out
 from edgewise._core.call import Call
 from edgewise._core.dtypes import FLOAT32, FLOAT64, Precision, narrowest
@@ -218,9 +220,24 @@ class _Subject:
         return self.results[0]
 
     def custom_rules(self) -> list[Location]:
-        method = "backward" if self.mode == "reverse" else "jvp"
         functions = dict.fromkeys(self.flat.functions) | self.flat.journal.nested_functions
-        return list(filter(None, (sources.rule_location(f, method) for f in functions)))
+        return list(filter(None, (sources.rule_location(f, self.mode) for f in functions)))
+
+    def rule_calls(self) -> list[RuleCall]:
+        if not self.custom_rules():
+            return []
+        recorder = Recorder(self.mode)
+
+        def record(inputs: list[Tensor], function: Callable[[], list[Tensor]]) -> list[Tensor]:
+            recorder.start(self.inputs, inputs)
+            with compat.intercepting_functions(recorder.apply):
+                results = function()
+                if self.mode == "reverse":
+                    self.gradients(results, inputs, list(map(torch.ones_like, results)))
+            return []
+
+        replace(self.native, observer=recorder.dependence).run(self.space.read, record)
+        return recorder.log.calls
 
     def cuts(self) -> dict[Location, Callable[[], Program]]:
         detaches = sources.Detaches()

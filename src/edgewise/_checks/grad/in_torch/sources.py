@@ -10,15 +10,20 @@ from torch import Tensor
 
 from edgewise._backends.torch import compat
 from edgewise._backends.torch.stream import CallObserver
+from edgewise._checks.grad.interfaces import Mode
 from edgewise._core.location import Location, definition, is_users, live_frames
 
 _DETACHES = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
 
 
-def rule_location(function: type, method: str) -> Location | None:
-    rule = inspect.unwrap(getattr(function, method))
-    registered = compat.registered_backward(inspect.getclosurevars(rule).nonlocals.get("info"))
-    code = getattr(registered or rule, "__code__", None)
+def rule_location(function: Any, mode: Mode) -> Location | None:
+    if mode == "forward":
+        rule = function.jvp
+    elif function.vjp is not torch.autograd.Function.vjp:
+        rule = function.vjp
+    else:
+        rule = compat.registered_backward(function) or function.backward
+    code = getattr(inspect.unwrap(rule), "__code__", None)
     is_own = code is not None and is_users(code.co_filename)
     return definition(code.co_filename, code.co_firstlineno) if code and is_own else None
 

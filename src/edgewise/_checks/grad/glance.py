@@ -1,0 +1,76 @@
+"""Sees in a few runs that a derivative is plainly wrong.
+
+It does not rule out a tie, a ripple or the rounding of a kernel, as `elements` does. So it only
+adds arrays to a verdict that has been reached by other means.
+"""
+
+import math
+
+import numpy as np
+
+from edgewise._checks.grad import thresholds
+from edgewise._checks.grad.differences import QUICK_STEP, Gauge, Line
+from edgewise._checks.grad.directions import AnyDirection, Field, unit
+from edgewise._checks.grad.elements import Finding
+from edgewise._checks.grad.point import Rule
+from edgewise._checks.grad.probes import Inputs
+from edgewise._checks.grad.vectors import Leaf
+from edgewise._core.dtypes import FLOAT64
+
+# The second is for a kernel that computes in float32, whose noise swamps the first.
+_STEPS = (QUICK_STEP, 2.0**-12)
+# An error is plain if it is this many times the doubt about the measured slope.
+_PLAIN = 8
+
+
+def is_plainly_off(inputs: Inputs, rule: Rule) -> bool:
+    """Along one direction, in which all the arrays move."""
+    allowed = 4 * max(map(inputs.allowance, inputs.leaves))
+    return _other_slope(rule, inputs.broad, allowed) is not None
+
+
+def find_plain_error(inputs: Inputs, rule: Rule, leaf: Leaf, is_expected: bool) -> Finding | None:
+    """At one element, or else in the whole array. It `is_expected` behind a wrong rule."""
+    allowed = 4 * inputs.allowance(leaf) + (0 if is_expected else thresholds.NARROW_KERNEL)
+    whole = inputs.broad.only(leaf)
+    for place in (likeliest(rule, whole), None):
+        length = 1.0 if place is None else inputs.scale_at(place)
+        direction = whole if place is None else unit(place, length)
+        measured = _other_slope(rule, direction, allowed)
+        # A kernel that rounds is flat up close, but so is a quantizer with a wrong rule.
+        if measured is None or not (measured or is_expected):
+            continue
+        weights, output = rule.weights.values, None
+        if len(weights) == 1:
+            length, output = length * float(weights[0]), 0
+        return Finding(leaf, place, rule, rule.along(direction) / length, measured / length, output)
+    return None
+
+
+def likeliest(rule: Rule, direction: Field) -> int:
+    """The element of one array at which an error is easiest to measure."""
+    (leaf,) = direction.leaves
+    moves = direction.on(leaf)
+    if rule.point.mode == "reverse":
+        return leaf.start + int(np.abs(rule.terms(moves)).argmax())
+    return leaf.start + int(np.abs(moves.values).argmin())
+
+
+def _other_slope(rule: Rule, direction: AnyDirection, allowed: float) -> float | None:
+    """The measured slope, if the function is smooth and the claim is off by more than a share."""
+    if rule.point.program.precision is not FLOAT64:
+        return None
+    claimed, size = rule.slope(direction)
+    gauge = Gauge(Line(rule.point, direction), rule.weights.values, rule.magnitude)
+    for step in _STEPS:
+        near = gauge.rung(step)
+        error = abs(near.slope - claimed)
+        if not math.isfinite(claimed):
+            error, size = near.response or 1.0, 0.0
+        if not error > allowed * size:
+            return None
+        far = gauge.rung(5 * step)
+        doubt = abs(far.slope - near.slope) + far.gap + gauge.rounding / step
+        if _PLAIN * doubt < min(error, near.response or error):
+            return near.slope
+    return None

@@ -1,0 +1,161 @@
+"""Checks each custom rule by itself, on the operands that it got, once a gradient is wrong.
+
+A rule that is wrong spoils every array behind it, and there its error is mixed with right terms. So
+a few of those arrays are measured, to confirm that the error reaches them, and the rest set aside.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from edgewise._checks.grad.glance import find_plain_error, is_plainly_off
+from edgewise._checks.grad.interfaces import Subject
+from edgewise._checks.grad.report import GradientReport, Mismatch, RuleMismatch
+from edgewise._checks.grad.rule_calls import Operand, RuleCall
+from edgewise._checks.grad.survey import LOCATED, Survey
+from edgewise._checks.grad.vectors import Leaf
+from edgewise._core.location import Location, short_place
+from edgewise._core.memory import tolerating_failure
+
+
+@dataclass(frozen=True)
+class WrongRule:
+    call: RuleCall
+    mismatches: tuple[Mismatch, ...]
+    # The arrays in which its error should show most clearly.
+    nearest: list[Leaf]
+    # All those whose gradients pass through its wrong inputs, in any call.
+    behind: frozenset[Leaf]
+
+    @property
+    def entries(self) -> list[RuleMismatch]:
+        where: dict[str, Any] = {"rule": self.call.rule, "called_from": self.call.called_from}
+        return [RuleMismatch(**vars(mismatch) | where) for mismatch in self.mismatches]
+
+
+@dataclass
+class Rules:
+    # The function that calls the rules, and whose derivative of some order `survey` is of.
+    subject: Subject
+    survey: Survey
+    # None where the function is itself one call of a rule.
+    check: Callable[[RuleCall], GradientReport] | None
+
+    def __post_init__(self) -> None:
+        self.notes: list[str] = []
+        self._has_measured = False
+
+    def look_first(self) -> None:
+        """A few runs tell that a model is plainly wrong, where a search takes a hundred."""
+        survey = self.survey
+        is_model = self.check is not None and len(survey.inputs.leaves) > LOCATED
+        if (
+            is_model
+            and self.subject.custom_rules()
+            and is_plainly_off(survey.inputs, survey.rules[0])
+        ):
+            self.explain()
+
+    def explain(self) -> None:
+        """Takes the arrays behind a wrong rule out of the search."""
+        if self.is_searched_in_full:
+            return
+        survey = self.survey
+        for wrong in () if self._has_measured else self._wrong:
+            for leaf in filter(survey.is_open, wrong.nearest):
+                if finding := find_plain_error(
+                    survey.inputs, survey.rules[0], leaf, is_expected=True
+                ):
+                    survey.add(finding)
+        self._has_measured = True
+        survey.set_aside |= self.explained - survey.wrong
+
+    @cached_property
+    def is_searched_in_full(self) -> bool:
+        """A function of a few arrays is little more than its rule, so each gets its own pattern."""
+        arrays = len(self.survey.inputs.leaves)
+        if arrays <= LOCATED:
+            return True
+        return not self._wrong or any(arrays <= len(w.call.operands) for w in self._wrong)
+
+    @property
+    def confirmed(self) -> list[WrongRule]:
+        """A rule may be wrong only for changes of its operands that the function never makes."""
+        found = self.survey.wrong
+        return [wrong for wrong in self._wrong if found & set(wrong.nearest)] if found else []
+
+    @property
+    def explained(self) -> set[Leaf]:
+        return {leaf for wrong in self.confirmed for leaf in wrong.behind}
+
+    def why_set_aside(self, leaf: Leaf) -> str:
+        rule = next(wrong.call.rule for wrong in self._wrong if leaf in wrong.behind)
+        return (
+            f"the gradient passes through the wrong rule at {short_place(rule)}. Fix that, and "
+            "check again"
+        )
+
+    @cached_property
+    def _calls(self) -> list[RuleCall]:
+        if self.check is None:
+            return []
+        self.survey.progress.stage = "recording the calls of custom rules"
+        with tolerating_failure():
+            return [call for call in self.subject.rule_calls() if call.used]
+        self.notes.append("The custom rules could not be checked by themselves.")
+        return []
+
+    @cached_property
+    def _wrong(self) -> list[WrongRule]:
+        kept = [call for call in reversed(self._calls) if call.function]
+        # Inner rules come first, since a rule that differentiates a wrong one is not to blame.
+        kept.sort(key=lambda call: -len(call.within))
+        last_of_kind: dict[object, RuleCall] = {}
+        for call in kept:
+            last_of_kind.setdefault(call.kind, call)
+        # Most bugs show in every call. The others show only at some values or settings.
+        others = [call for call in kept if call is not last_of_kind[call.kind]]
+        found = self._wrong_among([*last_of_kind.values()]) or self._wrong_among(others)
+        for call in kept:
+            call.function, call.arrays = None, []
+        return found
+
+    def _wrong_among(self, calls: list[RuleCall]) -> list[WrongRule]:
+        found: list[WrongRule] = []
+        settled: set[Location] = set()
+        for call in calls:
+            if call.rule not in settled and (mismatches := self._mismatches_of(call)):
+                found.append(self._wrong_rule(call, mismatches))
+                settled |= {call.rule, *call.within}
+        return found
+
+    def _mismatches_of(self, call: RuleCall) -> tuple[Mismatch, ...]:
+        assert self.check is not None
+        try:
+            return self.check(call).mismatches
+        except Exception as error:
+            # The verdict stands without it, even if the cause is a lack of memory.
+            first_line = str(error).strip().partition("\n")[0][:200].rstrip(".")
+            self.notes.append(
+                f"The rule at {short_place(call.rule)} could not be checked by itself "
+                f"({type(error).__name__}: {first_line})."
+            )
+            return ()
+
+    def _wrong_rule(self, call: RuleCall, mismatches: tuple[Mismatch, ...]) -> WrongRule:
+        names = {mismatch.path for mismatch in mismatches}
+
+        def wrong_operands(call: RuleCall) -> list[Operand]:
+            return [operand for operand in call.operands if operand.name in names]
+
+        same_rule = [other for other in self._calls if other.rule == call.rule]
+        operands = [operand for other in same_rule for operand in wrong_operands(other)]
+        behind = frozenset(leaf for operand in operands for leaf in operand.behind)
+        by_distance = sorted(
+            (distance, leaf.start, leaf)
+            for operand in wrong_operands(call)
+            for distance, leaf in enumerate(operand.behind)
+        )
+        nearest = list(dict.fromkeys(leaf for _, _, leaf in by_distance))[:LOCATED]
+        return WrongRule(call, mismatches, nearest, behind)

@@ -1,0 +1,219 @@
+"""Wrong rules of PyTorch: under checkpoints, compiled, in library ops, and with odd operands."""
+
+import inspect
+from functools import partial
+
+import pytest
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from tests.checks.grad.test_rules import network, paths, weights
+from tests.frameworks import FRAMEWORKS, check
+
+fw = FRAMEWORKS["torch"]
+
+
+class Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, values, sharpness, gate):
+        ctx.save_for_backward(values, (sharpness * gate).sigmoid())
+        return values * ctx.to_save[1]
+
+    @staticmethod
+    def backward(ctx, grad):
+        values, share = ctx.saved_tensors
+        return grad * share, None, grad * values * share * (1 - share)
+
+
+def gated(x):
+    return Gate.apply(x, 2.0, x + 1)
+
+
+def assert_named(report, rule, name, pattern):
+    lines, first = inspect.getsourcelines(rule)
+    line = first + next(i for i, text in enumerate(lines) if "def " in text)
+    assert [(found.filename, found.lineno) for found in report.wrong_rules] == [(__file__, line)]
+    assert [(own.path, own.pattern) for own in report.rule_mismatches] == [(name, pattern)]
+
+
+class OwnCheckpoint(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, function, x):
+        ctx.function, ctx.x = function, x.detach().requires_grad_()
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            return None, *torch.autograd.grad(ctx.function(ctx.x), ctx.x, grad)
+
+
+WRAPPERS = {
+    "plain": lambda f: f,
+    "checkpoint": lambda f: partial(checkpoint, f, use_reentrant=False),
+    "reentrant": lambda f: partial(checkpoint, f, use_reentrant=True),
+    "own checkpoint": lambda f: partial(OwnCheckpoint.apply, f),
+    "compiled": partial(torch.compile, backend="aot_eager"),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*should not be instantiated:DeprecationWarning")
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_the_rule_is_named_through_what_wraps_it(wrapper):
+    def layer(x):
+        return Scale.apply(x.sin())
+
+    report = check(network(fw, dict.fromkeys([1, 5], WRAPPERS[wrapper](layer))), weights(fw))
+    assert_named(report, Scale.backward, "x", "factor")
+    assert paths(report.checked) == [6, 7]
+    assert len(report.mismatches) <= 4
+
+
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 3 * grad
+
+
+def test_an_input_is_named_as_in_the_signature_of_forward():
+    assert_named(check(network(fw, {5: gated}), weights(fw)), Gate.backward, "gate", "factor")
+
+
+def test_the_rule_runs_by_itself_under_the_autocast_of_its_call():
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, matrix):
+            ctx.matrix = matrix
+            return x @ matrix
+
+        @staticmethod
+        def backward(ctx, grad):
+            return -grad @ ctx.matrix.T.to(grad.dtype), None
+
+    matrix = torch.eye(6)
+    loss = network(fw, {5: lambda x: Product.apply(x, matrix)})
+    report = check(torch.autocast(matrix.device.type, torch.bfloat16)(loss), weights(fw))
+    assert [own.path for own in report.rule_mismatches] == ["x"]
+
+
+def test_a_rule_that_works_in_place():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.before = x.clone()
+            ctx.mark_dirty(x)
+            return x.square_()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.before
+
+    report = check(network(fw, {5: Square.apply}), weights(fw))
+    assert_named(report, Square.backward, "x", "factor")
+
+
+def test_a_result_that_the_model_does_not_use_needs_no_derivative():
+    class WithTotal(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 1, x.sum()
+
+        @staticmethod
+        def backward(ctx, grad, ignored):
+            return grad
+
+    at = {5: lambda x: WithTotal.apply(x)[0], 6: Scale.apply}
+    assert_named(check(network(fw, at), weights(fw)), Scale.backward, "x", "factor")
+    at = {5: lambda x: torch.add(*WithTotal.apply(x))}
+    assert check(network(fw, at), weights(fw)).wrong_rules[0].source.endswith("ignored):")
+
+
+def test_a_hook_on_a_weight_is_not_put_on_the_rule_that_takes_it():
+    right, own = fw.with_slope(torch.sin, torch.cos), weights(fw)
+    own[5].register_hook(lambda grad: 2 * grad)
+    report = check(lambda own: network(fw, {})(list(map(right, own))), own)
+    assert (report.wrong_rules, paths(report.mismatches)) == ((), [5])
+
+
+def test_weights_that_are_passed_beside_their_module_stay_linked_to_it():
+    class Adjoint(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, module, x, *parameters):
+            ctx.module, ctx.x, ctx.parameters = module, x.detach().requires_grad_(), parameters
+            return module(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            with torch.enable_grad():
+                found = torch.autograd.grad(ctx.module(ctx.x), (ctx.x, *ctx.parameters), grad)
+            return None, found[0], found[1], -found[2]
+
+    module = torch.nn.Linear(6, 6)
+    at = {5: lambda x: Adjoint.apply(module, x, *module.parameters())}
+    report = check(network(fw, at), weights(fw))
+    assert_named(report, Adjoint.backward, "parameters[1]", "sign")
+    assert len(report.checked) == 9
+
+
+@torch.library.custom_op("edgewise_tests::shifted_cube", mutates_args=())
+def shifted_cube(shift: float, base: Tensor) -> Tensor:
+    return (base + shift) ** 3
+
+
+def keep_base(ctx, inputs, output):
+    ctx.base = inputs[1] + inputs[0]
+
+
+def cube_backward(ctx, grad):
+    return None, grad * ctx.base**2
+
+
+shifted_cube.register_autograd(cube_backward, setup_context=keep_base)
+shifted_cube.register_fake(lambda shift, base: torch.empty_like(base))
+
+
+@torch.library.custom_op("edgewise_tests::difference", mutates_args=())
+def difference(pair: list[Tensor]) -> Tensor:
+    return pair[0] - pair[1]
+
+
+def difference_backward(ctx, grad):
+    return [grad, grad]
+
+
+difference.register_autograd(difference_backward)
+
+
+@pytest.mark.parametrize("wrapper", ["plain", "compiled"])
+def test_an_op_of_torch_library(wrapper):
+    layer = WRAPPERS[wrapper](lambda x: shifted_cube(0.1, x))
+    assert_named(check(network(fw, {5: layer}), weights(fw)), cube_backward, "base", "factor")
+
+
+def test_an_op_of_torch_library_that_takes_a_list():
+    report = check(network(fw, {5: lambda x: difference([x, x.sin()])}), weights(fw))
+    assert_named(report, difference_backward, "input 1", "sign")
+
+
+def test_the_check_of_a_rule_leaves_its_buffers_and_torch_as_they_were():
+    class Counting(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, module):
+            module.running_mean += 1
+            return x + torch.rand(())
+
+        @staticmethod
+        def backward(ctx, grad):
+            return -grad, None
+
+    module, random_state = torch.nn.BatchNorm1d(6, affine=False), torch.get_rng_state()
+    report = check(network(fw, {5: lambda x: Counting.apply(x, module)}), weights(fw))
+    assert_named(report, Counting.backward, "x", "sign")
+    assert not module.running_mean.any()
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert ["apply" in vars(kind) for kind in torch.autograd.Function.__mro__[:2]] == [True, False]
