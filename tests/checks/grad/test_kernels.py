@@ -7,6 +7,7 @@ import pytest
 import torch
 from jax.experimental import pallas
 
+from tests.checks.grad.programs import with_other_arithmetic
 from tests.frameworks import FRAMEWORKS, check, normal
 
 
@@ -104,3 +105,10 @@ def test_a_grouped_product_loosens_nothing(slope, verdict):
     report = check(fn, fw.array(normal(16, 8)), fw.array(normal(2, 8, 8)))
     assert report.verdict == verdict
     assert "float64 it raises" not in " ".join(report.notes)
+
+
+@pytest.mark.parametrize("seed", [600019, 600022, 600026])
+def test_an_array_that_hardly_moves_a_rounding_kernel_is_not_wrong(seed):
+    """It crosses no jump, so up close its path through the kernel is flat."""
+    report, kernel = with_other_arithmetic("torch", seed)
+    assert (report.verdict, kernel[:15]) == ("undecided", "hidden bfloat16")

@@ -22,7 +22,7 @@ def scaled_backward(factor, saved, grad):
     return {"gain": grad * x}, factor * grad * params["gain"]
 
 
-scaled.defvjp(lambda *args: (scaled(*args), args[1:]), scaled_backward)
+scaled.defvjp(lambda factor, params, x: (scaled(factor, params, x), (params, x)), scaled_backward)
 
 
 @jax.custom_jvp

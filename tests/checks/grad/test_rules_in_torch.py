@@ -121,7 +121,7 @@ def test_a_result_that_the_model_does_not_use_needs_no_derivative():
     class WithTotal(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
-            return x * 1, x.sum()
+            return x * 1, x.mean()
 
         @staticmethod
         def backward(ctx, grad, ignored):

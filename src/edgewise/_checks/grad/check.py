@@ -175,6 +175,7 @@ def _check(names: Names, mode: Mode, check_rule: _CheckRule) -> GradientReport:
     notes = compare_with_native(subject, survey) if is_shadow else []
     if is_shadow:
         doubt_faint_derivatives(subject, survey)
+    rules.excuse_rounding_kernels()
     excuse_masked_rows(subject, survey, survey.wrong - rules.explained)
 
     unchecked = [

@@ -41,8 +41,7 @@ def excuse_masked_rows(subject: Subject, survey: Survey, wrong: set[Leaf]) -> No
         if finding and finding.is_wrong:
             survey.findings[leaf] = finding
         else:
-            del survey.findings[leaf]
-            survey.doubts[leaf] = _REASON
+            survey.withdraw(leaf, _REASON)
 
 
 def _mild_survey(subject: Subject, survey: Survey) -> Survey | None:

@@ -12,6 +12,9 @@ from edgewise._core.location import Location
 # So many calls of one kind keep their operands. After those, fewer and fewer do.
 _ALL_KEPT = 16
 
+# What is done to a varied array before the rule gets it.
+Preparation = Callable[[Any], Any]
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -62,22 +65,31 @@ class CallLog:
         self.calls.append(call)
 
 
-def structure_of(array: Any, xp: Any) -> Callable[[Any], Any]:
+def substituted(
+    args: Sequence[Any], prepare: dict[int, Preparation], arrays: Sequence[Any]
+) -> list[Any]:
+    """The arguments of a call, with `arrays` at the positions that `prepare` has."""
+    given = dict(zip(prepare, arrays, strict=True))
+    return [prepare[i](given[i]) if i in given else arg for i, arg in enumerate(args)]
+
+
+def structure_of(array: Any, xp: Any) -> Preparation:
     """A function that keeps a symmetric or triangular matrix so, and changes no other array.
 
-    A rule for a covariance or a Cholesky factor need only be right for changes of that form.
+    A rule for a covariance or a Cholesky factor need only be right for changes of that form. That
+    does not hold for an input of the function itself, which is moved in every direction.
     """
     if array.ndim < 2 or not 1 < array.shape[-1] == array.shape[-2] or 0 in array.shape:
-        return _unchanged
+        return unchanged
     has_lower, has_upper = bool(xp.tril(array, -1).any()), bool(xp.triu(array, 1).any())
     if has_lower != has_upper:
         return xp.tril if has_lower else xp.triu  # type: ignore[no-any-return]
     eps = narrowest([str(array.dtype).removeprefix("torch.")]).eps
     is_symmetric = abs(array - array.mT.conj()).max() <= 4 * eps * abs(array).max()
-    return _symmetrized if has_lower and is_symmetric else _unchanged
+    return _symmetrized if has_lower and is_symmetric else unchanged
 
 
-def _unchanged(array: Any) -> Any:
+def unchanged(array: Any) -> Any:
     return array
 
 

@@ -7,12 +7,12 @@ a few of those arrays are measured, to confirm that the error reaches them, and 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from edgewise._checks.grad.glance import find_plain_error, is_plainly_off
 from edgewise._checks.grad.interfaces import Subject
-from edgewise._checks.grad.report import GradientReport, Mismatch, RuleMismatch
+from edgewise._checks.grad.report import GradientReport, Mismatch
 from edgewise._checks.grad.rule_calls import Operand, RuleCall
+from edgewise._checks.grad.stairs import LOST_AMONG_JUMPS
 from edgewise._checks.grad.survey import LOCATED, Survey
 from edgewise._checks.grad.vectors import Leaf
 from edgewise._core.location import Location, short_place
@@ -28,11 +28,6 @@ class WrongRule:
     # All those whose gradients pass through its wrong inputs, in any call.
     behind: frozenset[Leaf]
 
-    @property
-    def entries(self) -> list[RuleMismatch]:
-        where: dict[str, Any] = {"rule": self.call.rule, "called_from": self.call.called_from}
-        return [RuleMismatch(**vars(mismatch) | where) for mismatch in self.mismatches]
-
 
 @dataclass
 class Rules:
@@ -44,7 +39,7 @@ class Rules:
 
     def __post_init__(self) -> None:
         self.notes: list[str] = []
-        self._has_measured = False
+        self._has_measured = self._has_jumps = False
 
     def look_first(self) -> None:
         """A few runs tell that a model is plainly wrong, where a search takes a hundred."""
@@ -71,6 +66,17 @@ class Rules:
         self._has_measured = True
         survey.set_aside |= self.explained - survey.wrong
 
+    def excuse_rounding_kernels(self) -> None:
+        """Between a kernel's jumps, an array behind it shows only the slope of its other paths."""
+        survey = self.survey
+        spoiled = {leaf for wrong in self.confirmed for leaf in wrong.behind}
+        if survey.wrong and (self._has_jumps or LOST_AMONG_JUMPS in survey.doubts.values()):
+            behind = {
+                x for call in self._calls for operand in call.operands for x in operand.behind
+            }
+            for leaf in survey.wrong & behind - spoiled:
+                survey.withdraw(leaf, LOST_AMONG_JUMPS)
+
     @cached_property
     def is_searched_in_full(self) -> bool:
         """A function of a few arrays is little more than its rule, so each gets its own pattern."""
@@ -87,6 +93,9 @@ class Rules:
 
     @property
     def explained(self) -> set[Leaf]:
+        """The arrays that need no search."""
+        if not self.confirmed or self.is_searched_in_full:
+            return set()
         return {leaf for wrong in self.confirmed for leaf in wrong.behind}
 
     def why_set_aside(self, leaf: Leaf) -> str:
@@ -133,7 +142,7 @@ class Rules:
     def _mismatches_of(self, call: RuleCall) -> tuple[Mismatch, ...]:
         assert self.check is not None
         try:
-            return self.check(call).mismatches
+            report = self.check(call)
         except Exception as error:
             # The verdict stands without it, even if the cause is a lack of memory.
             first_line = str(error).strip().partition("\n")[0][:200].rstrip(".")
@@ -142,6 +151,8 @@ class Rules:
                 f"({type(error).__name__}: {first_line})."
             )
             return ()
+        self._has_jumps |= any(item.reason == LOST_AMONG_JUMPS for item in report.unchecked)
+        return report.mismatches
 
     def _wrong_rule(self, call: RuleCall, mismatches: tuple[Mismatch, ...]) -> WrongRule:
         names = {mismatch.path for mismatch in mismatches}

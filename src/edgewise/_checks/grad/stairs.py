@@ -19,6 +19,12 @@ _REACH, _NARROWEST = 0.4, 2.0**-30
 # Irrational, or even stairs could give every quarter the same slope.
 _CUTS = np.sqrt([0, 0.05, 0.24, 0.53, 1])
 
+LOST_AMONG_JUMPS = (
+    "fn rounds inside a kernel that could not be run more exactly, so its slope is lost among the "
+    "jumps. Let the kernel compute in the dtype of its input, or compare it with a plain function "
+    "that passes this check"
+)
+
 
 def through_stairs(
     gauge: Gauge, inputs: Inputs, claimed: float, up_close: float, *, isolated: bool

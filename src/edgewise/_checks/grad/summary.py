@@ -9,8 +9,8 @@ from edgewise._checks.grad.directions import leaf_at
 from edgewise._checks.grad.elements import Finding
 from edgewise._checks.grad.interfaces import Mode, Subject
 from edgewise._checks.grad.patterns import Diagnosis, Pattern
-from edgewise._checks.grad.report import CheckedArray, GradientReport, Kink, Mismatch
-from edgewise._checks.grad.rules import Rules
+from edgewise._checks.grad.report import CheckedArray, GradientReport, Kink, Mismatch, RuleMismatch
+from edgewise._checks.grad.rules import Rules, WrongRule
 from edgewise._checks.grad.survey import Survey
 from edgewise._checks.grad.vectors import Leaf, total_size
 from edgewise._core.places import place_name, result_name
@@ -74,7 +74,7 @@ def summarize(
         mode=mode,
         order=names.order,
         wrong_rules=tuple(wrong.call.rule for wrong in wrong_rules),
-        rule_mismatches=tuple(entry for wrong in wrong_rules for entry in wrong.entries),
+        rule_mismatches=tuple(x for wrong in wrong_rules for x in _of_rule(wrong, mismatches)),
         mismatches=mismatches,
         kinks=kinks,
         unchecked=tuple(unchecked),
@@ -92,17 +92,23 @@ def _mismatches(names: Names, rules: Rules) -> tuple[Mismatch, ...]:
     leaves = [leaf for leaf in leaves if not names.is_seed(leaf)] or leaves[:1]
     behind = {leaf: wrong.call.rule for wrong in rules.confirmed for leaf in wrong.behind}
     # In a model the pattern of a rule is lost among the other terms of a weight's gradient.
-    has_pattern = [
-        leaf
-        for leaf in leaves
-        if leaf not in behind or rules.is_searched_in_full or survey.findings[leaf].pattern
-    ]
+    explained = rules.explained
+    has_pattern = [x for x in leaves if x not in explained or survey.findings[x].pattern]
     mismatches = []
     for leaf in leaves:
         is_diagnosed = leaf in has_pattern[:_DIAGNOSED]
         mismatch = _mismatch(names, survey.findings[leaf], survey if is_diagnosed else None)
         mismatches.append(replace(mismatch, rule=behind.get(leaf)))
     return tuple(mismatches)
+
+
+def _of_rule(wrong: WrongRule, of_arrays: tuple[Mismatch, ...]) -> list[RuleMismatch]:
+    extra: dict[str, Any] = {"rule": wrong.call.rule, "called_from": wrong.call.called_from}
+    # JAX replays a rule as it was traced, so only the whole function shows a branch on the dtype.
+    for mismatch in of_arrays:
+        if mismatch.rule == wrong.call.rule and mismatch.pattern == "dtype":
+            extra |= {"pattern": mismatch.pattern, "advice": mismatch.advice}
+    return [RuleMismatch(**vars(mismatch) | extra) for mismatch in wrong.mismatches]
 
 
 def _checked(names: Names, survey: Survey) -> tuple[CheckedArray, ...]:

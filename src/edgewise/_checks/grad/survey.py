@@ -16,7 +16,7 @@ from edgewise._checks.grad.elements import Element, Finding
 from edgewise._checks.grad.glance import find_plain_error, likeliest
 from edgewise._checks.grad.point import Point, Rule, Weights
 from edgewise._checks.grad.probes import Inputs
-from edgewise._checks.grad.stairs import stair_height
+from edgewise._checks.grad.stairs import LOST_AMONG_JUMPS, stair_height
 from edgewise._checks.grad.vectors import Leaf, total_size
 from edgewise._core.dtypes import FLOAT64
 from edgewise._core.progress import Progress
@@ -28,12 +28,6 @@ LOCATED = 4
 _OCTAVES = 9
 # In a larger group, the tolerance of the whole would be too coarse for each array.
 _LARGEST_GROUP = 2048
-
-_LOST_AMONG_JUMPS = (
-    "fn rounds inside a kernel that could not be run more exactly, so its slope is lost among the "
-    "jumps. Let the kernel compute in the dtype of its input, or compare it with a plain function "
-    "that passes this check"
-)
 
 # Arrays, each with the size of its claimed slope.
 Group = dict[Leaf, float]
@@ -80,10 +74,9 @@ class Survey:
                 for place in range(leaf.start, leaf.span.stop):
                     if self.is_open(leaf) and not self._agrees_through_noise(leaf, place):
                         self.judge(self.rules[0], place)
-        if self.inputs.stairs or _LOST_AMONG_JUMPS in self.doubts.values():
+        if self.inputs.stairs or LOST_AMONG_JUMPS in self.doubts.values():
             for finding in list(filter(self._is_within_a_stair, self.findings.values())):
-                del self.findings[finding.leaf]
-                self.doubts[finding.leaf] = _LOST_AMONG_JUMPS
+                self.withdraw(finding.leaf, LOST_AMONG_JUMPS)
 
     def _agrees_through_noise(self, leaf: Leaf, place: int) -> bool:
         if leaf not in self.background.noisy:
@@ -102,6 +95,11 @@ class Survey:
         known = self.findings.get(finding.leaf)
         if known is None or finding.is_wrong > known.is_wrong:
             self.findings[finding.leaf] = finding
+
+    def withdraw(self, leaf: Leaf, reason: str) -> None:
+        """Turns a finding into a doubt."""
+        del self.findings[leaf]
+        self.doubts[leaf] = reason
 
     @property
     def wrong(self) -> set[Leaf]:
@@ -214,7 +212,7 @@ class Survey:
             if self._is_like_the_rest(rule, reading, leaf):
                 return
             # Most faults are in every element, and one element is cheap to measure.
-            is_far_off = not reading.is_noisy and reading.discrepancy > 1e-4 * reading.size
+            is_far_off = reading.discrepancy > 1e-4 * reading.size
             if is_far_off and self._may_locate() and self.judge(rule, likeliest(rule, direction)):
                 return
             reading = self._carefully(rule, reading)
@@ -255,7 +253,7 @@ class Survey:
                 "Check it at a lower frequency"
             )
         elif self._has_stairs(rule, reading, leaf):
-            self.doubts[leaf] = _LOST_AMONG_JUMPS
+            self.doubts[leaf] = LOST_AMONG_JUMPS
         elif reading.discrepancy > loose and not reading.measured.is_noise:
             self._leave_unexplained(rule, reading, leaf)
         elif self.inputs.has_zeros(leaf):

@@ -11,12 +11,20 @@ from edgewise._backends.jax import compat
 from edgewise._backends.jax.arguments import is_inexact
 from edgewise._backends.jax.jaxprs import AnyJaxpr
 from edgewise._backends.jax.journal import JaxJournal
-from edgewise._backends.jax.ops import Op, bind
+from edgewise._backends.jax.ops import Op
 from edgewise._backends.jax.stream import Stream
 from edgewise._backends.jax.tags import ArrayTags
 from edgewise._checks.grad.dependence import Dependence
 from edgewise._checks.grad.in_jax import sources
-from edgewise._checks.grad.rule_calls import CallLog, Operand, RuleCall, structure_of
+from edgewise._checks.grad.rule_calls import (
+    CallLog,
+    Operand,
+    Preparation,
+    RuleCall,
+    structure_of,
+    substituted,
+    unchanged,
+)
 from edgewise._checks.grad.vectors import Leaf
 from edgewise._core.guards import patched
 from edgewise._core.location import Location, is_own, line_of
@@ -99,30 +107,22 @@ class _Recorder(Stream):
         behind = {i: self.dependence.inputs_behind(x) for i, x in enumerate(op.operands)}
         positions = [i for i, leaves in behind.items() if leaves and i >= first]
         arrays = [op.operands[i] for i in positions]
-        # An input of fn itself is moved in every direction, whatever its structure.
-        structures = {
-            i: None if id(array) in self._inputs else structure_of(array, jnp)
+        prepare = {
+            i: unchanged if id(array) in self._inputs else structure_of(array, jnp)
             for i, array in zip(positions, arrays, strict=True)
         }
-        constants = [None if i in structures else x for i, x in enumerate(op.operands)]
         return RuleCall(
             rule=rule,
             called_from=line_of(op.site()),
             kind=(rule, *map(jax.typeof, arrays)),
             operands=[Operand(names[i - first], behind[i]) for i in positions],
-            function=partial(_replay, op.equation, constants, structures),
+            function=partial(_replay, op.compute, op.operands, prepare),
             arrays=arrays,
             within=self._within,
         )
 
 
 def _replay(
-    equation: Any,
-    constants: list[Any],
-    structures: dict[int, Callable[[Any], Any] | None],
-    *arrays: Any,
+    compute: Any, operands: list[Any], prepare: dict[int, Preparation], *arrays: Any
 ) -> list[Any]:
-    operands = list(constants)
-    for (position, structure), array in zip(structures.items(), arrays, strict=True):
-        operands[position] = structure(array) if structure else array
-    return bind(equation.primitive, equation.params, *operands)
+    return compute(*substituted(operands, prepare, arrays))  # type: ignore[no-any-return]

@@ -22,13 +22,12 @@ _WRAPPERS = ("equinox", "flax")
 def custom_rules(jaxpr: AnyJaxpr) -> list[Location]:
     """The user's functions that have a ``custom_jvp`` or a ``custom_vjp``."""
     calls = (op for op in ops_in(jaxpr) if op.name in CUSTOM_CALLS)
-    functions = (_defined_at(op.params["call_jaxpr"].jaxpr) for op in calls)
-    return list(dict.fromkeys(filter(None, functions)))
+    return list(dict.fromkeys(filter(None, map(_function_location, calls))))
 
 
 def rule_location(op: Op) -> Location | None:
     """The function that gives the derivative of a custom call. None for a rule of JAX's own."""
-    function = _defined_at(op.params["call_jaxpr"].jaxpr)
+    function = _function_location(op)
     rule = _defined_at(op.params["bwd" if op.name == "custom_vjp_call" else "jvp_jaxpr_fun"])
     if rule and not _is_wrapper(rule.filename):
         return rule
@@ -44,6 +43,22 @@ def parameter_names(op: Op) -> list[str]:
     count = len(op.equation.invars) - op.params["num_consts"]
     is_named = len(names) == count and all(names)
     return list(names) if is_named else [f"input {position}" for position in range(count)]
+
+
+def _function_location(op: Op) -> Location | None:
+    body = op.params["call_jaxpr"].jaxpr
+    if location := _defined_at(body):
+        return location
+    # ``custom_gradient`` hides the user's function in one of its own.
+    if str(body.debug_info.func_filename).endswith("custom_derivatives.py"):
+        return next(filter(None, map(_outermost_function, ops_in(body))), None)
+    return None
+
+
+def _outermost_function(op: Op) -> Location | None:
+    codes = takewhile(lambda code: code.co_filename != __file__, (f.code for f in op.frames))
+    own = [code for code in codes if not _is_wrapper(code.co_filename)]
+    return definition(own[-1].co_filename, own[-1].co_firstlineno) if own else None
 
 
 def _defined_at(traced: Any) -> Location | None:
@@ -72,11 +87,9 @@ def _wrapped_rule(op: Op) -> Location | None:
 
     with tolerating_failure(), compat.observed_tracing():
         for inner in ops_in(jax.make_jaxpr(pull_back)(*op.operands)):
-            if op.name == "custom_vjp_call" and not inner.is_in_backward_rule:
-                continue
-            codes = takewhile(lambda c: c.co_filename != __file__, (f.code for f in inner.frames))
-            if own := [code for code in codes if not _is_wrapper(code.co_filename)]:
-                return definition(own[-1].co_filename, own[-1].co_firstlineno)
+            is_in_rule = op.name == "custom_jvp_call" or inner.is_in_backward_rule
+            if is_in_rule and (location := _outermost_function(inner)):
+                return location
     return None
 
 

@@ -15,7 +15,15 @@ from edgewise._backends.torch.tags import StorageTags
 from edgewise._checks.grad.dependence import Dependence
 from edgewise._checks.grad.in_torch import sources
 from edgewise._checks.grad.interfaces import Mode
-from edgewise._checks.grad.rule_calls import CallLog, Operand, RuleCall, structure_of
+from edgewise._checks.grad.rule_calls import (
+    CallLog,
+    Operand,
+    Preparation,
+    RuleCall,
+    structure_of,
+    substituted,
+    unchanged,
+)
 from edgewise._checks.grad.vectors import Leaf
 from edgewise._core.guards import Unprofiled
 from edgewise._core.location import Frame, Location, Site, line_of, live_frames, users_frames
@@ -39,54 +47,47 @@ class Recorder:
             self.dependence.add([tensor], {leaf})
 
     def apply(self, plain_apply: Callable[..., Any], function: type, *args: Any, **kw: Any) -> Any:
-        rule = self._rule_of(function)
+        is_differentiated = torch.is_grad_enabled() and not compat.is_tracing()
+        rule = self._rule_of(function) if is_differentiated else None
         with Unprofiled(), compat.unobserved():
             given = self.dependence.of(args)
-            is_recorded = torch.is_grad_enabled() and not compat.is_tracing()
-            call = self._call_of(rule, function, args) if rule and is_recorded else None
+            varied = {
+                position: leaves
+                for position, arg in enumerate(args if rule else ())
+                if isinstance(arg, Tensor) and arg.requires_grad
+                if (leaves := self.dependence.inputs_behind(arg))
+            }
+            # Before the call, which may overwrite its operands.
+            kept = _kept(function, args) if varied else []
         returned = plain_apply(function, *args, **kw)
         results = _as_tuple(returned)
         with Unprofiled(), compat.unobserved():
             # A kernel of another language shows no ops.
             self.dependence.add(results, given)
             nodes = [x.grad_fn for x in results if isinstance(x, Tensor) and x.grad_fn]
-            if call and call.operands and nodes:
-                self._follow(call, nodes[0], results)
+            if not (rule and varied and nodes):
+                return returned
+            names, outer = _parameter_names(function, len(args)), compat.current_node()
+            frames = users_frames(Frame(frame.f_code, frame.f_lasti) for frame in live_frames())
+            prepare = {i: self._preparation(args[i], kept[i], results) for i in varied}
+            call = RuleCall(
+                rule=rule,
+                called_from=line_of(Site("", frames)),
+                # A checkpoint makes each call again in the backward pass.
+                kind=(function, outer is None, *((args[i].shape, args[i].dtype) for i in varied)),
+                operands=[Operand(names[i], leaves) for i, leaves in varied.items()],
+                function=partial(_replay, function, _autocasts(args), kept, prepare),
+                arrays=[kept[i] for i in varied],
+                within=self._rules_at.get(outer, frozenset()),
+            )
+            self._follow(call, nodes[0], results)
         return returned
 
-    def _call_of(self, rule: Location, function: type, args: Sequence[Any]) -> RuleCall:
-        behind = {
-            position: self.dependence.inputs_behind(arg)
-            for position, arg in enumerate(args)
-            if isinstance(arg, Tensor) and arg.requires_grad
-        }
-        positions = [position for position, leaves in behind.items() if leaves]
-        names = _parameter_names(function, len(args))
-        # A module or a closure may hold the very tensors that are passed beside it, as that of
-        # an adjoint method does. Otherwise copies are safe from later writes, and have no hooks.
-        is_linked = not compat.library_op_of(function) and not all(map(_holds_no_tensor, args))
-        kept = list(args) if is_linked else list(map(_copied, args))
-        arrays = [kept[position] for position in positions]
-        # An input of fn itself is moved in every direction, whatever its structure.
-        structures = {
-            position: None
-            if id(args[position]) in self._inputs
-            else structure_of(array.detach(), torch)
-            for position, array in zip(positions, arrays, strict=True)
-        }
-        constants = [None if position in structures else arg for position, arg in enumerate(kept)]
-        frames = users_frames(Frame(frame.f_code, frame.f_lasti) for frame in live_frames())
-        node = compat.current_node()
-        return RuleCall(
-            rule=rule,
-            called_from=line_of(Site("", frames)),
-            # A checkpoint makes each call again in the backward pass.
-            kind=(function, node is None, *((x.shape, x.dtype) for x in arrays)),
-            operands=[Operand(names[position], behind[position]) for position in positions],
-            function=_Replay(function, constants, structures, arrays),
-            arrays=arrays,
-            within=self._rules_at.get(node, frozenset()),
-        )
+    def _preparation(self, arg: Tensor, kept: Tensor, results: Sequence[Any]) -> Preparation:
+        # Autograd lets no rule work in place on a leaf.
+        if any(arg is result for result in results):
+            return torch.clone
+        return unchanged if id(arg) in self._inputs else structure_of(kept.detach(), torch)
 
     def _follow(self, call: RuleCall, node: Any, results: Sequence[Any]) -> None:
         def note_used(gradients: Sequence[Tensor | None]) -> None:
@@ -100,32 +101,37 @@ class Recorder:
             note_used([x if isinstance(x, Tensor) and x.requires_grad else None for x in results])
 
 
-class _Replay:
-    """The same call under the same autocast, with other tensors in some positions."""
+def _replay(
+    function: type,
+    autocasts: dict[str, torch.dtype],
+    args: list[Any],
+    prepare: dict[int, Preparation],
+    *tensors: Tensor,
+) -> Sequence[Any]:
+    with ExitStack() as exits:
+        operands = substituted(args, prepare, tensors)
+        for device, dtype in autocasts.items():
+            exits.enter_context(torch.autocast(device, dtype))
+        return _as_tuple(compat.apply_function(function, *operands))
 
-    def __init__(
-        self,
-        function: type,
-        constants: list[Any],
-        structures: dict[int, Callable[[Tensor], Tensor] | None],
-        arrays: list[Tensor],
-    ) -> None:
-        self.function, self.constants, self.structures = function, constants, structures
-        devices = {array.device.type for array in arrays}
-        self.autocast = {
-            device: torch.get_autocast_dtype(device)
-            for device in filter(torch.amp.is_autocast_available, devices)
-            if torch.is_autocast_enabled(device)
-        }
 
-    def __call__(self, *tensors: Tensor) -> Sequence[Any]:
-        args = list(self.constants)
-        for (position, structure), tensor in zip(self.structures.items(), tensors, strict=True):
-            args[position] = structure(tensor) if structure else tensor
-        with ExitStack() as exits:
-            for device, dtype in self.autocast.items():
-                exits.enter_context(torch.autocast(device, dtype))
-            return _as_tuple(compat.apply_function(self.function, *args))
+def _autocasts(args: Sequence[Any]) -> dict[str, torch.dtype]:
+    devices = {arg.device.type for arg in args if isinstance(arg, Tensor)}
+    return {
+        device: torch.get_autocast_dtype(device)
+        for device in filter(torch.amp.is_autocast_available, devices)
+        if torch.is_autocast_enabled(device)
+    }
+
+
+def _kept(function: type, args: Sequence[Any]) -> list[Any]:
+    """Copies are safe from later writes, and have no hooks.
+
+    But a module or a closure may hold the very tensors that are passed beside it, as that of an
+    adjoint method does, and the rule needs them to stay the same.
+    """
+    is_linked = not compat.library_op_of(function) and not all(map(_holds_no_tensor, args))
+    return list(args) if is_linked else list(map(_copied, args))
 
 
 def _as_tuple(returned: Any) -> tuple[Any, ...]:
