@@ -25,13 +25,14 @@ _PLAIN = 8
 
 def is_plainly_off(inputs: Inputs, rule: Rule) -> bool:
     """Along one direction, in which all the arrays move."""
-    allowed = 4 * max(map(inputs.allowance, inputs.leaves))
-    return _other_slope(rule, inputs.broad, allowed) is not None
+    return _other_slope(rule, inputs.broad, _least_error(inputs)) is not None
 
 
 def find_plain_error(inputs: Inputs, rule: Rule, leaf: Leaf, is_expected: bool) -> Finding | None:
     """At one element, or else in the whole array. It `is_expected` behind a wrong rule."""
-    allowed = 4 * inputs.allowance(leaf) + (0 if is_expected else thresholds.NARROW_KERNEL)
+    allowed = _least_error(inputs)
+    if not is_expected:
+        allowed = 4 * inputs.allowance(leaf) + thresholds.NARROW_KERNEL
     whole = inputs.broad.only(leaf)
     for place in (likeliest(rule, whole), None):
         length = 1.0 if place is None else inputs.scale_at(place)
@@ -54,6 +55,11 @@ def likeliest(rule: Rule, direction: Field) -> int:
     if rule.point.mode == "reverse":
         return leaf.start + int(np.abs(rule.terms(moves)).argmax())
     return leaf.start + int(np.abs(moves.values).argmin())
+
+
+def _least_error(inputs: Inputs) -> float:
+    """Whatever the dtype, since the other terms of a gradient dilute the error of one rule."""
+    return 2 * (thresholds.SOLVER_ERROR if inputs.iterates else thresholds.RULE_ERROR)
 
 
 def _other_slope(rule: Rule, direction: AnyDirection, allowed: float) -> float | None:

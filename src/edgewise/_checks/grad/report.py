@@ -29,14 +29,17 @@ class _Entry:
     output: str | None
     claimed: float
 
+    @property
+    def _name(self) -> str:
+        return place_name(self.argnum, self.path)
+
     def _heading(self) -> str:
-        name = place_name(self.argnum, self.path)
         element = f", element {list(self.index)}" if self.index else ""
         element += f" ({self.part} part)" if self.part else ""
         if self.index is None:
             element = ", along a random direction"
         of = self.output or "a random weighted sum of the results"
-        return f"The slope of {of} with respect to {name}{element}:"
+        return f"The slope of {of} with respect to {self._name}{element}:"
 
     def _slopes(self, measured: dict[str, str]) -> tuple[str, ...]:
         slopes = {"claimed by autodiff": number(self.claimed), **measured}
@@ -99,6 +102,10 @@ class RuleMismatch(Mismatch):
     """
 
     called_from: Location
+
+    @property
+    def _name(self) -> str:
+        return f"its {self.path}" if self.path.startswith("input ") else f"its input `{self.path}`"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -239,7 +246,7 @@ class GradientReport(Report):
         lines = [str(rule)]
         if own[0].called_from.filename != "<unknown>":
             lines.append(f"called from {own[0].called_from}")
-        inputs = listed([mismatch.path for mismatch in own])
+        inputs = listed([mismatch._name for mismatch in own])
         yield Paragraph(f"This custom rule gives a wrong derivative for {inputs}:", tuple(lines))
         for mismatch in own[:_SHOWN]:
             yield from mismatch._paragraphs()
