@@ -1,10 +1,10 @@
 """
-Trace a wrong gradient to its layer (JAX)
-=========================================
+Find the wrong rule in a model (JAX)
+====================================
 
-One activation in a JAX network has a hand-written derivative with a term missing. A gradient
-flows backwards, so every layer before the fault is wrong and every layer after it is right.
-Check the whole model once, and look where the verdict changes.
+One activation in a JAX network has a hand-written derivative with a term missing. Check the whole
+model once, and the report names that rule. A gradient flows backwards, so every layer before the
+rule is wrong and every layer after it is right.
 
 The guide to :doc:`checking a gradient </guides/check-a-gradient>` explains the report.
 """
@@ -43,9 +43,11 @@ def loss(weights, activations):
 
 
 report = ew.check_grad(loss, weights, activations, raise_exception=False)
+print(report)
 
 # %%
-# Each wrong array has a mismatch. Each right one has the smallest error that would have shown.
+# The four arrays nearest to the rule have a mismatch each, and any before those would be
+# ``unchecked``. Each right array has the smallest error that would have shown.
 
 wrong = {m.path: abs(m.claimed / m.measured - 1) for m in report.mismatches}
 right = {array.path: array.resolution for array in report.checked}
@@ -55,15 +57,14 @@ figure, axes = plt.subplots(figsize=(6, 4), layout="constrained")
 axes.bar(wrong.keys(), wrong.values(), color="tab:red", label="wrong, by this much at one element")
 axes.bar(right.keys(), right.values(), color="tab:green", label="right, to within this")
 axes.set(yscale="log", ylim=(1e-5, 30), xlabel="layer", ylabel="relative error of the gradient")
-axes.set_title("The fault is just after the last wrong layer")
+axes.set_title("The wrong rule is just after the last wrong layer")
 axes.legend()
 plt.show()
 
 ew.claim(
-    f"The last wrong layer is `weights{max(wrong)}`, and the only custom rule is that of "
-    "`fused_silu`, which follows it.",
+    f"The wrong rule is `fused_silu_jvp`, and the last wrong layer is `weights{max(wrong)}`.",
     list(wrong) == ["[0]", "[1]", "[2]", "[3]"]
-    and [rule.source for rule in report.rules] == ["def fused_silu(x):"],
+    and [rule.source for rule in report.wrong_rules] == ["def fused_silu_jvp(primals, tangents):"],
 )
 
 # %%

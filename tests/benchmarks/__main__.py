@@ -27,6 +27,7 @@ SLOW = [
     "divergence_peers",
     "training_peers",
     "llama",
+    "rules",
     "guarantee",
     "opinfo",
 ]

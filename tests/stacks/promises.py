@@ -47,6 +47,7 @@ def assert_wrong_in(report, upstream):
     """The rule is named, and of the model only the weights whose path matches `upstream`."""
     assert report.verdict == "wrong", str(report)
     assert faults.__file__ in [rule.filename for rule in report.rules], str(report)
+    assert [rule.filename for rule in report.wrong_rules] == [faults.__file__], str(report)
     paths = [m.path for m in report.mismatches if m.argnum in (0, None)]
     assert paths, str(report)
     assert all(re.search(upstream, path) for path in paths), str(report)

@@ -119,6 +119,19 @@ def test_a_wrong_rule_is_named_with_the_weights_before_it(name):
         assert_wrong_in(check(model, kwargs=batch), site)
 
 
+@pytest.mark.sweep("name")
+@pytest.mark.parametrize("name", ["gpt2", "mixtral", "mamba", "bert", "t5", "resnet", "whisper"])
+def test_a_wrong_rule_in_a_whole_model_is_named_within_a_hundred_runs(name, capsys):
+    model, batch, _ = planted(name, faults.wrong_gradient)
+    # A check would put a list or a counter back.
+    model.register_forward_pre_hook(lambda *_: print(end="."))
+    with untouched(model):
+        report = check(model, kwargs=batch)
+    assert [rule.filename for rule in report.wrong_rules] == [faults.__file__], str(report)
+    runs = len(capsys.readouterr().out)
+    assert 0 < runs <= 100
+
+
 def printing(x):
     print(x)  # <- here
     return x

@@ -3,13 +3,14 @@
 import gc
 from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
 import torch
 
 from edgewise._core import progress
 from edgewise._limits import devices_of
-from tests.frameworks import check, normal
+from tests.frameworks import FRAMEWORKS, check, normal
 
 
 def calls_of(capsys, fn, arrays):
@@ -39,6 +40,26 @@ def test_each_further_wrong_array_takes_a_few_calls(capsys):
     (_, few), (report, many) = (calls_of(capsys, lambda x: x * x.detach(), n) for n in (10, 60))
     assert len(report.mismatches) == 60
     assert few < many <= few + 5 * 50
+
+
+def test_a_kernel_in_float32_is_measured_at_all_steps_only_once(capsys):
+    fw = FRAMEWORKS["torch"]
+    kernel = fw.with_slope(lambda x: fw.on_host(lambda x: np.exp(x.astype("f4")), x), torch.exp)
+    report, calls = calls_of(capsys, kernel, 6)
+    assert report.ok
+    assert calls < 8 * 6 * 8
+
+
+def test_a_solver_is_searched_for_a_wrong_element_only_once(capsys):
+    def solver(x):
+        residual = x.detach().abs().max()
+        while residual > 1e-3:
+            residual = residual / 2
+        return FRAMEWORKS["torch"].with_slope(torch.sin, lambda x: 1.0005 * x.cos())(x)
+
+    (_, few), (report, many) = (calls_of(capsys, solver, n) for n in (10, 30))
+    assert report.ok
+    assert many <= few + 20 * 10
 
 
 def test_an_element_that_changes_nothing_takes_a_few_calls(capsys):

@@ -22,6 +22,7 @@ WITNESSES = [
     ("SMOOTH_GAP", 3, w.one_corner_among_many, 1.6e-4, "kink"),
     ("SHARED_DIRECTION", 3, w.a_factor_in_one_of_two_arrays, 8e6, "wrong"),
     ("COARSEST", 3, w.noise, 1.3e-5, "undecided"),
+    ("LIKE_THE_REST", 3, w.one_element_beside_an_inexact_array, 3e-3, "wrong"),
     ("FEW_ELEMENTS", 1 / 3, w.a_faint_element_of_few, 1e-7, "wrong"),
     ("KINK_SLACK", 3, w.a_slope_outside_a_corner, 1.8e-3, "wrong"),
     ("TIE_SHARES", 3, w.shares_of_a_tie, 8e-3, "wrong"),

@@ -71,6 +71,11 @@ def one_element_of_many(size):
     return check(scaled(1 + size * (np.arange(10_000) == 77)), between(10_000))
 
 
+def one_element_beside_an_inexact_array(size):
+    inexact, faulty = scaled(1 + 1e-5), scaled(1 + size * (np.arange(10_000) == 77))
+    return check(lambda a, b: (inexact(a), faulty(b)), between(10_000), between(10_000))
+
+
 def one_corner_among_many(size):
     bend = torch.as_tensor(size * (np.arange(100) == 0))
     return check(lambda x: x + bend * (x - 1).abs(), between(100))

@@ -4,7 +4,8 @@ A rule that is wrong spoils every array behind it, and there its error is mixed 
 a few of those arrays are measured, to confirm that the error reaches them, and the rest set aside.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,7 +17,6 @@ from edgewise._checks.grad.stairs import LOST_AMONG_JUMPS
 from edgewise._checks.grad.survey import LOCATED, Survey
 from edgewise._checks.grad.vectors import Leaf
 from edgewise._core.location import Location, short_place
-from edgewise._core.memory import tolerating_failure
 
 
 @dataclass(frozen=True)
@@ -110,9 +110,8 @@ class Rules:
         if self.check is None:
             return []
         self.survey.progress.stage = "recording the calls of custom rules"
-        with tolerating_failure():
+        with self._noting_failure("The custom rules could not be checked by themselves"):
             return [call for call in self.subject.rule_calls() if call.used]
-        self.notes.append("The custom rules could not be checked by themselves.")
         return []
 
     @cached_property
@@ -141,18 +140,21 @@ class Rules:
 
     def _mismatches_of(self, call: RuleCall) -> tuple[Mismatch, ...]:
         assert self.check is not None
-        try:
+        place = short_place(call.rule)
+        with self._noting_failure(f"The rule at {place} could not be checked by itself"):
             report = self.check(call)
+            self._has_jumps |= any(item.reason == LOST_AMONG_JUMPS for item in report.unchecked)
+            return report.mismatches
+        return ()
+
+    @contextmanager
+    def _noting_failure(self, what: str) -> Iterator[None]:
+        """The arrays are then searched instead, even if the cause is a lack of memory."""
+        try:
+            yield
         except Exception as error:
-            # The verdict stands without it, even if the cause is a lack of memory.
             first_line = str(error).strip().partition("\n")[0][:200].rstrip(".")
-            self.notes.append(
-                f"The rule at {short_place(call.rule)} could not be checked by itself "
-                f"({type(error).__name__}: {first_line})."
-            )
-            return ()
-        self._has_jumps |= any(item.reason == LOST_AMONG_JUMPS for item in report.unchecked)
-        return report.mismatches
+            self.notes.append(f"{what} ({type(error).__name__}: {first_line}).")
 
     def _wrong_rule(self, call: RuleCall, mismatches: tuple[Mismatch, ...]) -> WrongRule:
         names = {mismatch.path for mismatch in mismatches}
