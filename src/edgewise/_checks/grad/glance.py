@@ -23,9 +23,8 @@ _STEPS = (QUICK_STEP, 2.0**-12)
 _PLAIN = 8
 
 
-def is_plainly_off(inputs: Inputs, rule: Rule) -> bool:
-    """Along one direction, in which all the arrays move."""
-    return _other_slope(rule, inputs.broad, _least_error(inputs)) is not None
+def is_plainly_off(inputs: Inputs, rule: Rule, direction: Field) -> bool:
+    return _other_slope(rule, direction, _least_error(inputs)) is not None
 
 
 def find_plain_error(inputs: Inputs, rule: Rule, leaf: Leaf, is_expected: bool) -> Finding | None:

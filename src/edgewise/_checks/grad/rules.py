@@ -44,12 +44,14 @@ class Rules:
     def look_first(self) -> None:
         """A few runs tell that a model is plainly wrong, where a search takes a hundred."""
         survey = self.survey
-        is_model = self.check is not None and len(survey.inputs.leaves) > LOCATED
         if (
-            is_model
-            and self.subject.custom_rules()
-            and is_plainly_off(survey.inputs, survey.rules[0])
+            not self.check
+            or len(survey.inputs.leaves) <= LOCATED
+            or not self.subject.custom_rules()
         ):
+            return
+        directions = survey.group_directions()
+        if any(is_plainly_off(survey.inputs, survey.rules[0], each) for each in directions):
             self.explain()
 
     def explain(self) -> None:

@@ -78,6 +78,12 @@ class Survey:
             for finding in list(filter(self._is_within_a_stair, self.findings.values())):
                 self.withdraw(finding.leaf, LOST_AMONG_JUMPS)
 
+    def group_directions(self) -> list[Field]:
+        """A few directions, in one of which each array counts in full."""
+        rule, direction = self.probes[0]
+        groups = self._groups(rule, direction, self.inputs.leaves)
+        return [_balanced(rule, direction, group) for group in groups]
+
     def _agrees_through_noise(self, leaf: Leaf, place: int) -> bool:
         if leaf not in self.background.noisy:
             return False
@@ -171,11 +177,8 @@ class Survey:
                 yield from self._uncleared(rule, direction, part)
 
     def _clears(self, rule: Rule, direction: Field, group: Group) -> bool:
-        """Each array moves so far that all have the same slope, and none can hide another."""
         smallest = min(group.values())
-        is_flat = smallest <= thresholds.NEGLIGIBLE * rule.magnitude
-        factors = {leaf: 1.0 if is_flat else smallest / size for leaf, size in group.items()}
-        reading = self._quickly(rule, direction.scaled(factors))
+        reading = self._quickly(rule, _balanced(rule, direction, group))
         is_close = reading.discrepancy < 0.01 * reading.size + 1e-6 * rule.magnitude
         # More steps would not bring an inexact function within the tolerance of a group.
         inexactness = max(self.background.bias, self.background.tolerance)
@@ -212,7 +215,8 @@ class Survey:
             if self._is_like_the_rest(rule, reading, leaf):
                 return
             # Most faults are in every element, and one element is cheap to measure.
-            is_far_off = reading.discrepancy > 1e-4 * reading.size
+            negligible = thresholds.NEGLIGIBLE * rule.magnitude
+            is_far_off = reading.discrepancy > max(1e-4 * reading.size, negligible)
             if is_far_off and self._may_locate() and self.judge(rule, likeliest(rule, direction)):
                 return
             reading = self._carefully(rule, reading)
@@ -346,6 +350,10 @@ class Survey:
         largest = max(self.inputs.largest_step(direction), 2.0**8 * precision.eps)
         steps, enough = ladder(precision, largest=largest), thresholds.AGREEMENT * reading.size
         gauge, measured = self._gauge(rule, direction), Estimate()
+        if precision is FLOAT64 and reading.size:
+            # At smaller steps, a faint slope is lost in the rounding of the results.
+            useful = min(gauge.rounding / (thresholds.COARSEST * reading.size), QUICK_STEP / 8)
+            steps = [step for step in steps if step >= useful]
         allowed = min(map(self.inputs.allowance, direction.leaves)) * reading.size
         if not reading.is_noisy and reading.discrepancy <= allowed:
             # The function is smooth and the rule close enough, so only the error is wanted.
@@ -354,3 +362,10 @@ class Survey:
         if not measured.margin <= enough:
             measured = gauge.central(steps, reading.claimed, enough)
         return replace(reading, measured=measured, reference=max(rule.magnitude, direction.length))
+
+
+def _balanced(rule: Rule, direction: Field, group: Group) -> Field:
+    """Each array moves so far that all have the same slope, and none can hide another."""
+    smallest = min(group.values())
+    has_slope = thresholds.NEGLIGIBLE * rule.magnitude < smallest < math.inf
+    return direction.scaled({x: smallest / size if has_slope else 1.0 for x, size in group.items()})
