@@ -39,14 +39,23 @@ def ordinary(values: NDArray[Any]) -> NDArray[Any]:
     flat = as_real(values).ravel()
     if flat.dtype.kind != "f" or not flat.size:
         return flat.astype(np.float64)
-    low, high = float(flat.min()), float(flat.max())
-    if math.isfinite(low + high) and max(-low, high) < SMALLEST_MASK:
+    low, high = _ends(flat)
+    if _are_ordinary(low, high):
         return flat
     is_filler = low == round(low) if math.isfinite(low) else False
     # An array that holds only a mask and zeros has no values to set the mask apart from.
     if is_filler and low <= -SMALLEST_MASK and not flat[flat > low].any():
         return np.zeros_like(flat)
     return np.where(abs(flat) < mask_level(flat), flat, 0)
+
+
+def _ends(flat: NDArray[Any]) -> tuple[float, float]:
+    """Both are NaN if any element is."""
+    return (float(flat.min()), float(flat.max())) if flat.size else (0.0, 0.0)
+
+
+def _are_ordinary(low: float, high: float) -> bool:
+    return low > -SMALLEST_MASK and high < SMALLEST_MASK
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,31 +100,32 @@ def is_round(value: float) -> bool:
 
 
 def summarize(values: NDArray[Any]) -> Summary:
-    flat, count = ordinary(values), thresholds.LARGEST
+    flat, count = as_real(values).ravel(), thresholds.LARGEST
+    low, high = _ends(flat)
+    is_finite, has_nan = math.isfinite(low) and math.isfinite(high), math.isnan(low)
+    if not _are_ordinary(low, high):
+        flat = ordinary(flat)
+        low, high = _ends(flat)
     total = magnitude = squares = 0.0
     largest = flat[:0]
     for start in range(0, flat.size, _PIECE):
         piece = flat[start : start + _PIECE].astype(np.float64, copy=False)
         sizes = np.abs(piece)
         total, magnitude = total + float(piece.sum()), magnitude + float(sizes.sum())
-        with np.errstate(over="ignore"):
-            squares += float(piece @ piece)
+        # `piece @ piece` would wake the threads of BLAS, which then compete with the framework's.
+        squares += float(np.einsum("i,i", piece, piece))
         if start:
             piece = np.concatenate([largest, piece[sizes > abs(largest[-1])]])
             sizes = np.abs(piece)
         if piece.size > 8 * count:
-            piece = piece[np.argpartition(sizes, -count)[-count:]]
+            piece = piece[sizes.argpartition(-count)[-count:]]
             sizes = np.abs(piece)
-        largest = piece[np.argsort(-sizes, kind="stable")[:count]]
+        largest = piece[(-sizes).argsort(kind="stable")[:count]]
     features, probes = np.zeros(3 + count), np.zeros(count + thresholds.PROBES)
     features[:3] = total, magnitude, math.sqrt(squares)
     features[3 : 3 + largest.size], probes[: largest.size] = np.abs(largest), largest
     places = _places(flat.size)
     probes[count : count + places.size] = flat[places]
-    low, high = (float(flat.min()), float(flat.max())) if flat.size else (0.0, 0.0)
-    # Unless it is the array itself, `flat` may have lost its NaNs and infinities.
-    is_finite = np.may_share_memory(flat, values) or bool(np.isfinite(values).all())
-    has_nan = not is_finite and bool(np.isnan(values).any())
     return Summary(flat.size, features, probes, low, high, has_nan, is_finite)
 
 
