@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import zip_longest
 
+from edgewise._checks.divergence import thresholds
 from edgewise._checks.divergence.record import Node
 from edgewise._checks.divergence.twins import Graph
 
@@ -64,6 +65,26 @@ class Frontier:
                 spoilt.add(node)
                 found.append(node)
         return self._ranked(found)
+
+    def whole_arrays(self) -> list[Node]:
+        """The first arrays that the frontier leads to, from twins, without a change of size.
+
+        Nothing on the way to those can be a piece of an array of that size, or hold one.
+        """
+        first = [node for node in self.first() if not _is_constant(node)]
+        if not first or len(first) > thresholds.NEARBY:
+            return []
+        graph, size = self.graph, first[0].summary.size
+        # For each array on such a way: the ops of the frontier that went into it.
+        sources: dict[Node, set[Node]] = {}
+        for node in graph.nodes:
+            if node.summary.size == size and node in self.heights and node not in graph.twins:
+                operands = (p for p in node.parents if p.is_telling and not _is_constant(p))
+                unshared = [parent for parent in operands if parent not in graph.twins]
+                if not node.is_leaf and all(parent in sources for parent in unshared):
+                    own = {node} if node in first else set()
+                    sources[node] = own.union(*(sources[parent] for parent in unshared))
+        return [node for node in sources if len(sources[node]) == len(first)][: thresholds.NEARBY]
 
     def _ranked(self, nodes: Iterable[Node]) -> list[Node]:
         return sorted(set(nodes), key=lambda node: (-self.heights[node], node.index))
@@ -168,6 +189,10 @@ def sources_of(node: Node) -> list[Node]:
             found[parent] = None
             stack += parent.parents[::-1] if parent.is_move else ()
     return [source for source in found if not source.is_move]
+
+
+def _is_constant(node: Node) -> bool:
+    return node.summary.size == 1 and not node.parents and not node.is_leaf
 
 
 def _computes(node: Node) -> bool:

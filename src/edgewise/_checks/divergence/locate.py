@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import zip_longest
+from itertools import product, zip_longest
 
 from edgewise._checks.divergence import patterns, thresholds
 from edgewise._checks.divergence.frontier import Frontier
@@ -70,12 +70,25 @@ class Parting:
         ]
         for graph, other in (self.graphs, self.graphs[::-1]):
             graph.find_twins(other)
+        if sides.on_any_rank(not self._part_in_whole_arrays()):
+            self._search_for_pieces()
+        self.nodes = [own.suspects(other) for own, other in (self.frontiers, self.frontiers[::-1])]
+
+    def _part_in_whole_arrays(self) -> bool:
+        """Whether the frontiers lead straight to two versions of one array that disagree.
+
+        They are then no harmless other way to the same end, and no later piece could clear them.
+        """
+        own, other = self.graphs
+        arrays = product(*(frontier.whole_arrays() for frontier in self.frontiers))
+        return any(own.is_near_miss(first, other, second) for first, second in arrays)
+
+    def _search_for_pieces(self) -> None:
         pieces = [frontier.pieces() for frontier in self.frontiers]
-        for i, side in enumerate(sides):
+        for i, side in enumerate(self.sides):
             side.in_float64(
                 side.recorder(Search).prepare(self.graphs[i], self.graphs[1 - i], pieces[1 - i])
             )
-        self.nodes = [own.suspects(other) for own, other in (self.frontiers, self.frontiers[::-1])]
 
     @property
     def suspects(self) -> tuple[Suspect, ...]:

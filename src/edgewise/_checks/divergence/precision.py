@@ -14,7 +14,6 @@ from edgewise._checks.divergence.record import Node, Reading, Recorder
 from edgewise._checks.divergence.report import DivergenceReport, Suspect
 from edgewise._checks.divergence.sides import Side, Values
 from edgewise._checks.precision.audit import Audit
-from edgewise._core.ops import WideOp
 from edgewise._core.report import told_apart
 
 
@@ -50,14 +49,14 @@ def by_weights(
     rounded = list(wide.reading.rounded.items())
 
     def parts_with(chosen: list[tuple[object, str]]) -> bool:
-        return parts(wide.in_float64(wide.recorder(_Sites, Reading(dict(chosen)))).values)
+        return parts(wide.in_float64(wide.recorder(_ResultsOnly, Reading(dict(chosen)))).values)
 
     ends = range(1, len(rounded))
     key, dtype = rounded[bisect_left(ends, True, key=lambda end: parts_with(rounded[:end]))]
     if not parts_with([(key, dtype)]):
         return None
     summary = next(leaf.summary for leaf in wide.record.leaves if leaf.key == key)
-    record = narrow.in_float64(narrow.recorder(_Sites))
+    record = narrow.record
     copies = [
         n for n in record.leaves if (n.summary.size, n.summary.peak) == (summary.size, summary.peak)
     ]
@@ -72,8 +71,8 @@ def by_weights(
     return DivergenceReport("precision", tuple(suspects), patterns=(found,))
 
 
-class _Sites(Recorder):
-    asks_for_sites = True
+class _ResultsOnly(Recorder):
+    asks_for_sites = False
 
-    def look(self, node: Node, values: Callable[[], NDArray[Any]], op: WideOp) -> None:
-        node.site = op.site()
+    def look(self, node: Node, values: Callable[[], NDArray[Any]]) -> None:
+        pass

@@ -4,9 +4,10 @@ A leaf is an array that no op of the run made: an input, a weight or a table. A 
 leaves and constants as they are read, to see what their rounding explains.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -58,8 +59,12 @@ class Node:
         return self.kind in ("move", "cast")
 
     @property
+    def is_floating(self) -> bool:
+        return self.dtype.startswith(("float", "bfloat", "complex"))
+
+    @property
     def is_telling(self) -> bool:
-        return self.dtype.startswith(("float", "bfloat", "complex")) and self.summary.is_telling
+        return self.is_floating and self.summary.is_telling
 
     def __repr__(self) -> str:
         return f"<{self.index} {self.op or self.name} {self.shape}>"
@@ -87,7 +92,7 @@ class Reading:
 class Recorder:
     """The observer. Subclasses look at more."""
 
-    asks_for_sites = False
+    asks_for_sites = True
 
     def __init__(self, backend: Backend, journal: Journal, reading: Reading) -> None:
         self.arrays, self.flow, self.journal = backend.arrays, backend.flow, journal
@@ -118,10 +123,8 @@ class Recorder:
         self._note(op, op.outputs(result), read)
         return result
 
-    def look(self, node: Node, values: Callable[[], NDArray[Any]], op: WideOp) -> None:
+    def look(self, node: Node, values: Callable[[], NDArray[Any]]) -> None:
         node.summary = summarize(values())
-        if node.is_draw:
-            node.site = op.site()
 
     def makers_of(self, item: Any) -> list[Node]:
         return [self.nodes[number - 1] for number in self._makers.all(item)]
@@ -132,7 +135,7 @@ class Recorder:
             return makers, operand
         whole = self.flow.whole(self.journal, narrow)
         is_held = hasattr(whole, "dtype") and self.journal.is_old(whole)
-        if not is_held and np.prod(getattr(whole, "shape", ())) == 1:
+        if not is_held and math.prod(getattr(whole, "shape", ())) == 1:
             return [], self._constant(op, operand, narrow)
         leaf = self._leaves.get(id(whole)) or self._leaf(op, whole, is_held)
         if dtype := self.reading.rounded.get(leaf.key):
@@ -194,6 +197,7 @@ class Recorder:
     def _note(self, op: WideOp, outputs: list[Any], read: dict[int, list[Node]]) -> None:
         dtypes = op.dtypes
         template = Node(0, op.name, None, (), (), "", kind=op.kind, is_draw=op.is_random)
+        template.site = op.site() if self.asks_for_sites else None
         follows = any(maker.has_gradient for makers in read.values() for maker in makers)
         template.has_gradient = follows or op.is_backward
         template.is_update = follows and not op.is_backward
@@ -217,7 +221,7 @@ class Recorder:
             )
             self.nodes.append(node)
             self._makers.set(output, node.index + 1)
-            self.look(node, lambda output=output: self.arrays.host(output), op)  # type: ignore[misc]
+            self.look(node, partial(self.arrays.host, output))
 
     @cached_property
     def eps_of_exports(self) -> float:

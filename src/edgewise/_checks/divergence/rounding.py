@@ -9,17 +9,20 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from decimal import Decimal
 
 import numpy as np
 
 from edgewise._checks.divergence import thresholds
 from edgewise._checks.divergence.record import Node, Reading, Recorder
 from edgewise._checks.divergence.sides import Record, Side, Sides
-from edgewise._checks.divergence.summary import is_round
+from edgewise._checks.divergence.summary import fits_in, is_round
 from edgewise._core.dtypes import FLOAT32, PRECISIONS
 
 # One side may have these in 16 bits, where the other has them inside a kernel.
 _WELL_KNOWN = (math.sqrt(2 / math.pi), math.sqrt(0.5), math.sqrt(2), 0.044715, 1.702, math.pi)
+# As in 0.7978846. A shorter constant is meant as it stands, and a longer one is as good as exact.
+_DIGITS_OF_A_COPY = range(6, 13)
 
 
 def common_reading(side: Side, other: Side) -> Reading:
@@ -66,7 +69,41 @@ def shaken_run(side: Side, other: Side, seed: int) -> Record:
     moves = any(not is_round(key) for key in shaken if isinstance(key, float)) or own
     if not Sides(side, other).on_any_rank(bool(moves or side.record.recorder.has_kernels)):
         return side.record
-    return side.in_float64(side.recorder(Recorder, replace(side.reading, seed=seed, shaken=shaken)))
+    return side.in_float64(side.recorder(_Trial, replace(side.reading, seed=seed, shaken=shaken)))
+
+
+class _Trial(Recorder):
+    asks_for_sites = False
+
+
+def differ_only_in_ops(sides: Sides) -> bool:
+    """Whether both read the same arrays, and compute smoothly from them, all in float32.
+
+    A shaken run would then move only exact constants, which the runs as they are have rounded too.
+    """
+    for side, other in (sides, sides[::-1]):
+        recorder, nodes = side.record.recorder, side.record.nodes
+        if {node.dtype for node in nodes if node.is_floating} != {"float32"}:
+            return False
+        if recorder.has_kernels or any(map(_may_jump, nodes)) or _unshared(side, other):
+            return False
+        if any(map(_may_be_rounded, recorder.constants)):
+            return False
+    return True
+
+
+def _may_be_rounded(constant: float) -> bool:
+    """To about float32's digits, before any run: by a dtype, or by whoever wrote it down."""
+    if is_round(constant):
+        return False
+    digits = len(Decimal(repr(constant)).as_tuple().digits)
+    return fits_in(constant, FLOAT32.eps) or digits in _DIGITS_OF_A_COPY
+
+
+def _may_jump(node: Node) -> bool:
+    """At a tie or at the edge of a domain, the least change has a large effect or none."""
+    is_choice = node.kind == "decide" or not node.is_floating or node.summary.has_nan
+    return is_choice and any(parent.is_floating for parent in node.parents)
 
 
 def _unshared(side: Side, other: Side) -> list[Node]:

@@ -99,6 +99,11 @@ def is_round(value: float) -> bool:
     return not math.isfinite(value) or value == round(value) or math.frexp(value)[0] * 16 % 1 == 0
 
 
+def fits_in(value: complex, eps: float) -> bool:
+    """Whether a dtype with that epsilon holds all of its digits."""
+    return math.frexp(abs(value))[0] * 2 / eps % 1 == 0
+
+
 def summarize(values: NDArray[Any]) -> Summary:
     flat, count = as_real(values).ravel(), thresholds.LARGEST
     low, high = _ends(flat)

@@ -33,11 +33,13 @@ ACCOUNTS_FOR = 4
 LARGEST, PROBES = 16, 32
 # Part of one array is found in another only at these odds against chance, in natural logarithms.
 EVIDENCE = 14
+# Two arrays are meant to be the same if no probe is off by more than this share of their spread.
+NEAR_MISS = 0.02
 # Weights are searched for parts only up to this size, which tables of positions stay below.
 SEARCHED_LEAF = 2**20
 
 MOST_SUSPECTS = 5
-# Among this many of the first ops, a weight may be the one that differs.
+# This many of the first ops are searched for a weight that differs, or for a near miss.
 NEARBY = 16
 
 # An output that is this much smaller in float64 than as it runs is zero, and rounding.

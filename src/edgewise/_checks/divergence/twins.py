@@ -16,7 +16,6 @@ from edgewise._checks.divergence import thresholds
 from edgewise._checks.divergence.record import Node, Recorder
 from edgewise._checks.divergence.sides import Record, Side
 from edgewise._checks.divergence.summary import Floats, Summary, is_round, ordinary
-from edgewise._core.ops import WideOp
 
 # Only if one of these probes is found are the others looked for.
 _SCOUTS = [0, 1, *range(thresholds.LARGEST, thresholds.LARGEST + 4)]
@@ -74,6 +73,17 @@ class Graph:
                 if found := [twin for twin in found if twin.is_telling or node.is_leaf]:
                     self.twins[node] = found
 
+    def is_near_miss(self, node: Node, other: "Graph", theirs: Node) -> bool:
+        """Whether two arrays are plainly meant to be the same, and yet differ in most places."""
+        own = node.summary.placed
+        if node.shape != theirs.shape or node.summary.size < own.size:
+            return False
+        apart = np.abs(own - theirs.summary.placed)
+        # Beside a large offset or a few large elements, any two arrays would look alike.
+        spread = np.median(np.abs(own - np.median(own)))
+        noise = self.noise[node.index] + other.noise[theirs.index]
+        return bool(apart.max() <= thresholds.NEAR_MISS * spread and np.median(apart) > noise)
+
 
 def _sizes(summary: Summary) -> Floats:
     """What each feature's error is measured against."""
@@ -95,9 +105,9 @@ def _holds(ordered: Floats, wanted: Floats, tolerance: Floats | float) -> NDArra
 
 
 class Search(Recorder):
-    """Looks for the other side's pieces in each array, and keeps the sites of some nodes."""
+    """Looks for the other side's pieces in each array."""
 
-    asks_for_sites = True
+    asks_for_sites = False
 
     def prepare(self, graph: Graph, other: Graph, pieces: Sequence[Node]) -> "Search":
         self.graph, self.other, self.pieces = graph, other, pieces
@@ -117,9 +127,8 @@ class Search(Recorder):
         self._share = float(np.quantile(shares, 0.75)) if shares else 0.0
         return self
 
-    def look(self, node: Node, values: Callable[[], NDArray[Any]], op: WideOp) -> None:
+    def look(self, node: Node, values: Callable[[], NDArray[Any]]) -> None:
         if known := self._recorded(node):
-            known.site = op.site()
             self._search(known, values)
 
     def look_at_leaf(self, node: Node, values: Callable[[], NDArray[Any]]) -> None:

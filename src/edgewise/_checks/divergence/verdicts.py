@@ -15,8 +15,9 @@ from edgewise._checks.divergence.pairing import Pairing
 from edgewise._checks.divergence.pairs import Pair
 from edgewise._checks.divergence.record import Reading, Recorder
 from edgewise._checks.divergence.report import DivergenceReport
-from edgewise._checks.divergence.rounding import common_reading, shaken_run
+from edgewise._checks.divergence.rounding import common_reading, differ_only_in_ops, shaken_run
 from edgewise._checks.divergence.sides import Record, Sides, Values
+from edgewise._checks.divergence.summary import fits_in
 from edgewise._core.dtypes import FLOAT32
 from edgewise._core.repeats import not_repeatable
 from edgewise._core.report import Unchecked, listed, percent
@@ -59,7 +60,7 @@ class Judge:
             is_pythons = bool(output.text) and output.text == native[name].text
             if not (output.is_array or record.makers[name] or is_pythons):
                 return record.recorder.eps_of_exports
-            if is_pythons and _fits_in(output.item, record.recorder.eps_of_exports):
+            if is_pythons and fits_in(output.item, record.recorder.eps_of_exports):
                 return record.recorder.eps_of_exports
         return 0
 
@@ -145,6 +146,8 @@ class Judge:
     def _unrepeatable(self) -> DivergenceReport | None:
         unchecked, limit = [], _ordinary(self.sides.eps_as_they_run)
         for position, side in enumerate(self.sides):
+            if not self.sides.on_any_rank(not self._was_repeated(position, limit)):
+                continue
             again = side.run()
             if moved := [
                 p.name for p in self.pairs if p.shift(position, side.native, again) > limit
@@ -155,6 +158,16 @@ class Judge:
         if self.sides.on_any_rank(bool(unchecked)):
             return DivergenceReport("undecided", unchecked=tuple(unchecked))
         return None
+
+    def _was_repeated(self, position: int, limit: float) -> bool:
+        """Whether the run in float64 gave the same results, and so serves as a second run."""
+        side, exact = self.sides[position], self.exact[position]
+        # Where that run lacks an output, the other run's stands in.
+        is_complete = not any(output is exact.get(name) for name, output in side.native.items())
+        if not is_complete or side.journal.leaves_changes:
+            return False
+        # Two runs that are each within half of the limit are within the limit of each other.
+        return self._error(position, side.native) <= limit / 2
 
     def _read_alike(self) -> None:
         sides = self.sides
@@ -168,6 +181,9 @@ class Judge:
 
     def _allow_for_rounding(self) -> None:
         sides, always = self.sides, dict(self.allowed)
+        if not sides.on_any_rank(not self._is_beyond_rounding()):
+            self.shaken = [side.record for side in sides]
+            return
         for seed in range(thresholds.MOST_TRIALS):
             shaken, wide = (
                 [shaken_run(*sides, seed), shaken_run(*sides[::-1], seed)],
@@ -181,6 +197,18 @@ class Judge:
             is_doubtful = self._differing() and not self._differing(thresholds.DOUBTFUL)
             if not sides.on_any_rank(bool(is_doubtful)):
                 break
+
+    def _is_beyond_rounding(self) -> bool:
+        """The runs as they are rounded each constant and each result, and may be trial enough."""
+        if not differ_only_in_ops(self.sides):
+            return False
+        for pair in self._differing():
+            moved = sum(pair.shift(i, self.exact[i], self.natives[i]) for i in (0, 1))
+            explained = self.allowed[pair] + thresholds.RESULT_MARGIN * moved
+            # A program that magnifies errors has no typical one, so a single trial says little.
+            if moved > _ordinary(self.eps) or pair.gap(self.exact) <= explained:
+                return False
+        return True
 
     # The same in float64
 
@@ -221,7 +249,8 @@ class Judge:
 
     def _error(self, position: int, values: Values) -> float:
         """Of one side, against itself in float64."""
-        return max(pair.shift(position, self.exact[position], values) for pair in self.pairs)
+        exact = self.exact[position]
+        return max((pair.shift(position, exact, values) for pair in self.pairs), default=0)
 
     def _compiler(self, far: float) -> DivergenceReport | None:
         sides, share, worst = self.sides, thresholds.ACCOUNTS_FOR, self._worst
@@ -295,11 +324,6 @@ class Judge:
         )
         gap = replace(gap_of(self._worst, self.natives), rtol=rtol, atol=atol)
         return DivergenceReport("same", gap=gap, tolerances=each)
-
-
-def _fits_in(value: complex, eps: float) -> bool:
-    """Whether a dtype with that epsilon holds all of its digits."""
-    return math.frexp(abs(value))[0] * 2 / eps % 1 == 0
 
 
 def _ordinary(eps: float) -> float:
