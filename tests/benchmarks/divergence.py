@@ -40,7 +40,7 @@ def costs(width, length):
             assert report.ok is not (candidate is faulty)
 
         # The plain runs are so short that a single timing of them is mostly noise.
-        times = medians(1, own=compare) | medians(15, plain=lambda: (eager(ids), fused(ids)))
+        times = medians(3, own=compare) | medians(15, plain=lambda: (eager(ids), fused(ids)))
         runs = times["own"] / times["plain"]
         yield [
             f"{width}, {length}",

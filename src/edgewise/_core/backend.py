@@ -97,6 +97,8 @@ def _framework_fed_by_tensors(call: Call, types: dict[str, type]) -> str:
     def is_weight(item: Any) -> bool:
         return is_instance_of(types["torch"])(item) and bool(item.requires_grad)
 
-    if first_of_each({"weight": is_weight}, call):
+    found = first_of_each({"weight": is_weight, "array": is_instance_of(types["jax"])}, call)
+    if "weight" in found or not found:
         return "torch"
-    return "jax" if first_of_each({"array": is_instance_of(types["jax"])}, call) else "torch"
+    # The search stops at its first find, and a weight may lie further on.
+    return "torch" if first_of_each({"weight": is_weight}, call) else "jax"
