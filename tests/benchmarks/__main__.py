@@ -23,6 +23,7 @@ QUICK = [
 SLOW = [
     "precision",
     "precision_cases",
+    "first_call",
     "divergence",
     "divergence_peers",
     "training_peers",

@@ -27,19 +27,21 @@ def torch_transformer(activation="gelu", batch=BATCH):
 
 
 class Transformer(linen.Module):
+    layers: int
+
     @linen.compact
     def __call__(self, tokens):
         x = linen.Embed(VOCABULARY, WIDTH)(tokens)
-        for _ in range(4):
+        for _ in range(self.layers):
             x = linen.LayerNorm()(x + linen.MultiHeadDotProductAttention(4)(x))
             x = linen.LayerNorm()(x + linen.Dense(WIDTH)(linen.gelu(linen.Dense(512)(x))))
         return linen.Dense(VOCABULARY)(x)
 
 
-def jax_transformer(batch=BATCH):
+def jax_transformer(batch=BATCH, layers=4):
     """The parameters, and the loss on a fixed batch as a function of them."""
     tokens = jax.random.randint(jax.random.key(0), batch, 0, VOCABULARY)
-    model = Transformer()
+    model = Transformer(layers)
 
     def loss(parameters):
         logits = model.apply(parameters, tokens[:, :-1])
