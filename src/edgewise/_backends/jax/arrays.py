@@ -44,7 +44,13 @@ def bytes_in(item: Any) -> int:
 
 
 def dtype_of(item: Any) -> str:
-    return str(getattr(item, "dtype", "float64"))
+    return _name_of(getattr(item, "dtype", "float64"))
+
+
+@lru_cache(256)
+def _name_of(dtype: Any) -> str:
+    """NumPy works a name out anew each time, and an observer asks for several at each op."""
+    return str(dtype)
 
 
 def is_floating(item: Any) -> bool:

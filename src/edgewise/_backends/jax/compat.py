@@ -8,10 +8,10 @@ from types import SimpleNamespace
 from typing import Any
 
 import jax
-from jax._src import api, config, pjit, source_info_util, tree_util, xla_bridge
+from jax._src import api, config, dispatch, pjit, source_info_util, tree_util, xla_bridge
 from jax._src import array as array_module
 from jax._src import core as private_core
-from jax._src.interpreters import ad, partial_eval
+from jax._src.interpreters import ad, partial_eval, pxla
 from jax.extend import core
 
 from edgewise._core.guards import patched
@@ -49,6 +49,52 @@ def revive(array: Any, copy: Any) -> None:
 def evaluating() -> AbstractContextManager[object]:
     """Computes at once, even in the middle of a trace."""
     return private_core.eval_context()
+
+
+def is_plain_evaluation() -> bool:
+    """Whether a primitive would run at once, on the first device, with no check of JAX's own."""
+    return (
+        private_core.trace_ctx.is_top_level()
+        and jax.sharding.get_abstract_mesh().empty
+        and config.default_device.value is None
+        and not config.debug_nans.value
+        and not config.debug_infs.value
+        and config.transfer_guard_host_to_device.value in (None, "allow")
+    )
+
+
+def array_from_numpy(values: Any, aval: Any, sharding: Any, is_committed: bool) -> Any:
+    """On one device. Unlike ``jax.device_put``, it can make an array of a weak type."""
+    devices = list(sharding.device_set)
+    return pxla.batched_device_put(aval, sharding, [values], devices, is_committed)
+
+
+def is_compiled_alone(primitive: Any) -> bool:
+    """Whether binding it eagerly compiles and runs a program of that one primitive."""
+    return getattr(primitive.impl, "func", None) is dispatch.apply_primitive
+
+
+def deferred_compilation(
+    primitive: Any, params: dict[str, Any], types: Sequence[Any]
+) -> Callable[[], None]:
+    """Lowers that program, and returns what compiles it into JAX's cache from any thread."""
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in types]
+    with jax.disable_jit(False):
+        lowered = dispatch.xla_primitive_callable(primitive, **params).lower(*shapes)
+        # These belong to a thread, and are a part of the cache's key.
+        own = [context._obj for context in (_OBSERVED, _KEEPS_CASTS, _RECORDS_LOSSES)]
+        builtin = [x for x in vars(config).values() if isinstance(x, config.config_ext.Config)]
+        settings = [(setting, setting.get_local()) for setting in (*own, *builtin)]
+        key = config.trace_context()
+
+    def compile_with_settings() -> None:
+        for setting, value in settings:
+            setting.set_local(value)
+        # It differs under a context of the user's own, where the kernel would never be found.
+        if config.trace_context() == key:
+            lowered.compile()
+
+    return compile_with_settings
 
 
 @contextmanager

@@ -5,6 +5,7 @@ program keeps its promotions, its random draws and the branches that it takes on
 """
 
 import weakref
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from functools import lru_cache, partial
 from operator import getitem
@@ -15,12 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive, primitives
 
-from edgewise._backends.jax import compat, running
+from edgewise._backends.jax import compat, on_host, running
+from edgewise._backends.jax.ahead import Binding, as_written
 from edgewise._backends.jax.arguments import widened_dtype
 from edgewise._backends.jax.arrays import SMALL, dtype_of, is_array, is_ref
 from edgewise._backends.jax.jaxprs import AnyJaxpr, inner_jaxprs, map_jaxprs
 from edgewise._backends.jax.journal import JaxJournal
-from edgewise._backends.jax.ops import Op
+from edgewise._backends.jax.ops import Op, bind
 from edgewise._backends.jax.widening import BITWISE, Widen
 from edgewise._core.dtypes import FLOAT64
 from edgewise._core.loss import Grad
@@ -87,7 +89,7 @@ def _with_error(wide: Any, got: Any, due: Any, scale: float) -> Any:
     if _is_for_numpy(wide):
         with np.errstate(all="ignore"):
             wide, got, due = map(np.asarray, (wide, got, due))
-            return jax.device_put(_add_error(np, wide, got, due, scale))
+            return on_host.placed(_add_error(np, wide, got, due, scale))
     with jax.disable_jit(False):
         return _add_error_compiled(jnp, wide, got, due, scale)
 
@@ -112,6 +114,9 @@ class _Run:
 
     def __init__(self, observer: Observer | None) -> None:
         self.observer = observer
+        self.forecasts = [_wide_bindings]
+        if getattr(observer, "adds_roundings", False):
+            self.forecasts.append(_rounding_bindings)
         self.unchecked: list[Unchecked] = []
         self.written: dict[int, Any] = {}
         self._twins: dict[int, tuple[object, Any]] = {}
@@ -184,8 +189,7 @@ class _Run:
         """How to compute it from the twins. None for an op that runs as it is."""
         if op.is_move:
             return op.compute
-        dtypes = [*(getattr(x, "dtype", None) for x in op.operands), *op.params.values()]
-        if not any(isinstance(dtype, np.dtype) and dtype in _NARROW for dtype in dtypes):
+        if not _has_narrow_dtype(op.operands, op.params):
             return None
         if op.name == "pallas_call" and op.equation:
             return lambda *operands: Widen()(Op.of(op.equation, op.parent, operands))
@@ -198,13 +202,62 @@ class _Run:
             # jax.checkpoint rounds to the dtype's own digits. Fewer are asked for by the program.
             digits = jnp.finfo(op.operands[0].dtype).nmant  # type: ignore[no-untyped-call]
             return op.compute if op.params["mantissa_bits"] < digits else lambda x: [x]
-        params = map_jaxprs(_retraced, op.params) if inner_jaxprs(op.params) else op.params
-        params = {
-            name: widened_dtype(value, FLOAT64) if isinstance(value, np.dtype) else value
-            for name, value in params.items()
-        }
-        # It may name an algorithm, and with that the dtypes.
-        return op.with_params(params | {"precision": None} if op.name == "dot_general" else params)
+        return op.with_params(_wide_params(op.name, op.params))
+
+
+def _has_narrow_dtype(operands: Sequence[Any], params: dict[str, Any]) -> bool:
+    dtypes = [*(getattr(x, "dtype", None) for x in operands), *params.values()]
+    return any(isinstance(dtype, np.dtype) and dtype in _NARROW for dtype in dtypes)
+
+
+def _wide_params(primitive_name: str, params: dict[str, Any]) -> dict[str, Any]:
+    params = map_jaxprs(_retraced, params) if inner_jaxprs(params) else params
+    params = {
+        name: widened_dtype(value, FLOAT64) if isinstance(value, np.dtype) else value
+        for name, value in params.items()
+    }
+    # It may name an algorithm, and with that the dtypes.
+    return params | {"precision": None} if primitive_name == "dot_general" else params
+
+
+def _wide_bindings(equation: Any) -> Iterator[Binding]:
+    """The op in float64, and the casts of its results to the program's dtypes."""
+    (narrow,) = as_written(equation)
+    name = equation.primitive.name
+    if name in BITWISE or not _has_narrow_dtype(narrow.types, equation.params):
+        yield narrow
+        return
+    params = tuple(_wide_params(name, equation.params).items())
+    yield Binding(narrow.primitive, params, tuple(map(_wide_type, narrow.types)), True)
+    for result in _cast_by_jax(equation.outvars):
+        yield _cast_binding(_wide_type(result), result)
+
+
+def _rounding_bindings(equation: Any) -> Iterator[Binding]:
+    """What `WideOp.run_with_rounding` adds: the program's own op, and the casts of its operands."""
+    if any(variable.aval.dtype in _NARROW for variable in equation.outvars):
+        yield from as_written(equation)
+        for operand in _cast_by_jax(equation.invars):
+            yield _cast_binding(operand, _wide_type(operand))
+
+
+def _cast_by_jax(variables: Sequence[Any]) -> list[Any]:
+    return [v.aval for v in variables if v.aval.dtype in _NARROW and v.aval.size > SMALL]
+
+
+def _cast_binding(old: Any, new: Any) -> Binding:
+    params = tuple(_cast_params(new.dtype, new.weak_type).items())
+    return Binding(primitives.convert_element_type_p, params, (old,), True)
+
+
+def _cast_params(dtype: Any, is_weak: bool) -> dict[str, Any]:
+    return {"new_dtype": dtype, "weak_type": is_weak, "sharding": None}
+
+
+def _wide_type(kind: Any) -> Any:
+    if kind.dtype not in _NARROW:
+        return kind
+    return kind.update(dtype=widened_dtype(kind.dtype, FLOAT64), weak_type=False)
 
 
 @lru_cache(256)
@@ -231,6 +284,5 @@ def _widened(value: Any) -> Any:
 def _converted(array: Any, dtype: Any, is_weak: bool) -> Any:
     if not is_weak and _is_for_numpy(array):
         with np.errstate(all="ignore"):
-            return jax.device_put(np.asarray(array).astype(dtype))
-    convert = primitives.convert_element_type_p
-    return convert.bind(array, new_dtype=dtype, weak_type=is_weak, sharding=None)
+            return on_host.placed(np.asarray(array).astype(dtype))
+    return bind(primitives.convert_element_type_p, _cast_params(dtype, is_weak), array)[0]

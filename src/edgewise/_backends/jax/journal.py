@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from edgewise._backends.jax import arrays, compat, devices
+from edgewise._backends.jax import ahead, arrays, compat, devices
 from edgewise._backends.jax.arguments import Arguments, path_of
 from edgewise._backends.jax.interpreter import traced
 from edgewise._backends.jax.jaxprs import AnyJaxpr
@@ -82,7 +82,8 @@ class JaxJournal(Journal):
                 exits.enter_context(compat.observed_tracing())
                 exits.enter_context(compat.lifting_flax_guard())
             if observer:
-                stream = observer if isinstance(observer, Stream) else Stream(observer)
+                forecasts = getattr(observer, "forecasts", [ahead.as_written])
+                stream = observer if isinstance(observer, Stream) else Stream(observer, forecasts)
                 stream.gpu, stream.progress = self.gpu, self.progress
                 exits.callback(lambda: self.losses.extend(stream.unread.values()))
                 exits.enter_context(stream.running())

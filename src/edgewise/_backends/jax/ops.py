@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from edgewise._backends.jax import kernels
+from edgewise._backends.jax import kernels, on_host
 from edgewise._backends.jax.arrays import dtype_of, is_ref
 from edgewise._backends.jax.jaxprs import FOREIGN, AnyJaxpr, inner_jaxprs, opened
 from edgewise._backends.jax.kinds import KINDS
@@ -37,6 +37,8 @@ _COMPOSITES = re.compile(
 
 
 def bind(primitive: Any, params: dict[str, Any], *operands: Any) -> list[Any]:
+    if (result := on_host.result_of(primitive, params, operands)) is not None:
+        return [result]
     results = primitive.bind(*operands, **primitive.get_bind_params(params))
     return list(results) if primitive.multiple_results else [results]
 

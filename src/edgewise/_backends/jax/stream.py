@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from edgewise._backends.jax import compat
+from edgewise._backends.jax import ahead, compat
 from edgewise._backends.jax.arrays import is_floating
 from edgewise._backends.jax.interpreter import Interpreter
 from edgewise._backends.jax.jaxprs import AnyJaxpr, opened
@@ -27,8 +27,9 @@ from edgewise._core.progress import Progress
 
 
 class Stream(Interpreter):
-    def __init__(self, observer: Observer) -> None:
+    def __init__(self, observer: Observer, forecasts: Sequence[ahead.Forecast] = ()) -> None:
         super().__init__(observer)
+        self._forecasts = forecasts
         # By id: the scalars that were made under differentiation and never read, as a loss is.
         self.unread: dict[int, Any] = {}
         # A jaxpr knows only the shape of a mesh. These have the devices.
@@ -46,7 +47,10 @@ class Stream(Interpreter):
         with_params = partial(partial, bind, primitive)
         op = Op(name, params, source, [*operands], with_params(params), with_params=with_params)
         with Unprofiled():
-            return self.enter(op)
+            if name != "jit":
+                return self.enter(op)
+            with ahead.compiling(params["jaxpr"], operands, self._forecasts):
+                return self.enter(op)
 
     def run(
         self, jaxpr: AnyJaxpr, args: Sequence[Any], parent: Op | None = None, step: Any = None

@@ -89,9 +89,9 @@ class _Source:
         self.helpers = {
             function.name
             for function in functions
-            if isinstance(function, ast.FunctionDef) and _asks_dtype(function)
+            if isinstance(function, ast.FunctionDef)
             if (answers := [x.value for x in ast.walk(function) if isinstance(x, ast.Return)])
-            if all(map(_is_flag_or_number, answers))
+            if all(map(_is_flag_or_number, answers)) and _asks_dtype(function)
         }
 
     @staticmethod

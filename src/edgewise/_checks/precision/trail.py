@@ -38,6 +38,7 @@ class Rounding:
         self.lines, self.scale, self._alternates = frozenset(lines), scale, alternates
         self._counts: Counter[object] = Counter()
         self.ignores_tf32 = False
+        self.adds_roundings = bool(lines)
 
     def is_chosen(self, op: WideOp) -> bool:
         if self.ignores_tf32 and op.narrow.uses_tf32:
