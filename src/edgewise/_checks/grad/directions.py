@@ -2,12 +2,13 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
-from edgewise._checks.grad.vectors import Flat, Leaf, Space, Vector
+from edgewise._checks.grad.vectors import Flat, Leaf, Space, Vector, parts_of, updated_in_parts
 
 
 def _squares(a: Flat) -> float:
@@ -84,6 +85,12 @@ class Field:
     leaves: Mapping[Leaf, float]
     space: Space
     unscaled: Callable[[Leaf], Flat]
+    # Makes the same values part by part, where that is faster than to make them whole.
+    in_parts: Callable[[Leaf], Iterable[Flat]] | None = None
+
+    def unscaled_parts(self, leaf: Leaf) -> Iterable[Flat]:
+        """Split as by `parts_of`."""
+        return self.in_parts(leaf) if self.in_parts else parts_of(self.unscaled(leaf))
 
     def values(self, leaf: Leaf) -> Flat:
         factor = self.leaves[leaf]
@@ -95,7 +102,8 @@ class Field:
     def move(self, x: Flat, leaf: Leaf, step: float, space: Space) -> Flat:
         if leaf not in self.leaves:
             return x
-        return space.add_to(x, self.unscaled(leaf), step * self.leaves[leaf])
+        add = partial(space.add_to, factor=step * self.leaves[leaf])
+        return updated_in_parts(x, add, self.unscaled_parts(leaf))
 
     def only(self, *leaves: Leaf) -> "Field":
         return replace(self, leaves={leaf: self.leaves[leaf] for leaf in leaves})

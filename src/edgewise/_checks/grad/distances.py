@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from edgewise._checks.grad.directions import norm
-from edgewise._checks.grad.vectors import Flat
+from edgewise._checks.grad.vectors import Flat, parts_of
 
 # A row or a column is compared by itself if it has this many elements.
 _SHORTEST_BLOCK = 8
@@ -25,7 +25,8 @@ class Exact:
 
     def __init__(self, values: Flat, width: int, xp: Any, ordinary: float | None = None) -> None:
         self.values, self.width, self.xp = values, width, xp
-        self.size = norm(values) if ordinary is None else ordinary
+        self.norm = norm(values)
+        self.size = self.norm if ordinary is None else ordinary
         self.typical = self.size / math.sqrt(len(values))
 
     def peak(self, values: Flat) -> float:
@@ -39,33 +40,41 @@ class Exact:
         if largest <= negligible:
             return Distance(whole, largest, largest)
         blocks = [float(ratios.max()) for ratios in self._by_block(error)]
-        return Distance(whole, max(blocks, default=0.0), float(self._by_element(error).max()))
+        pairs = zip(parts_of(error), parts_of(self.values), strict=True)
+        element = max(float(self._by_element(*pair).max()) for pair in pairs)
+        return Distance(whole, max(blocks, default=0.0), element)
 
     def worst_place(self, error: Flat, by_block: bool) -> int:
         xp = self.xp
-        ratios = xp.where(xp.isfinite(error), self._by_element(error), math.inf)
+        ratios = xp.where(xp.isfinite(error), self._by_element(error, self.values), math.inf)
         if by_block and (blocks := self._by_block(error)):
             worst = max(blocks, key=lambda block: float(block.max()))
             ratios = (ratios.reshape(-1, self.width) * (worst == worst.max())).reshape(-1)
         return int(ratios.argmax())
 
-    def _by_element(self, error: Flat) -> Flat:
-        sizes = abs(self.values)
+    def _by_element(self, error: Flat, values: Flat) -> Flat:
+        sizes = abs(values)
         sizes += self.typical
         ratios = abs(error)
         ratios /= sizes
         return ratios
 
     def _by_block(self, error: Flat) -> list[Flat]:
-        errors, values = (x.reshape(-1, self.width) / self.typical for x in (error, self.values))
-        errors *= errors
-        values *= values
+        """For the columns and then the rows, if they are long enough. Each keeps both axes."""
+        shape = len(error) // self.width, self.width
+        axes = [axis for axis in (0, 1) if shape[axis] >= _SHORTEST_BLOCK and min(shape) > 1]
+        if not axes:
+            return []
+        errors, values = self._block_sizes(error), self._block_sizes(self.values)
+        return [errors[axis] / (values[axis] + _FAINTEST_BLOCK) for axis in axes]
 
-        def sizes(squares: Flat, axis: int) -> Flat:
-            return squares.mean(axis=axis, keepdims=True) ** 0.5
-
-        return [
-            sizes(errors, axis) / (sizes(values, axis) + _FAINTEST_BLOCK)
-            for axis in (0, 1)
-            if errors.shape[axis] >= _SHORTEST_BLOCK and min(errors.shape) > 1
-        ]
+    def _block_sizes(self, array: Flat) -> tuple[Flat, Flat]:
+        """The root mean square of each column and of each row, beside the typical size."""
+        columns, rows = 0.0, []
+        for part in parts_of(array, self.width):
+            squares = part.reshape(-1, self.width) / self.typical
+            squares *= squares
+            columns += squares.sum(axis=0, keepdims=True)
+            rows.append(squares.sum(axis=1, keepdims=True))
+        height = len(array) // self.width
+        return (columns / height) ** 0.5, (self.xp.concatenate(rows) / self.width) ** 0.5

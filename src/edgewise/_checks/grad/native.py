@@ -23,7 +23,7 @@ from edgewise._checks.grad.interfaces import Subject
 from edgewise._checks.grad.point import Point, Rule, Weights
 from edgewise._checks.grad.precision import native_eps, same_results, tolerance_for
 from edgewise._checks.grad.survey import LOCATED, Survey
-from edgewise._checks.grad.vectors import Flat, Leaf
+from edgewise._checks.grad.vectors import Flat, Leaf, updated_in_parts
 from edgewise._core.dtypes import TF32, narrowest
 from edgewise._core.memory import tolerating_failure
 from edgewise._core.places import place_name
@@ -142,9 +142,10 @@ class _Comparison:
         errors, peaks, blind = {}, {}, {}
         for leaf in self.survey.not_wrong:
             exact, error = self._compared(leaf, self.native)
-            errors[leaf] = exact.distance(error, _HARMLESS * self.floor)
-            peaks[leaf] = exact.peak(exact.values)
-            blind[leaf] = self._blind_share(leaf, exact)
+            errors[leaf] = self._distance(exact, error)
+            if self.is_first:
+                peaks[leaf] = exact.peak(exact.values)
+                blind[leaf] = self._blind_share(leaf, exact)
         least = self.floor * (_HARMLESS if self.is_first else 1)
         notable = [x for x, e in errors.items() if e.whole > least or max(e) > self.floor]
         rounding = self.shadow.point.program.rounding()
@@ -168,9 +169,17 @@ class _Comparison:
             self.resolutions[leaf] = whole + blind[leaf], element * (1 + peaks[leaf])
         return {leaf: error.whole for leaf, error in errors.items()}
 
+    def _distance(self, exact: Exact, error: Flat) -> Distance:
+        # Blocks and elements serve only the resolution, and the judging of a custom rule.
+        if not self.is_first and not self._has_rules:
+            whole = norm(error) / exact.size
+            if whole <= self.floor:
+                return Distance(whole, 0.0, 0.0)
+        return exact.distance(error, _HARMLESS * self.floor)
+
     def _blind_share(self, leaf: Leaf, exact: Exact) -> float:
         """The share of a tiny derivative that `_compared` does not count as an error."""
-        size = norm(exact.values)
+        size = exact.norm
         if size <= thresholds.NEGLIGIBLE * self.shadow.magnitude / self.inputs.typical[leaf]:
             return 0.0
         if size < exact.size:
@@ -209,19 +218,30 @@ class _Comparison:
 
     # Measuring
 
-    def _derivative(self, rule: Rule, leaf: Leaf) -> Flat:
+    def _derivative(self, rule: Rule, leaf: Leaf, is_only_read: bool = False) -> Flat:
+        """In float64. It is a new array unless `is_only_read`."""
+        typical = self.inputs.typical[leaf]
         if not self.is_reverse:
-            return rule.output_terms(self.direction.only(leaf)) / self.inputs.typical[leaf]
-        gradient = self.space.wide(rule.gradient(leaf))
-        if not self.is_first:
-            gradient *= self.inputs.sizes(leaf)
-            gradient /= self.inputs.typical[leaf]
-        return gradient
+            return rule.output_terms(self.direction.only(leaf)) / typical
+        gradient = rule.gradient(leaf)
+        if self.is_first:
+            is_wide = gradient.dtype == self.space.xp.float64
+            return gradient if is_only_read and is_wide else self.space.wide(gradient)
+
+        def weighted(part: Flat, sizes: Flat) -> Flat:
+            part *= sizes
+            part /= typical
+            return part
+
+        return updated_in_parts(
+            self.space.wide(gradient), weighted, self.inputs.sizes_in_parts(leaf)
+        )
 
     def _compared(self, leaf: Leaf, rule: Rule, shadow: Rule | None = None) -> tuple[Exact, Flat]:
         """The shadow's derivative, and the error of `rule` beside it."""
         xp = self.space.xp if self.is_reverse else np
-        values, error = self._derivative(shadow or self.shadow, leaf), self._derivative(rule, leaf)
+        values = self._derivative(shadow or self.shadow, leaf, is_only_read=True)
+        error = self._derivative(rule, leaf)
         error -= values
         if not math.isfinite(total := float(values.sum())):
             values, error = (xp.where(xp.isfinite(values), x, 0.0) for x in (values, error))

@@ -7,9 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from edgewise._checks.grad.directions import AnyDirection, Direction, leaf_at, norm, unit
+from edgewise._checks.grad.directions import AnyDirection, Direction, Field, leaf_at, norm, unit
 from edgewise._checks.grad.interfaces import Mode, Program
-from edgewise._checks.grad.vectors import Flat, Leaf, Places, Space, Values, Vector, total_size
+from edgewise._checks.grad.vectors import (
+    Flat,
+    Leaf,
+    Places,
+    Space,
+    Values,
+    Vector,
+    parts_of,
+    total_size,
+)
 from edgewise._core.memory import tolerating_failure
 
 # A rule that is not `kept` holds this many elements of its gradient, or a sixteenth of a large one.
@@ -118,11 +127,16 @@ class Rule:
         rule, sums, norms = self.kept(), 0.0, []
         for leaf, factor in direction.leaves.items():
             if (key := (direction.unscaled, leaf)) not in self._slopes:
-                terms = _product(rule.gradient(leaf), direction.unscaled(leaf), self.point.space.xp)
-                self._slopes[key] = _summed(terms)
+                self._slopes[key] = self._unscaled_slope(rule.gradient(leaf), direction, leaf)
             sums += factor * self._slopes[key][0]
             norms.append(factor * self._slopes[key][1])
         return sums, norm(np.array(norms))
+
+    def _unscaled_slope(self, gradient: Flat, direction: Field, leaf: Leaf) -> tuple[float, float]:
+        pairs = zip(parts_of(gradient), direction.unscaled_parts(leaf), strict=True)
+        terms = (_product(part, moves, self.point.space.xp) for part, moves in pairs)
+        sums, norms = zip(*map(_summed, terms), strict=True)
+        return sum(sums), norm(np.array(norms))
 
     def along(self, direction: AnyDirection) -> float:
         return self.slope(direction)[0]

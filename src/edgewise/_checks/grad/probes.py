@@ -1,7 +1,7 @@
 """The seeded random directions and cotangents that a function is tried with."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
 import numpy as np
@@ -10,7 +10,16 @@ from numpy.typing import NDArray
 from edgewise._checks.grad import thresholds
 from edgewise._checks.grad.directions import AnyDirection, Field, leaf_at, norm
 from edgewise._checks.grad.point import Point, Weights
-from edgewise._checks.grad.vectors import Flat, Leaf, Places, Space, Values, Vector, total_size
+from edgewise._checks.grad.vectors import (
+    Flat,
+    Leaf,
+    Places,
+    Space,
+    Values,
+    Vector,
+    parts_of,
+    total_size,
+)
 from edgewise._core.dtypes import FLOAT32, FLOAT64, Precision, narrowest
 
 # Up to this many elements, a direction is worth its memory. A larger one is made again as needed.
@@ -43,7 +52,11 @@ def _random_bytes(leaf: Leaf, seed: int) -> NDArray[np.int8]:
     """Of either sign, and from 64 to 128."""
     bits = np.random.PCG64([seed, leaf.start]).random_raw(leaf.size // 8 + 1)
     values = bits.view(np.int8)[: leaf.size]
-    return np.asarray((values & 63 | 64) ^ (values >> 7))
+    signs = values >> 7
+    values &= 63
+    values |= 64
+    values ^= signs
+    return values
 
 
 @dataclass(frozen=True)
@@ -72,9 +85,19 @@ class Inputs:
     def sizes(self, leaf: Leaf) -> Flat:
         return self.space.sizes(self.x(leaf), 0.0)
 
+    def sizes_in_parts(self, leaf: Leaf, least: float = 0.0) -> Iterator[Flat]:
+        """Raised to `least`, and split as by `parts_of`. An input as given is not copied whole."""
+        space = self.space
+        if self.x == space.read:
+            return (space.sizes(space.wide(part), least) for part in parts_of(space.given(leaf)))
+        return (space.sizes(part, least) for part in parts_of(self.x(leaf)))
+
     @cached_property
     def typical(self) -> dict[Leaf, float]:
-        return {leaf: float(self.sizes(leaf).mean()) or 1.0 for leaf in self.leaves}
+        def mean_size(leaf: Leaf) -> float:
+            return sum(float(part.sum()) for part in self.sizes_in_parts(leaf)) / leaf.size
+
+        return {leaf: mean_size(leaf) or 1.0 for leaf in self.leaves}
 
     def scales(self, leaf: Leaf) -> Flat:
         """Each element's size, but at least the typical one of its array."""
@@ -88,24 +111,40 @@ class Inputs:
         return not self.x(leaf).all()
 
     def everywhere(self, values: Callable[[Leaf], Flat]) -> Field:
-        factors, is_small = dict.fromkeys(self.leaves, 1.0), total_size(self.leaves) <= _CACHED
-        return Field(factors, self.space, cache(values) if is_small else values)
+        factors = dict.fromkeys(self.leaves, 1.0)
+        return Field(factors, self.space, cache(values) if self._is_small else values)
 
-    def random(self, seed: int, by: Values) -> Field:
-        """`by` times random factors of either sign, from a half to one."""
+    @cached_property
+    def _is_small(self) -> bool:
+        return total_size(self.leaves) <= _CACHED
+
+    def random(
+        self, seed: int, by: Values, by_parts: Callable[[Leaf], Iterator[Flat]] | None = None
+    ) -> Field:
+        """`by` times random factors of either sign, from a half to one.
+
+        `by_parts` gives the same values as `by`, split as by `parts_of`.
+        """
         factors = cache(lambda leaf: self.space.load(_random_bytes(leaf, seed), leaf))
 
-        def values(leaf: Leaf) -> Flat:
-            product = self.space.times(by(leaf), factors(leaf))
-            product /= 128
+        def scaled(sizes: Flat, integers: Flat) -> Flat:
+            product = self.space.times(sizes, integers)
+            product *= 1 / 128
             return product
 
-        return self.everywhere(values)
+        whole = self.everywhere(lambda leaf: scaled(by(leaf), factors(leaf)))
+        if by_parts is None or self._is_small:
+            return whole
+
+        def in_parts(leaf: Leaf) -> Iterator[Flat]:
+            return map(scaled, by_parts(leaf), parts_of(factors(leaf)))
+
+        return replace(whole, in_parts=in_parts)
 
     @cached_property
     def broad(self) -> Field:
         """Moves every element, zeros too."""
-        return self.random(3, self.scales)
+        return self.random(3, self.scales, lambda x: self.sizes_in_parts(x, self.typical[x]))
 
     def even(self, seed: int) -> Field:
         """Moves all elements of an array by about as much, whatever their sizes."""
@@ -114,7 +153,7 @@ class Inputs:
     @cached_property
     def relative(self) -> Field:
         """Moves every element by its own size, so that none changes its sign."""
-        return self.random(4, self.sizes)
+        return self.random(4, self.sizes, self.sizes_in_parts)
 
     def inwards(self, seed: int) -> Field:
         """Shrinks every element by a random share of itself, which leaves few domains."""

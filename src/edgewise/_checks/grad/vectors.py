@@ -19,6 +19,9 @@ Places = NDArray[np.intp]
 # One input, flat and real, as an array of its `Space`.
 Flat = Any
 
+# A few float64 arrays of this many elements fit in the cache of one core.
+_PART = 2**15
+
 
 @dataclass(frozen=True)
 class Leaf:
@@ -61,6 +64,9 @@ class Space(Protocol):
     # The functions for their arrays, under NumPy's names.
     xp: Any
 
+    def given(self, leaf: Leaf) -> Flat:
+        """An input as it was given, in its own dtype. It must not be written to."""
+
     def read(self, leaf: Leaf) -> Flat:
         """An input as it was given, as `Values` makes it."""
 
@@ -94,6 +100,26 @@ def lay_out(arrays: Iterable[tuple[int | None, str, Sequence[int], str]]) -> lis
         start = leaves[-1].span.stop if leaves else 0
         leaves.append(Leaf(argnum, path, tuple(shape), dtype, start))
     return leaves
+
+
+def parts_of(array: Flat, width: int = 1) -> list[Flat]:
+    """Views of a large NumPy array, in whole rows of `width`. Any other array is one part.
+
+    Each NumPy operation goes through memory once, and a large temporary array gets new pages from
+    the system. Part by part, a chain of operations stays in the cache, and is several times faster.
+    """
+    if not isinstance(array, np.ndarray) or len(array) <= _PART:
+        return [array]
+    length = max(1, _PART // width) * width
+    return [array[start : start + length] for start in range(0, len(array), length)]
+
+
+def updated_in_parts(
+    array: Flat, update: Callable[[Flat, Flat], Flat], operands: Iterable[Flat]
+) -> Flat:
+    """`update` gets each part with its operand. It works in place wherever the array allows."""
+    parts = [update(*pair) for pair in zip(parts_of(array), operands, strict=True)]
+    return parts[0] if len(parts) == 1 else array
 
 
 def total_size(leaves: Sequence[Leaf]) -> int:

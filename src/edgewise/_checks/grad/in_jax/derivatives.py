@@ -273,6 +273,9 @@ class _Program:
     def placed(self, x: Values, at_least: Precision | None) -> list[Any]:
         """The inputs, each on the device of the argument that it stands for."""
         subject, inputs = self.subject, []
+        if at_least is None and x == subject.space.read:
+            # A way through float64 would only give copies of them.
+            return list(subject.arrays)
         with jax.enable_x64(True):
             for leaf, given in zip(subject.inputs, subject.arrays, strict=True):
                 dtype = widened_dtype(given.dtype, at_least)

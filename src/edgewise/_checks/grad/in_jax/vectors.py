@@ -12,6 +12,10 @@ from edgewise._backends.jax.arrays import SMALL
 from edgewise._backends.jax.devices import has_float64
 from edgewise._checks.grad.vectors import Flat, Leaf, Vector, lay_out, total_size
 from edgewise._core.dtypes import PRECISIONS
+from edgewise._core.memory import FLOAT64_BYTES
+
+# On a CPU, `device_put` makes no copy of a NumPy array whose address is a multiple of this.
+_ALIGNMENT = 64
 
 
 def common_accelerator(arrays: Sequence[Any]) -> Any:
@@ -40,8 +44,16 @@ class ArraySpace:
     def shaped(self, values: Flat, leaf: Leaf) -> Any:
         return (values.view(np.complex128) if leaf.is_complex else values).reshape(leaf.shape)
 
+    def given(self, leaf: Leaf) -> Flat:
+        return self.flattened(self._given[leaf])
+
     def read(self, leaf: Leaf) -> Flat:
-        return self.wide(self.flattened(self._given[leaf]))
+        given = self.given(leaf)
+        if self._device is not None:
+            return self.wide(given)
+        values = _aligned_vector(leaf.size)
+        values[:] = given
+        return values
 
     def wide(self, array: Flat) -> Flat:
         return self.xp.array(array, np.float64)
@@ -51,7 +63,8 @@ class ArraySpace:
         if not xp.isfinite(array).all():
             array = xp.where(xp.isfinite(array), array, 0.0)
         into = {"out": array} if xp is np else {}
-        return xp.maximum(xp.abs(array, **into), least, **into)
+        sizes = xp.abs(array, **into)
+        return xp.maximum(sizes, least, **into) if least else sizes
 
     def times(self, array: Flat, integers: Flat) -> Flat:
         array *= integers
@@ -69,6 +82,12 @@ class ArraySpace:
 
     def host(self, array: Flat) -> Vector:
         return np.asarray(array, np.float64)
+
+
+def _aligned_vector(size: int) -> Vector:
+    padded = np.empty(size + _ALIGNMENT // FLOAT64_BYTES)
+    start = -padded.ctypes.data % _ALIGNMENT // FLOAT64_BYTES
+    return padded[start : start + size]
 
 
 def to_vector(arrays: Sequence[Any]) -> Vector:

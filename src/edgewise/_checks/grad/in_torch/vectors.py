@@ -12,6 +12,10 @@ from edgewise._backends.torch import compat
 from edgewise._backends.torch.arrays import dtype_name
 from edgewise._backends.torch.devices import accelerator_of, has_float64
 from edgewise._checks.grad.vectors import Leaf, Vector, lay_out, total_size
+from edgewise._core.guards import Unprofiled
+
+# On a CPU, so many integers at a time are multiplied.
+_PART = 2**16
 
 
 class TensorSpace:
@@ -32,8 +36,11 @@ class TensorSpace:
         """Moves an array from the device of its input to where this space computes."""
         return array if self.has_float64 else array.cpu()
 
+    def given(self, leaf: Leaf) -> Tensor:
+        return flattened(self._given[leaf])
+
     def read(self, leaf: Leaf) -> Tensor:
-        return self.wide(flattened(self._given[leaf]))
+        return self.wide(self.given(leaf))
 
     def wide(self, array: Tensor) -> Tensor:
         return self.local(array).to(torch.float64, copy=True)
@@ -43,8 +50,9 @@ class TensorSpace:
 
     def times(self, array: Tensor, integers: Tensor) -> Tensor:
         # On a CPU the integers are first copied to float64, which is fast only within the cache.
-        size = 2**16 if array.is_cpu else len(array)
-        for part, factors in zip(array.split(size), integers.split(size), strict=True):
+        if not array.is_cpu or len(array) <= _PART:
+            return array.mul_(integers)
+        for part, factors in zip(array.split(_PART), integers.split(_PART), strict=True):
             part *= factors
         return array
 
@@ -78,6 +86,12 @@ def tensor_like(tensor: Tensor, values: Tensor, dtype: torch.dtype | None = None
 
 
 def cotangent_for(result: Tensor, leaf: Leaf, cotangent: Vector, strided: bool) -> Tensor:
+    """In new memory. It is made within a run, but is no part of fn, so nothing observes that."""
+    with Unprofiled(), compat.unobserved():
+        return _cotangent_for(result, leaf, cotangent, strided)
+
+
+def _cotangent_for(result: Tensor, leaf: Leaf, cotangent: Vector, strided: bool) -> Tensor:
     source = torch.from_numpy(leaf.view(cotangent)).to(result.dtype)
     if not strided or not leaf.shape:
         return source.to(result.device, copy=True)
