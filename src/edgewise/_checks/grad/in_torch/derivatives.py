@@ -284,6 +284,7 @@ class _Program:
             results = function()
             pairs = zip(results, self.subject.outputs, strict=True)
             seeds = [cotangent_for(result, leaf, cotangent, strided) for result, leaf in pairs]
+            self.subject.flat.journal.storages.made.update(map(compat.storage_id, seeds))
             try:
                 return self.subject.gradients(results, inputs, seeds)
             except RuntimeError as error:
