@@ -49,6 +49,14 @@ class Interrupts:
         finally:
             self._is_allowed = False
 
+    def call_allowing(self, function: Callable[[], Result]) -> Result:
+        """As within `allowed`, with fewer calls for a profile hook to follow."""
+        try:
+            self._is_allowed = True
+            return function()
+        finally:
+            self._is_allowed = False
+
     def receive(self, number: int, frame: FrameType | None) -> None:
         # A second Ctrl-C does not wait for a good moment in fn.
         is_urgent, self.is_pending = self.is_pending, True
@@ -63,6 +71,15 @@ class Interrupts:
             self._is_allowed = self.is_pending = False
             self._handler(signal.SIGINT, sys._getframe())
             self._is_allowed = True
+
+
+def call_each(step: Callable[[], object], *later: Callable[[], object]) -> None:
+    """In order, and each even if an earlier one fails. It is faster than an `ExitStack`."""
+    try:
+        step()
+    finally:
+        if later:
+            call_each(*later)
 
 
 def profiled(hook: Any, function: Callable[[], Result]) -> Result:
@@ -103,11 +120,12 @@ class Unprofiled:
 
     def __enter__(self) -> None:
         self._hook = sys.getprofile()
-        if isinstance(self._hook, MethodType):
+        # The hook would be called for `isinstance`, twice.
+        if type(self._hook) is MethodType:
             sys.setprofile(self._IDLE)
 
     def __exit__(self, *_: object) -> None:
-        if isinstance(self._hook, MethodType):
+        if type(self._hook) is MethodType:
             sys.setprofile(self._hook)
 
 

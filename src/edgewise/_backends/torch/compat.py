@@ -50,10 +50,13 @@ class DispatchMode(TorchDispatchMode):
         return False
 
 
+_SKIP = eval_frame._FrameAction.SKIP
+_SKIP_WITH_CALLEES = eval_frame._FrameExecStrategy(_SKIP, _SKIP)
+
+
 def never_compiled(function: Any) -> Any:
     """Keeps torch.compile off a function and its callees, which a compiled step may call."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    eval_frame.set_code_exec_strategy(function.__code__, _SKIP_WITH_CALLEES)
     return function
 
 
@@ -243,6 +246,8 @@ class Schema(NamedTuple):
     namespace: str
     # An op is handed over without the arguments that have these values.
     defaults: dict[str, Any]
+    # Whether it has the tag of a random op. Comparing tags is slow.
+    can_draw: bool = False
 
 
 @cache
@@ -268,6 +273,7 @@ def schema(func: Any) -> Schema:
         any("Tensor" in str(argument.type) for argument in arguments),
         *(func.tags, func.namespace),
         {a.name: a.default_value for a in arguments if a.has_default_value()},
+        torch.Tag.nondeterministic_seeded in func.tags,
     )
 
 

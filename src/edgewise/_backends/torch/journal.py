@@ -1,7 +1,7 @@
 """The journal of a PyTorch call: runs it on the op stream, says what changed, and undoes that."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -36,7 +36,8 @@ class TorchJournal(TensorJournal):
         # By id: an argument that has a history, and the leaf that fn gets in its place.
         self._cut: dict[int, tuple[Tensor, Tensor]] = {}
         super().__init__(call)
-        self.stream = Stream(self, None)
+        # Between runs, a stream that has seen nothing, and so holds no tensors.
+        self.stream = self._idle_stream = Stream(self, None)
 
     def may_use_accelerator(self) -> bool:
         reached = (saved.tensor for saved in self.tensors.values())
@@ -50,17 +51,19 @@ class TorchJournal(TensorJournal):
         if self.is_exposed:
             with compat.unobserved():
                 self._back_up(self.tensors.values())
-        with ExitStack() as exits:
-            # Ctrl-C can strike between a switch and the block that would switch it back.
-            exits.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
-            exits.callback(torch.set_default_dtype, torch.get_default_dtype())
-            # Autocast would keep using its narrow copies of weights that have changed since.
-            torch.clear_autocast_cache()
-            exits.callback(torch.clear_autocast_cache)
-            exits.callback(setattr, self, "_is_running", False)
+        records_graph, default_dtype = torch.is_grad_enabled(), torch.get_default_dtype()
+        # Autocast would keep using its narrow copies of weights that have changed since.
+        torch.clear_autocast_cache()
+        try:
             self._is_running = True
-            exits.enter_context(self.stream.running())
-            yield
+            with self.stream.running():
+                yield
+        finally:
+            self._is_running = False
+            torch.clear_autocast_cache()
+            # Ctrl-C can strike between a switch and the block that would switch it back.
+            torch.set_default_dtype(default_dtype)
+            torch.set_grad_enabled(records_graph)
 
     def outside(self) -> AbstractContextManager[object]:
         return compat.without_dispatch_modes()
@@ -149,7 +152,7 @@ class TorchJournal(TensorJournal):
                 saved.restore_grad()
         super().restore_memory()
         self.storages, self._passing = Storages(), {}
-        self.stream = Stream(self, None)
+        self.stream = self._idle_stream
 
 
 def _with_parts(tensor: Tensor | None) -> list[Tensor]:

@@ -114,11 +114,11 @@ def named(schema: compat.Schema, args: Sequence[Any], kwargs: Arguments) -> Argu
 
 def is_random(schema: compat.Schema, args: Sequence[Any], kwargs: Arguments) -> bool:
     """PyTorch tags each op that can draw. Attention and RNNs do so only for their dropout."""
-    rates = [name for name in ("dropout_p", "dropout") if name in schema.parameters]
-    if not rates:
-        return torch.Tag.nondeterministic_seeded in schema.tags
-    arguments = named(schema, args, kwargs)
-    return bool(arguments[rates[0]]) and arguments.get("train", True)
+    for rate in ("dropout_p", "dropout"):
+        if rate in schema.parameters:
+            arguments = named(schema, args, kwargs)
+            return bool(arguments[rate]) and arguments.get("train", True)
+    return schema.can_draw
 
 
 def uses_tf32(schema: compat.Schema, args: Sequence[Any]) -> bool:

@@ -112,12 +112,15 @@ class TensorJournal(Journal):
             if key and is_written is not None:
                 self.storages.back_up(tensor.untyped_storage(), is_written)
 
-    def meet_library_code(self, code: CodeType) -> None:
-        self.is_compiled |= compat.starts_compiled_code(code)
-        self.has_run_jax |= bool(_COMPUTES_IN_JAX.search(code.co_filename))
+    def meet_library_code(self, code: CodeType) -> bool:
+        is_compiled = compat.starts_compiled_code(code)
+        is_jax = bool(_COMPUTES_IN_JAX.search(code.co_filename))
         is_kernel = "triton" in code.co_filename or code.co_name in ("replay", "__dlpack__")
-        if is_kernel or compat.starts_compiled_code(code):
+        self.is_compiled |= is_compiled
+        self.has_run_jax |= is_jax
+        if is_kernel or is_compiled:
             self._expose()
+        return is_compiled or is_jax or is_kernel
 
     def meet_builtin(self, function: Any) -> None:
         if function.__module__ not in self._harmless:

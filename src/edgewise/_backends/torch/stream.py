@@ -5,7 +5,7 @@ It tells the journal what is about to be written, and hands each op to the obser
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -60,36 +60,41 @@ class Stream(compat.DispatchMode):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with ExitStack() as exits:
-            if self._observer or self._calls:
-                exits.enter_context(compat.uncompiled())
-            else:
-                exits.enter_context(compat.unprofiled_compiler())
+        is_observed, ignores_scaler = self._observer or self._calls, self.journal.ignores_scaler
+        with (
+            compat.uncompiled() if is_observed else compat.unprofiled_compiler(),
             # A GPU's backward pass has a thread of its own, which no hook of this one would see.
-            exits.enter_context(torch.autograd.set_multithreading_enabled(False))
-            exits.enter_context(compat.intercepting_backward(self._backward))
-            if self.journal.ignores_scaler:
-                exits.enter_context(patched(torch.amp.GradScaler, "scale", _unscaled))
-            exits.enter_context(self._calls or nullcontext())
-            exits.enter_context(self)
+            torch.autograd.set_multithreading_enabled(False),
+            compat.intercepting_backward(self._backward),
+            patched(torch.amp.GradScaler, "scale", _unscaled) if ignores_scaler else nullcontext(),
+            self._calls or nullcontext(),
+            self,
+        ):
             yield
 
     @compat.never_compiled
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if types and any(map(compat.is_wrapper, types)):
+        with Unprofiled():
+            kwargs, schema = kwargs or {}, compat.schema(func)
+            has_wrappers = any(map(compat.is_wrapper, types))
+            if schema.namespace == "aten" and not has_wrappers:
+                if schema.name in _SCATTERS and self._scatters_into_new_zeros(schema, args[0]):
+                    in_place = compat.in_place_variant(func)
+                    return self._run(in_place, compat.schema(in_place), args, kwargs).detach()
+                return self._run(func, schema, args, kwargs)
+        if has_wrappers:
             # A DTensor then runs the op on its plain parts, which come back here. To find their
             # shapes it first runs it on fake tensors.
             is_fake = any(map(compat.is_fake, types))
-            return func(*args, **(kwargs or {})) if is_fake else NotImplemented
-        kwargs, schema, journal = kwargs or {}, compat.schema(func), self.journal
-        if schema.name in _SCATTERS and self._scatters_into_new_zeros(schema, args[0]):
-            in_place = compat.in_place_variant(func)
-            return self.__torch_dispatch__(in_place, types, args, kwargs).detach()
-        # An op of another namespace may be written in Python.
-        unprofiled = Unprofiled() if schema.namespace == "aten" else nullcontext()
-        with unprofiled, compat.without_function_modes():
+            return func(*args, **kwargs) if is_fake else NotImplemented
+        # An op of another namespace may be written in Python, which the profile hook must see.
+        return self._run(func, schema, args, kwargs)
+
+    def _run(self, func: Any, schema: compat.Schema, args: Any, kwargs: dict[str, Any]) -> Any:
+        journal = self.journal
+        with compat.without_function_modes():
             if not schema.allocates or schema.written or "generator" in schema.parameters:
                 self._save(func, schema, args, kwargs)
             journal.progress.count_op()
@@ -144,8 +149,20 @@ class Stream(compat.DispatchMode):
         *args: Any,
         **kw: Any,
     ) -> Any:
+        with Unprofiled():
+            nodes = self._meet_backward(outputs, bool(kw.get("accumulate_grad")))
+            # Part of the graph may be the caller's, who still needs it.
+            keeps = keeps or any(saved.node in nodes for saved in self.journal.tensors.values())
+        if self._calls is None:
+            return engine(outputs, seeds, keeps, *args, **kw)
+        # A function mode is off inside the call that it handles, and custom rules run in there.
+        with self._calls:
+            return engine(outputs, seeds, keeps, *args, **kw)
+
+    def _meet_backward(self, outputs: Any, accumulates: bool) -> dict[Any, None]:
+        """Saves what a backward pass is about to change, and returns the nodes of its graph."""
         journal, losses = self.journal, list(tensors_in(outputs))
-        is_outermost, accumulates = compat.current_node() is None, kw.get("accumulate_grad")
+        is_outermost = compat.current_node() is None
         if is_outermost:
             journal.losses += losses
             self.accumulated += losses if accumulates else []
@@ -161,11 +178,7 @@ class Stream(compat.DispatchMode):
         if not is_outermost:
             journal.nested_functions.update(dict.fromkeys(custom_functions(nodes)))
         self.spent.update(nodes if accumulates else ())
-        # Part of the graph may be the caller's, who still needs it.
-        keeps = keeps or any(saved.node in nodes for saved in journal.tensors.values())
-        # A function mode is off inside the call that it handles, and custom rules run in there.
-        with self._calls or nullcontext():
-            return engine(outputs, seeds, keeps, *args, **kw)
+        return nodes
 
     def has_spent(self, results: Sequence[Tensor]) -> bool:
         """Whether fn has called backward itself, and left nothing in `results` to differentiate."""
@@ -182,7 +195,8 @@ def _unscaled(scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
 def graph_nodes(outputs: Sequence[Tensor], stop_at: Sequence[Any] = ()) -> dict[Any, None]:
     """The autograd nodes behind some tensors, in order."""
     found: dict[Any, None] = {}
-    stack: list[Any] = [get_gradient_edge(x).node for x in outputs if x.requires_grad]
+    # Only a leaf needs `get_gradient_edge`, which runs an op.
+    stack: list[Any] = [x.grad_fn or get_gradient_edge(x).node for x in outputs if x.requires_grad]
     while stack:
         if (node := stack.pop()) is not None and node not in found and node not in stop_at:
             found[node] = None

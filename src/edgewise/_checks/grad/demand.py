@@ -10,6 +10,8 @@ from edgewise._core.memory import FIXED_BYTES, FLOAT64_BYTES, require_room
 _VARIED, _CONSTANT, _RESULT = 24, 8, 56
 # The most that it takes on an accelerator, where it keeps directions and gradients of small inputs.
 _VARIED_ON_DEVICE, _SMALL_INPUTS, _KEPT_OF_SMALL_INPUTS = 48, 2**22, 64
+# For so few bytes, asking the system for its free memory would be a good part of the check.
+_ALWAYS_FITS = 2**20
 
 
 class GradientDemand(NamedTuple):
@@ -37,7 +39,8 @@ class GradientDemand(NamedTuple):
             # The graph of a backward pass is about twice that of its forward pass.
             needed = growing * (1 if order == 1 else 3) + constants + FIXED_BYTES
             require_room("check_grad", needed, self.free_on_device, purpose, advice)
-        require_room("check_grad", on_host, None, purpose, advice)
+        if on_host > _ALWAYS_FITS:
+            require_room("check_grad", on_host, None, purpose, advice)
 
 
 def require_room_for_program(needed: int, free_on_device: int) -> None:

@@ -72,6 +72,8 @@ class Digits:
 
     def settle(self, leaves: list[Leaf]) -> dict[Leaf, float]:
         """Adds its verdicts to the survey, and returns the relative errors that it measured."""
+        if not leaves:
+            return {}
         survey, sizes = self.survey, self._sizes(leaves)
         lost = {leaf: own for leaf, own in sizes.items() if not own.error <= thresholds.LOST}
         underflows = self._underflows(lost)

@@ -6,6 +6,7 @@ as that of installed packages, and refuses data that is too large to be saved.
 
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -31,6 +32,10 @@ from edgewise._core.undo.writes import EDITING_METHODS
 MOST_OBJECTS = 2_000_000
 # For less than this, asking the system for its free memory is not worth the time.
 _ALWAYS_FITS = 2**24
+# For each class of journal, by id: the functions of libraries in which it found nothing to do.
+# There is a limit since they are kept alive, and a compiler makes new ones.
+_UNEVENTFUL: dict[type, dict[int, CodeType]] = defaultdict(dict)
+_MOST_UNEVENTFUL = 2**14
 
 
 class FollowedState(SavedState):
@@ -47,6 +52,7 @@ class FollowedState(SavedState):
         self._open_edit: tuple[Any, Edit] | None = None
         # Code that needs no look at its later calls. By id, since hashing code is slow.
         self._settled: dict[int, CodeType] = {}
+        self._uneventful = _UNEVENTFUL[type(self)]
         self._met: dict[int, CodeType] = {}
         # The user's own code that computes the name of an attribute.
         self._computing: set[int] = set()
@@ -55,8 +61,12 @@ class FollowedState(SavedState):
         # The bytes of the copies that `admits` has allowed, and that have yet to be made.
         self._promised = 0
 
-    def meet_library_code(self, code: CodeType) -> None:
-        """Called when a function that is not the user's first runs."""
+    def meet_library_code(self, code: CodeType) -> bool:
+        """Called when a function that is not the user's first runs. Whether it is of any interest.
+
+        If not, later journals of this class are not asked, so only `code` may decide that.
+        """
+        return False
 
     def meet_close(self, item: Any) -> None:
         """Called before a built-in `close` or `__exit__` of an object."""
@@ -102,7 +112,7 @@ class FollowedState(SavedState):
         if event == "call":
             if self.interrupts.is_pending:
                 self.interrupts.deliver(frame)
-            if id(frame.f_code) not in self._settled:
+            if (key := id(frame.f_code)) not in self._uneventful and key not in self._settled:
                 self._on_call(frame)
         elif event == "c_call":
             if self.meet_builtin:
@@ -122,14 +132,15 @@ class FollowedState(SavedState):
         # The methods that a dataclass generates have no file, so only their globals tell.
         is_users_code = is_users(code.co_filename) and is_users_module(frame.f_globals)
         computes_names = is_users_code and bool(mentions(code).computed)
-        if file_calls.announces_files(code):
+        if announces_files := file_calls.announces_files(code):
             files.expect_files()
+        is_of_interest = True
         with stopping_the_run():
             if is_users_code:
                 self.add(self.enter(code, frame.f_globals))
             elif id(code) not in self._met:
                 self._met[id(code)] = code
-                self.meet_library_code(code)
+                is_of_interest = self.meet_library_code(code)
             if computes_names:
                 self._computing |= {id(code)} if is_own(code.co_filename) else set()
                 self._follow_computed_names(frame)
@@ -139,6 +150,10 @@ class FollowedState(SavedState):
                 self.files.meet_writer(frame)
         if not (computes_names or may_mean_dataset or is_writer):
             self._settled[id(code)] = code
+        # Code in a file of the user's may run with other globals next time.
+        is_eventful = is_of_interest or announces_files or is_writer or is_users(code.co_filename)
+        if not is_eventful and len(self._uneventful) < _MOST_UNEVENTFUL:
+            self._uneventful[id(code)] = code
 
     def _on_builtin(self, frame: FrameType, function: Any) -> None:
         if file_calls.is_file_function(function):

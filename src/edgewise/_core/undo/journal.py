@@ -12,7 +12,8 @@ import contextvars
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 from edgewise._core import guards
@@ -147,25 +148,30 @@ class Journal(FollowedState):
     @contextmanager
     def undoing(self) -> Iterator[None]:
         """Restores what the runs in the block change, however it ends."""
-        with guards.TURN, self.interrupts.held(), ExitStack() as undo:
-            # Last to first, and each even if another fails. A file that an object no longer holds
-            # is flushed as it is closed, so the files come after the objects.
-            undo.callback(self.restore_generators)
-            undo.callback(self.files.restore)
-            undo.callback(self.outside_state.restore)
-            undo.callback(self.restore_memory)
-            undo.callback(self._restore_objects)
-            undo.callback(self._substitutes.clear)
-            self.losses = []
-            for recording in self._recordings.values():
-                recording.position = 0
-            self.substitute(self._stand_ins)
-            yield
+        with guards.TURN, self.interrupts.held():
+            try:
+                self.losses = []
+                for recording in self._recordings.values():
+                    recording.position = 0
+                self.substitute(self._stand_ins)
+                yield
+            finally:
+                # A file that an object no longer holds is flushed as it is closed, so the files
+                # come after the objects.
+                guards.call_each(
+                    self._substitutes.clear,
+                    self._restore_objects,
+                    self.restore_memory,
+                    self.outside_state.restore,
+                    self.files.restore,
+                    self.restore_generators,
+                )
 
     def _restore_objects(self) -> None:
         while self.edits:
             self.edits.pop().undo()
-        changed = self.changed()
+        if not (changed := self.changed()):
+            return
         self.ever_changed |= {id(snapshot.item): snapshot.item for snapshot in changed}
         self.restore_objects(changed)
         sets = [x.item for x in changed if issubclass(x.kind, set) and not x.has_its_contents()]
@@ -174,11 +180,7 @@ class Journal(FollowedState):
 
     def execute(self, function: Callable[[], Result], observer: Observer | None = None) -> Result:
         """Calls `function`, and saves what it touches. Only within `undoing`."""
-
-        def interruptible() -> Result:
-            with self.interrupts.allowed():
-                return function()
-
+        interruptible = partial(self.interrupts.call_allowing, function)
         self.progress.start_run()
         try:
             with self.files.recording(), self._joining_threads(), self.streaming(observer):
@@ -220,10 +222,10 @@ class Journal(FollowedState):
 
     def substitute(self, by_id: dict[int, Any]) -> None:
         """Until the undoing, puts other objects in every place where the call finds these."""
-        # What another thread writes to a stand-in would be lost with it.
-        self._substitutes |= {k: x for k, x in by_id.items() if k not in self.threads.edited}
         if not by_id:
             return
+        # What another thread writes to a stand-in would be lost with it.
+        self._substitutes |= {k: x for k, x in by_id.items() if k not in self.threads.edited}
         # A tuple is rebuilt, so it goes before whatever holds it, and inner ones go first.
         with guards.Unprofiled():
             snapshots, replaced = [*self.snapshots.values()][::-1], self._substitutes.keys()

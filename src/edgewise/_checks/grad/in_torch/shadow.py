@@ -106,7 +106,8 @@ def without_tf32(op: Op) -> Any:
 def _converted(value: Any, dtypes: dict[torch.dtype, torch.dtype]) -> Any:
     if type(value) in (list, tuple):
         return type(value)(_converted(item, dtypes) for item in value)
-    return value.to(dtypes.get(value.dtype, value.dtype)) if isinstance(value, Tensor) else value
+    is_converted = isinstance(value, Tensor) and value.dtype in dtypes
+    return value.to(dtypes[value.dtype]) if is_converted else value
 
 
 class Widen:
@@ -142,7 +143,7 @@ class Widen:
             kwargs = (
                 kwargs | {"dtype": torch.float64} if "dtype" in op.schema.parameters else kwargs
             )
-        result = replace(op, func=equivalent_of(op), args=args, kwargs=kwargs).run()
+        result = Op(equivalent_of(op), args, kwargs, op.schema, op.sites).run()
         return result if kept else _converted(result, self.wider)
 
     def _draw(self, op: Op) -> Any:
