@@ -79,7 +79,7 @@ def run():
     speed_up = default["peer"] / default["check_grad"]
     slowdown = fast["check_grad"] / fast["peer"]
     rows = [
-        row("`tanh`", default, "`gradcheck`", f"{speed_up:.0f} times faster", speed_up >= 200),
+        row("`tanh`", default, "`gradcheck`", f"{speed_up:.0f} times faster", speed_up >= 300),
         row("`tanh`", fast, "`fast_mode`", f"{slowdown:.2f} times its time", slowdown <= 3),
     ]
     transformers = {
