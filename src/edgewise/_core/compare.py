@@ -98,10 +98,15 @@ def _largest_below(flat: Flat, bound: float) -> float:
     return max(float(xp.where(abs(piece) < bound, abs(piece), 0.0).max()) for piece in pieces(flat))
 
 
+def sum_of_squares(flat: Flat) -> float:
+    # Not NumPy's BLAS, whose threads would fight the framework's for the cores.
+    return float(np.einsum("i,i", flat, flat) if isinstance(flat, np.ndarray) else flat @ flat)
+
+
 def norm_of(flat: Flat) -> float:
     """Of finite values, whose squares may not be."""
     with np.errstate(all="ignore"):
-        if 1e-200 < (square := float(flat @ flat)) < math.inf:
+        if 1e-200 < (square := sum_of_squares(flat)) < math.inf:
             return math.sqrt(square)
     largest = float(abs(flat).max()) if len(flat) else 0.0
     return largest * norm_of(flat / largest) if 0 < largest < math.inf else largest

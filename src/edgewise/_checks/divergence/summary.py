@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from edgewise._checks.divergence import thresholds
 from edgewise._core.arrays import Arrays
-from edgewise._core.compare import SMALLEST_MASK, mask_level
+from edgewise._core.compare import SMALLEST_MASK, mask_level, sum_of_squares
 
 Floats = NDArray[np.float64]
 
@@ -117,8 +117,7 @@ def summarize(values: NDArray[Any]) -> Summary:
         piece = flat[start : start + _PIECE].astype(np.float64, copy=False)
         sizes = np.abs(piece)
         total, magnitude = total + float(piece.sum()), magnitude + float(sizes.sum())
-        # `piece @ piece` would wake the threads of BLAS, which then compete with the framework's.
-        squares += float(np.einsum("i,i", piece, piece))
+        squares += sum_of_squares(piece)
         if start:
             piece = np.concatenate([largest, piece[sizes > abs(largest[-1])]])
             sizes = np.abs(piece)

@@ -9,19 +9,15 @@ from functools import partial
 import numpy as np
 
 from edgewise._checks.grad.vectors import Flat, Leaf, Space, Vector, parts_of, updated_in_parts
-
-
-def _squares(a: Flat) -> float:
-    # Not NumPy's BLAS, whose threads would fight the framework's for the cores.
-    return float(np.einsum("i,i", a, a) if isinstance(a, np.ndarray) else a @ a)
+from edgewise._core.compare import sum_of_squares
 
 
 def norm(a: Flat) -> float:
-    total = _squares(a)
+    total = sum_of_squares(a)
     if 1e-290 < total < 1e290 or not a.any():
         return math.sqrt(total)
     largest = float(abs(a).max())
-    return largest * math.sqrt(_squares(a / largest)) if largest < math.inf else largest
+    return largest * math.sqrt(sum_of_squares(a / largest)) if largest < math.inf else largest
 
 
 def leaf_at(leaves: list[Leaf], place: int) -> Leaf:
