@@ -95,6 +95,22 @@ def walk(
             stack += reversed(near)
 
 
+def _everything(item: Any) -> Iterator[tuple[str, Any]]:
+    kind: type = type(item)
+    if kind is FunctionType:
+        yield from objects.variables(item)
+        if is_own(item.__code__.co_filename):
+            names = sorted(mentions(item.__code__).names)
+            yield from ((name, item.__globals__.get(name)) for name in names)
+    if not traits(kind).is_left_alone and not objects.is_library_code(item):
+        yield from islice(Snapshot(item).parts(), _SAMPLE * 10)
+
+
+def reached_from(items: tuple[Any, ...]) -> Iterator[Any]:
+    """What they hold at any depth, in attributes and closures too. Large containers are sampled."""
+    return (item for _, item in walk([(Place(None, ""), items)], _everything))
+
+
 def first_of_each(tests: dict[str, Callable[[Any], bool]], call: Call) -> dict[str, str]:
     """The first array that passes each test, in the arguments. Or else one that fn leads to."""
 
@@ -102,23 +118,13 @@ def first_of_each(tests: dict[str, Callable[[Any], bool]], call: Call) -> dict[s
         kind: type = type(item)
         return islice(Snapshot(item).parts(), _SAMPLE) if traits(kind).container else ()
 
-    def everything(item: Any) -> Iterator[tuple[str, Any]]:
-        kind: type = type(item)
-        if kind is FunctionType:
-            yield from objects.variables(item)
-            if is_own(item.__code__.co_filename):
-                names = sorted(mentions(item.__code__).names)
-                yield from ((name, item.__globals__.get(name)) for name in names)
-        if not traits(kind).is_left_alone and not objects.is_library_code(item):
-            yield from islice(Snapshot(item).parts(), _SAMPLE * 10)
-
     found: dict[str, str] = {}
-    for parts in (items, everything):
+    for parts in (items, _everything):
         for place, item in walk(roots(call), parts):
             for name, test in tests.items():
                 if name not in found and test(item):
                     found[name] = str(place)
-            if found and parts is everything:
+            if found and parts is _everything:
                 break
         if found:
             break

@@ -2,6 +2,7 @@
 
 import inspect
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -117,6 +118,34 @@ def test_a_rule_that_works_in_place():
     assert_named(report, Square.backward, "x", "factor")
 
 
+def test_a_rule_that_overwrites_the_chunks_of_its_input():
+    class Chunked(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, logits):
+            result = logits.sin()
+            for chunk in logits.chunk(2):
+                chunk.copy_(chunk.cos())
+            ctx.slopes = logits.detach()
+            return result
+
+        @staticmethod
+        def backward(ctx, grad):
+            return 2 * grad * ctx.slopes
+
+    report = check(network(fw, {5: Chunked.apply}), weights(fw))
+    assert_named(report, Chunked.backward, "logits", "factor")
+
+
+def test_a_wholly_masked_row_is_not_put_on_a_rule_that_is_right_where_it_is_used():
+    # The constant that it leaves out has no effect, since the probabilities add up to one.
+    entropy = fw.with_backward(lambda p: (p * p.log()).sum(1, True), lambda g, p: g * p.log())
+    mask = torch.zeros(4, 6).index_fill(0, torch.tensor([0]), torch.finfo().min)
+    at = {3: lambda x: x + entropy(x.softmax(1)), 4: lambda x: (x + mask).softmax(1)}
+    report = check(network(fw, at), weights(fw, count=5))
+    assert (report.verdict, report.wrong_rules) == ("undecided", ())
+    assert all("wholly masked" in item.reason for item in report.unchecked)
+
+
 def test_a_result_that_the_model_does_not_use_needs_no_derivative():
     class WithTotal(torch.autograd.Function):
         @staticmethod
@@ -134,10 +163,18 @@ def test_a_result_that_the_model_does_not_use_needs_no_derivative():
 
 
 def test_a_hook_on_a_weight_is_not_put_on_the_rule_that_takes_it():
-    right, own = fw.with_slope(torch.sin, torch.cos), weights(fw)
+    class Configured(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, first, second, config: first + second)
+        backward = staticmethod(lambda ctx, grad: (grad, grad, None))
+
+    def right(weight):
+        return Configured.apply(weight, weight, SimpleNamespace()) / 2
+
+    own = weights(fw)
     own[5].register_hook(lambda grad: 2 * grad)
     report = check(lambda own: network(fw, {})(list(map(right, own))), own)
     assert (report.wrong_rules, paths(report.mismatches)) == ((), [5])
+    assert not report.notes
 
 
 def test_weights_that_are_passed_beside_their_module_stay_linked_to_it():
@@ -150,7 +187,8 @@ def test_weights_that_are_passed_beside_their_module_stay_linked_to_it():
         @staticmethod
         def backward(ctx, grad):
             with torch.enable_grad():
-                found = torch.autograd.grad(ctx.module(ctx.x), (ctx.x, *ctx.parameters), grad)
+                wanted = ctx.x, *ctx.parameters
+                found = torch.autograd.grad(ctx.module(ctx.x), wanted, grad, materialize_grads=True)
             return None, found[0], found[1], -found[2]
 
     module = torch.nn.Linear(6, 6)

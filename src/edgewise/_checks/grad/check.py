@@ -107,12 +107,11 @@ def _check_rule(
     order: int,
 ) -> GradientReport:
     """The same check, with one call of a rule as its function."""
-    positions = tuple(range(len(call.arrays)))
-    with subject_of(Call(call.used_results, tuple(call.arrays), {}, positions)) as subject:
+    with subject_of(Call(call.used_results, tuple(call.args), {}, tuple(call.operands))) as subject:
         subject.journal.progress = caller.journal.progress
         if caller.journal.leaves_changes:
             caller.journal.note("Its custom rules also ran by themselves, many more times.")
-        names = Names(subject, of_operands=[operand.name for operand in call.operands])
+        names = Names(subject, of_operands=call.operands)
         return _check_orders(names, mode, order, None)
 
 
@@ -176,7 +175,7 @@ def _check(names: Names, mode: Mode, check_rule: _CheckRule) -> GradientReport:
     if is_shadow:
         doubt_faint_derivatives(subject, survey)
     rules.excuse_rounding_kernels()
-    excuse_masked_rows(subject, survey, survey.wrong - rules.explained)
+    excuse_masked_rows(subject, survey, rules.explained)
 
     unchecked = [
         Unchecked(place_name(*names.of_input(leaf)), _why_unchecked(survey, leaf))

@@ -82,8 +82,11 @@ class Subject(Protocol):
     def custom_rules(self) -> list[Location]:
         """Where the derivative rules that the user wrote for this call are."""
 
-    def rule_calls(self) -> list[RuleCall]:
-        """The calls of those rules. It takes one more run, unless there are known to be none."""
+    def rule_calls(self, in_own_dtype: bool) -> list[RuleCall]:
+        """The calls of those rules. It takes one more run, unless there are known to be none.
+
+        Unless `in_own_dtype`, a rule that would keep the rounding of 16 bits is called in float32.
+        """
 
     def cuts(self) -> dict[Location, Callable[[], Program]]:
         """The user's ``detach`` or ``stop_gradient`` calls, each with the function without it."""

@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from edgewise._checks.grad.directions import norm
+from edgewise._checks.grad.glance import find_plain_error
 from edgewise._checks.grad.interfaces import Subject
 from edgewise._checks.grad.survey import Survey
 from edgewise._checks.grad.vectors import Leaf, Vector
@@ -30,12 +31,16 @@ _REASON = (
 )
 
 
-def excuse_masked_rows(subject: Subject, survey: Survey, wrong: set[Leaf]) -> None:
+def excuse_masked_rows(subject: Subject, survey: Survey, behind_wrong_rules: set[Leaf]) -> None:
     """Turns the faults that a milder mask removes into doubts."""
+    wrong = sorted(survey.wrong, key=lambda leaf: leaf.start)
     mild = _mild_survey(subject, survey) if wrong and subject.has_float64 else None
     if mild is None:
         return
-    mild.run(sorted(wrong, key=lambda leaf: leaf.start))
+    for leaf in behind_wrong_rules.intersection(wrong):
+        if finding := find_plain_error(mild.inputs, mild.rules[0], leaf, is_expected=True):
+            mild.add(finding)
+    mild.run(wrong)
     for leaf in wrong:
         finding = mild.findings.get(leaf) or mild.unexplained.get(leaf)
         if finding and finding.is_wrong:

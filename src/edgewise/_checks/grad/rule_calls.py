@@ -7,7 +7,7 @@ from typing import Any
 
 from edgewise._checks.grad.vectors import Leaf
 from edgewise._core.dtypes import narrowest
-from edgewise._core.location import Location
+from edgewise._core.location import Location, Site, is_own
 
 # So many calls of one kind keep their operands. After those, fewer and fewer do.
 _ALL_KEPT = 16
@@ -23,26 +23,36 @@ class Operand:
     name: str
     # The arrays whose gradients pass through it, nearest first.
     behind: list[Leaf]
+    prepare: Preparation
 
 
 @dataclass(eq=False)
 class RuleCall:
     rule: Location
-    called_from: Location
+    site: Site
     # Calls of one kind run the same code on operands of the same shapes and dtypes.
     kind: Hashable
-    operands: list[Operand]
-    # From the arrays of `operands` to all the results.
-    function: Callable[..., Sequence[Any]] | None
-    arrays: list[Any]
+    # From `args` to all the results.
+    function: Callable[..., Sequence[Any]]
+    # Empty once they have been freed.
+    args: list[Any]
+    # By their positions among the arguments.
+    operands: dict[int, Operand]
     # The rules whose derivative goes through this call.
     within: frozenset[Location]
     # The positions of the results that get a gradient. A rule need not be right for the others.
     used: set[int] = field(default_factory=set)
 
-    def used_results(self, *arrays: Any) -> Any:
-        assert self.function is not None
-        results = self.function(*arrays)
+    @property
+    def called_from(self) -> Location:
+        """The user's own line, if the call was made on the way through a library."""
+        lines = self.site.lines
+        return next((line for line in lines if is_own(line.filename)), lines[0])
+
+    def used_results(self, *args: Any) -> Any:
+        operands = self.operands
+        prepared = [operands[i].prepare(x) if i in operands else x for i, x in enumerate(args)]
+        results = self.function(*prepared)
         return results[0] if len(results) == 1 else {i: results[i] for i in sorted(self.used)}
 
 
@@ -58,19 +68,10 @@ class CallLog:
         earlier = self._counts[call.kind]
         is_power_of_two = earlier.bit_count() == 1
         if earlier > _ALL_KEPT and not is_power_of_two:
-            previous = self._latest[call.kind]
-            previous.function, previous.arrays = None, []
+            self._latest[call.kind].args = []
         self._counts[call.kind] += 1
         self._latest[call.kind] = call
         self.calls.append(call)
-
-
-def substituted(
-    args: Sequence[Any], prepare: dict[int, Preparation], arrays: Sequence[Any]
-) -> list[Any]:
-    """The arguments of a call, with `arrays` at the positions that `prepare` has."""
-    given = dict(zip(prepare, arrays, strict=True))
-    return [prepare[i](given[i]) if i in given else arg for i, arg in enumerate(args)]
 
 
 def structure_of(array: Any, xp: Any) -> Preparation:

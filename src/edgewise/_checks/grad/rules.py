@@ -44,11 +44,8 @@ class Rules:
     def look_first(self) -> None:
         """A few runs tell that a model is plainly wrong, where a search takes a hundred."""
         survey = self.survey
-        if (
-            not self.check
-            or len(survey.inputs.leaves) <= LOCATED
-            or not self.subject.custom_rules()
-        ):
+        is_model = self.check is not None and len(survey.inputs.leaves) > LOCATED
+        if not is_model or not self.subject.custom_rules():
             return
         directions = survey.group_directions()
         if any(is_plainly_off(survey.inputs, survey.rules[0], each) for each in directions):
@@ -61,9 +58,8 @@ class Rules:
         survey = self.survey
         for wrong in () if self._has_measured else self._wrong:
             for leaf in filter(survey.is_open, wrong.nearest):
-                if finding := find_plain_error(
-                    survey.inputs, survey.rules[0], leaf, is_expected=True
-                ):
+                finding = find_plain_error(survey.inputs, survey.rules[0], leaf, is_expected=True)
+                if finding:
                     survey.add(finding)
         self._has_measured = True
         survey.set_aside |= self.explained - survey.wrong
@@ -73,9 +69,8 @@ class Rules:
         survey = self.survey
         spoiled = {leaf for wrong in self.confirmed for leaf in wrong.behind}
         if survey.wrong and (self._has_jumps or LOST_AMONG_JUMPS in survey.doubts.values()):
-            behind = {
-                x for call in self._calls for operand in call.operands for x in operand.behind
-            }
+            operands = [operand for call in self._calls for operand in call.operands.values()]
+            behind = {leaf for operand in operands for leaf in operand.behind}
             for leaf in survey.wrong & behind - spoiled:
                 survey.withdraw(leaf, LOST_AMONG_JUMPS)
 
@@ -101,10 +96,15 @@ class Rules:
         return {leaf for wrong in self.confirmed for leaf in wrong.behind}
 
     def why_set_aside(self, leaf: Leaf) -> str:
-        rule = next(wrong.call.rule for wrong in self._wrong if leaf in wrong.behind)
+        doubts = self.survey.doubts
+        spoiling = [wrong for wrong in (*self.confirmed, *self._wrong) if leaf in wrong.behind]
+        if spoiling[0] not in self.confirmed:
+            # What was measured behind it has since turned out to have another cause.
+            reasons = (doubts[near] for near in spoiling[0].nearest if near in doubts)
+            return next(reasons, "it lies behind a custom rule that could not be confirmed")
         return (
-            f"the gradient passes through the wrong rule at {short_place(rule)}. Fix that, and "
-            "check again"
+            f"the gradient passes through the wrong rule at {short_place(spoiling[0].call.rule)}. "
+            "Fix that rule, or take it out if it is wrong on purpose, and check again"
         )
 
     @cached_property
@@ -112,13 +112,14 @@ class Rules:
         if self.check is None:
             return []
         self.survey.progress.stage = "recording the calls of custom rules"
+        is_in_one_dtype = any(f.pattern == "dtype" for f in self.survey.findings.values())
         with self._noting_failure("The custom rules could not be checked by themselves"):
-            return [call for call in self.subject.rule_calls() if call.used]
+            return [call for call in self.subject.rule_calls(is_in_one_dtype) if call.used]
         return []
 
     @cached_property
     def _wrong(self) -> list[WrongRule]:
-        kept = [call for call in reversed(self._calls) if call.function]
+        kept = [call for call in reversed(self._calls) if call.args]
         # Inner rules come first, since a rule that differentiates a wrong one is not to blame.
         kept.sort(key=lambda call: -len(call.within))
         last_of_kind: dict[object, RuleCall] = {}
@@ -128,7 +129,7 @@ class Rules:
         others = [call for call in kept if call is not last_of_kind[call.kind]]
         found = self._wrong_among([*last_of_kind.values()]) or self._wrong_among(others)
         for call in kept:
-            call.function, call.arrays = None, []
+            call.args = []
         return found
 
     def _wrong_among(self, calls: list[RuleCall]) -> list[WrongRule]:
@@ -162,7 +163,7 @@ class Rules:
         names = {mismatch.path for mismatch in mismatches}
 
         def wrong_operands(call: RuleCall) -> list[Operand]:
-            return [operand for operand in call.operands if operand.name in names]
+            return [operand for operand in call.operands.values() if operand.name in names]
 
         same_rule = [other for other in self._calls if other.rule == call.rule]
         operands = [operand for other in same_rule for operand in wrong_operands(other)]

@@ -10,6 +10,7 @@ from edgewise._checks.grad.elements import Finding
 from edgewise._checks.grad.interfaces import Mode, Subject
 from edgewise._checks.grad.patterns import Diagnosis, Pattern
 from edgewise._checks.grad.report import CheckedArray, GradientReport, Kink, Mismatch, RuleMismatch
+from edgewise._checks.grad.rule_calls import Operand
 from edgewise._checks.grad.rules import Rules, WrongRule
 from edgewise._checks.grad.survey import Survey
 from edgewise._checks.grad.vectors import Leaf, total_size
@@ -27,8 +28,8 @@ class Names:
 
     subject: Subject
     of: Subject | None = None
-    # The names of the arguments, if the function is one call of a custom rule.
-    of_operands: list[str] | None = None
+    # By position, if the function is one call of a custom rule.
+    of_operands: dict[int, Operand] | None = None
 
     @property
     def order(self) -> int:
@@ -41,7 +42,7 @@ class Names:
         if self.is_seed(leaf):
             return None, "the seed of the first derivative"
         if self.of_operands is not None and leaf.argnum is not None:
-            return None, self.of_operands[leaf.argnum]
+            return None, self.of_operands[leaf.argnum].name
         return leaf.argnum, leaf.path
 
     def of_output(self, place: int) -> str:

@@ -59,6 +59,8 @@ class Survey:
     def __post_init__(self) -> None:
         self.rules = [Rule(self.point, weights, is_kept=True) for weights in self.weights]
         self.probes = [(self.rules[0], self.inputs.broad), (self.rules[1], self.inputs.relative)]
+        # Of the claimed slope of each array, by the id of the direction of a probe.
+        self._sizes: dict[int, dict[Leaf, float]] = defaultdict(dict)
 
     def run(self, leaves: list[Leaf], explain: Callable[[], None] = lambda: None) -> None:
         """`explain` is called whenever an array is found wrong, and may set others aside."""
@@ -144,7 +146,10 @@ class Survey:
     def _groups(self, rule: Rule, direction: Field, leaves: list[Leaf]) -> list[Group]:
         if len(leaves) == 1:
             return [{leaves[0]: math.nan}]
-        sizes = {leaf: rule.slope(direction.only(leaf))[1] for leaf in leaves}
+        # In forward mode each of these takes a run.
+        known = self._sizes[id(direction)]
+        known |= {x: rule.slope(direction.only(x))[1] for x in leaves if x not in known}
+        sizes = {leaf: known[leaf] for leaf in leaves}
         largest = max(filter(math.isfinite, sizes.values()), default=1.0)
         groups: dict[object, Group] = defaultdict(dict)
         for leaf, size in sizes.items():

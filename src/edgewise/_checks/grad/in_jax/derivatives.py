@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 
 from edgewise._backends.jax import compat, devices, kernels
-from edgewise._backends.jax.arguments import widened_dtype
+from edgewise._backends.jax.arguments import widened, widened_dtype
 from edgewise._backends.jax.jaxprs import FOREIGN, AnyJaxpr, opened
 from edgewise._backends.jax.journal import JaxJournal
 from edgewise._backends.jax.ops import ops_in
@@ -112,14 +112,17 @@ class _Subject:
     def seeded(self, transform: Transform) -> list[Leaf]:
         return self.outputs if transform is _vjp else self.inputs if transform is _jvp else []
 
+    @property
+    def _is_half(self) -> bool:
+        """Traced as it is, it would then have constants rounded to two or three digits."""
+        return narrowest(leaf.dtype for leaf in self.inputs).eps > FLOAT32.eps
+
     def shadows(self) -> Iterator[Program]:
         if not self.has_float64:
             return
         if self.jaxpr is not None:
-            is_half = narrowest(leaf.dtype for leaf in self.inputs).eps > FLOAT32.eps
             is_random = any(op.is_random for op in ops_in(self.jaxpr))
-            if is_half and not is_random:
-                # Traced as it is, it would have constants rounded to two or three digits.
+            if self._is_half and not is_random:
                 yield _Widened(self, FLOAT32)
             yield _Widened(self, None)
         if self.native.precision is not FLOAT64:
@@ -211,12 +214,17 @@ class _Subject:
     def custom_rules(self) -> list[Location]:
         return [] if self.jaxpr is None else sources.custom_rules(self.jaxpr)
 
-    def rule_calls(self) -> list[RuleCall]:
-        if self.jaxpr is not None and not self.custom_rules():
+    def rule_calls(self, in_own_dtype: bool) -> list[RuleCall]:
+        jaxpr, arrays = self.jaxpr, self.arrays
+        if jaxpr is not None and not self.custom_rules():
             return []
-        inputs = list(zip(self.inputs, self.arrays, strict=True))
+        if jaxpr is not None and self._is_half and not in_own_dtype:
+            with tolerating_failure():
+                jaxpr = self.trace(_value, FLOAT32)
+                arrays = [widened(array, FLOAT32) for array in arrays]
+        inputs = list(zip(self.inputs, arrays, strict=True))
         with self.as_called():
-            return recorded(self.journal, self.jaxpr, lambda xs: self.function(xs, None), inputs)
+            return recorded(self.journal, jaxpr, lambda xs: self.function(xs, None), inputs)
 
     def cuts(self) -> dict[Location, Callable[[], Program]]:
         def uncut(line: Location) -> Program:

@@ -19,15 +19,13 @@ from edgewise._checks.grad.in_jax import sources
 from edgewise._checks.grad.rule_calls import (
     CallLog,
     Operand,
-    Preparation,
     RuleCall,
     structure_of,
-    substituted,
     unchanged,
 )
 from edgewise._checks.grad.vectors import Leaf
 from edgewise._core.guards import patched
-from edgewise._core.location import Location, is_own, line_of
+from edgewise._core.location import Location, is_own
 
 
 def recorded(
@@ -103,26 +101,18 @@ class _Recorder(Stream):
 
     def _call_of(self, rule: Location, op: Op) -> RuleCall:
         # What the function closes over comes first, and has no derivative.
-        first, names = op.params["num_consts"], sources.parameter_names(op)
-        behind = {i: self.dependence.inputs_behind(x) for i, x in enumerate(op.operands)}
-        positions = [i for i, leaves in behind.items() if leaves and i >= first]
-        arrays = [op.operands[i] for i in positions]
-        prepare = {
-            i: unchanged if id(array) in self._inputs else structure_of(array, jnp)
-            for i, array in zip(positions, arrays, strict=True)
-        }
+        first, operands = op.params["num_consts"], {}
+        for position, name in enumerate(sources.parameter_names(op), first):
+            array = op.operands[position]
+            if behind := self.dependence.inputs_behind(array):
+                prepare = unchanged if id(array) in self._inputs else structure_of(array, jnp)
+                operands[position] = Operand(name, behind, prepare)
         return RuleCall(
             rule=rule,
-            called_from=line_of(op.site()),
-            kind=(rule, *map(jax.typeof, arrays)),
-            operands=[Operand(names[i - first], behind[i]) for i in positions],
-            function=partial(_replay, op.compute, op.operands, prepare),
-            arrays=arrays,
+            site=op.site(),
+            kind=(rule, *(jax.typeof(op.operands[position]) for position in operands)),
+            function=op.compute,
+            args=list(op.operands),
+            operands=operands,
             within=self._within,
         )
-
-
-def _replay(
-    compute: Any, operands: list[Any], prepare: dict[int, Preparation], *arrays: Any
-) -> list[Any]:
-    return compute(*substituted(operands, prepare, arrays))  # type: ignore[no-any-return]

@@ -223,7 +223,7 @@ class _Subject:
         functions = dict.fromkeys(self.flat.functions) | self.flat.journal.nested_functions
         return list(filter(None, (sources.rule_location(f, self.mode) for f in functions)))
 
-    def rule_calls(self) -> list[RuleCall]:
+    def rule_calls(self, in_own_dtype: bool) -> list[RuleCall]:
         if not self.custom_rules():
             return []
         recorder = Recorder(self.mode)

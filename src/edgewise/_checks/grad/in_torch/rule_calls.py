@@ -21,13 +21,12 @@ from edgewise._checks.grad.rule_calls import (
     Preparation,
     RuleCall,
     structure_of,
-    substituted,
     unchanged,
 )
 from edgewise._checks.grad.vectors import Leaf
 from edgewise._core.guards import Unprofiled
-from edgewise._core.location import Frame, Location, Site, line_of, live_frames, users_frames
-from edgewise._core.undo.snapshot import is_plain_value
+from edgewise._core.location import Frame, Location, Site, live_frames, users_frames
+from edgewise._core.places import reached_from
 
 
 class Recorder:
@@ -58,7 +57,7 @@ class Recorder:
                 if (leaves := self.dependence.inputs_behind(arg))
             }
             # Before the call, which may overwrite its operands.
-            kept = _kept(function, args) if varied else []
+            kept = _kept(args) if varied else []
         returned = plain_apply(function, *args, **kw)
         results = _as_tuple(returned)
         with Unprofiled(), compat.unobserved():
@@ -69,25 +68,28 @@ class Recorder:
                 return returned
             names, outer = _parameter_names(function, len(args)), compat.current_node()
             frames = users_frames(Frame(frame.f_code, frame.f_lasti) for frame in live_frames())
-            prepare = {i: self._preparation(args[i], kept[i], results) for i in varied}
             call = RuleCall(
                 rule=rule,
-                called_from=line_of(Site("", frames)),
+                site=Site("", frames),
                 # A checkpoint makes each call again in the backward pass.
                 kind=(function, outer is None, *((args[i].shape, args[i].dtype) for i in varied)),
-                operands=[Operand(names[i], leaves) for i, leaves in varied.items()],
-                function=partial(_replay, function, _autocasts(args), kept, prepare),
-                arrays=[kept[i] for i in varied],
+                function=partial(_replay, function, _autocasts(args)),
+                args=kept,
+                operands={
+                    i: Operand(names[i], leaves, self._preparation(args[i], kept[i]))
+                    for i, leaves in varied.items()
+                },
                 within=self._rules_at.get(outer, frozenset()),
             )
             self._follow(call, nodes[0], results)
         return returned
 
-    def _preparation(self, arg: Tensor, kept: Tensor, results: Sequence[Any]) -> Preparation:
+    def _preparation(self, arg: Tensor, kept: Tensor) -> Preparation:
+        if kept is arg:
+            return unchanged
+        structure = unchanged if id(arg) in self._inputs else structure_of(kept.detach(), torch)
         # Autograd lets no rule work in place on a leaf.
-        if any(arg is result for result in results):
-            return torch.clone
-        return unchanged if id(arg) in self._inputs else structure_of(kept.detach(), torch)
+        return _copy_of if structure is unchanged else structure
 
     def _follow(self, call: RuleCall, node: Any, results: Sequence[Any]) -> None:
         def note_used(gradients: Sequence[Tensor | None]) -> None:
@@ -101,18 +103,11 @@ class Recorder:
             note_used([x if isinstance(x, Tensor) and x.requires_grad else None for x in results])
 
 
-def _replay(
-    function: type,
-    autocasts: dict[str, torch.dtype],
-    args: list[Any],
-    prepare: dict[int, Preparation],
-    *tensors: Tensor,
-) -> Sequence[Any]:
+def _replay(function: type, autocasts: dict[str, torch.dtype], *args: Any) -> Sequence[Any]:
     with ExitStack() as exits:
-        operands = substituted(args, prepare, tensors)
         for device, dtype in autocasts.items():
             exits.enter_context(torch.autocast(device, dtype))
-        return _as_tuple(compat.apply_function(function, *operands))
+        return _as_tuple(compat.apply_function(function, *args))
 
 
 def _autocasts(args: Sequence[Any]) -> dict[str, torch.dtype]:
@@ -124,14 +119,27 @@ def _autocasts(args: Sequence[Any]) -> dict[str, torch.dtype]:
     }
 
 
-def _kept(function: type, args: Sequence[Any]) -> list[Any]:
+def _kept(args: Sequence[Any]) -> list[Any]:
     """Copies are safe from later writes, and have no hooks.
 
     But a module or a closure may hold the very tensors that are passed beside it, as that of an
-    adjoint method does, and the rule needs them to stay the same.
+    adjoint method does, and the rule needs those to stay the same.
     """
-    is_linked = not compat.library_op_of(function) and not all(map(_holds_no_tensor, args))
-    return list(args) if is_linked else list(map(_copied, args))
+    others = tuple(arg for arg in args if not isinstance(arg, Tensor))
+    held = {id(item) for item in reached_from(others)}
+    return [
+        _copy_of(arg.detach()).requires_grad_(arg.requires_grad)
+        if isinstance(arg, Tensor) and id(arg) not in held
+        else arg
+        for arg in args
+    ]
+
+
+def _copy_of(tensor: Tensor) -> Tensor:
+    """With its strides, since a kernel may be wrong for some layouts only."""
+    if not is_plain(tensor) or compat.overlaps_itself(tensor):
+        return tensor.clone()
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
 
 def _as_tuple(returned: Any) -> tuple[Any, ...]:
@@ -140,24 +148,6 @@ def _as_tuple(returned: Any) -> tuple[Any, ...]:
 
 def _carries_gradient(item: Any) -> bool:
     return isinstance(item, Tensor) and is_plain(item)
-
-
-def _holds_no_tensor(arg: Any) -> bool:
-    if isinstance(arg, list | tuple):
-        return all(_holds_no_tensor(x) and not isinstance(x, Tensor) for x in arg)
-    return isinstance(arg, Tensor | torch.dtype | torch.device) or is_plain_value(arg)
-
-
-def _copied(arg: Any) -> Any:
-    """With its strides, since a kernel may be wrong for some layouts only."""
-    if not isinstance(arg, Tensor):
-        return arg
-    source = arg.detach()
-    if source.layout == torch.strided and is_plain(source) and not compat.overlaps_itself(source):
-        copy = source.new_empty_strided(source.shape, source.stride()).copy_(source)
-    else:
-        copy = source.clone()
-    return copy.requires_grad_(arg.requires_grad)
 
 
 def _parameter_names(function: Any, count: int) -> list[str]:
