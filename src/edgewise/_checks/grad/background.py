@@ -72,7 +72,5 @@ class Background:
             return None
         rung = gauge.rung(self.step)
         measured = Estimate(rung.slope, error, rung.step, rung.response)
-        is_smooth = rung.gap <= 2 * measured.margin + _CURVATURE * self.step * max(
-            size, rung.response
-        )
-        return measured if is_smooth else None
+        curvature = _CURVATURE * self.step * max(size, rung.response)
+        return measured if rung.gap <= 2 * measured.margin + curvature else None

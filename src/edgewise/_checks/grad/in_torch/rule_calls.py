@@ -73,7 +73,7 @@ class Recorder:
                 site=Site("", frames),
                 # A checkpoint makes each call again in the backward pass.
                 kind=(function, outer is None, *((args[i].shape, args[i].dtype) for i in varied)),
-                function=partial(_replay, function, _autocasts(args)),
+                function=partial(_replay, function, _autocasts(args), kw),
                 args=kept,
                 operands={
                     i: Operand(names[i], leaves, self._preparation(args[i], kept[i]))
@@ -103,11 +103,13 @@ class Recorder:
             note_used([x if isinstance(x, Tensor) and x.requires_grad else None for x in results])
 
 
-def _replay(function: type, autocasts: dict[str, torch.dtype], *args: Any) -> Sequence[Any]:
+def _replay(
+    function: type, autocasts: dict[str, torch.dtype], kwargs: dict[str, Any], *args: Any
+) -> Sequence[Any]:
     with ExitStack() as exits:
         for device, dtype in autocasts.items():
             exits.enter_context(torch.autocast(device, dtype))
-        return _as_tuple(compat.apply_function(function, *args))
+        return _as_tuple(compat.apply_function(function, *args, **kwargs))
 
 
 def _autocasts(args: Sequence[Any]) -> dict[str, torch.dtype]:
