@@ -24,7 +24,7 @@ jobs:
           - bench -- opinfo --check
           # Their targets are mostly times, which a shared runner cannot judge. They must still run.
           - bench
-          - bench -- precision precision_cases divergence divergence_peers training_peers llama guarantee
+          - bench -- precision precision_cases divergence divergence_peers training_peers llama guarantee rules first_call
     runs-on: ubuntu-24.04
     timeout-minutes: 120
     permissions:
