@@ -99,7 +99,7 @@ def test_a_rule_that_is_wrong_in_one_of_its_calls(fw):
     at = dict.fromkeys(range(LAYERS), rule) | {5: lambda x: rule(x + 60)}
     report = check(network(fw, at), weights(fw))
     assert [own.pattern for own in report.rule_mismatches] == ["zeros"]
-    assert paths(report.mismatches) == [2, 3, 4, 5]
+    assert (paths(report.mismatches), paths(report.checked)) == ([2, 3, 4, 5], [6, 7])
 
 
 def test_two_wrong_rules_are_both_named(fw):

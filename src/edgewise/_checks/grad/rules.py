@@ -25,7 +25,7 @@ class WrongRule:
     mismatches: tuple[Mismatch, ...]
     # The arrays in which its error should show most clearly.
     nearest: list[Leaf]
-    # All those whose gradients pass through its wrong inputs, in any call.
+    # All those whose gradients pass through its wrong inputs, in any call that has not passed.
     behind: frozenset[Leaf]
 
 
@@ -40,6 +40,7 @@ class Rules:
     def __post_init__(self) -> None:
         self.notes: list[str] = []
         self._has_measured = self._has_jumps = False
+        self._passed: set[RuleCall] = set()
 
     def look_first(self) -> None:
         """A few runs tell that a model is plainly wrong, where a search takes a hundred."""
@@ -147,6 +148,8 @@ class Rules:
         with self._noting_failure(f"The rule at {place} could not be checked by itself"):
             report = self.check(call)
             self._has_jumps |= any(item.reason == LOST_AMONG_JUMPS for item in report.unchecked)
+            if report.ok:
+                self._passed.add(call)
             return report.mismatches
         return ()
 
@@ -166,7 +169,8 @@ class Rules:
             return [operand for operand in call.operands.values() if operand.name in names]
 
         same_rule = [other for other in self._calls if other.rule == call.rule]
-        operands = [operand for other in same_rule for operand in wrong_operands(other)]
+        suspects = [other for other in same_rule if other not in self._passed]
+        operands = [operand for other in suspects for operand in wrong_operands(other)]
         behind = frozenset(leaf for operand in operands for leaf in operand.behind)
         by_distance = sorted(
             (distance, leaf.start, leaf)
