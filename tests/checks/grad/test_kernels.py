@@ -107,8 +107,11 @@ def test_a_grouped_product_loosens_nothing(slope, verdict):
     assert "float64 it raises" not in " ".join(report.notes)
 
 
-@pytest.mark.parametrize("seed", [600019, 600022, 600026])
-def test_an_array_that_hardly_moves_a_rounding_kernel_is_not_wrong(seed):
+@pytest.mark.parametrize(
+    ("framework", "seed"),
+    [("torch", 600019), ("torch", 600022), ("torch", 600026), ("jax", 700007)],
+)
+def test_an_array_that_hardly_moves_a_rounding_kernel_is_not_wrong(framework, seed):
     """It crosses no jump, so up close its path through the kernel is flat."""
-    report, kernel = with_other_arithmetic("torch", seed)
+    report, kernel = with_other_arithmetic(framework, seed)
     assert (report.verdict, kernel[:15]) == ("undecided", "hidden bfloat16")

@@ -14,8 +14,11 @@ from edgewise._checks.grad.differences import Estimate, Gauge
 from edgewise._checks.grad.probes import Inputs
 from edgewise._core.dtypes import FLOAT32, FLOAT64
 
-# Of the direction: how far out to look, and how narrow an interval proves a jump.
-_REACH, _NARROWEST = 0.4, 2.0**-30
+# How far out to look, as a share of the direction.
+_REACH = 0.4
+# For each arithmetic that is fine enough: how narrow an interval proves a jump, and how many times
+# its own rounding that jump must be.
+_PROOF = {FLOAT64: (2.0**-30, 2**10), FLOAT32: (2.0**-17, 2**6)}
 # Irrational, or even stairs could give every quarter the same slope.
 _CUTS = np.sqrt([0, 0.05, 0.24, 0.53, 1])
 
@@ -42,7 +45,7 @@ def stair_height(
 
     With `isolated`, a jump counts only if the function is calm beside it.
     """
-    if gauge.line.point.program.precision is not FLOAT64:
+    if gauge.line.point.program.precision not in _PROOF:
         return 0.0
     reach, heights = _reach(gauge, inputs), []
     tallest = max(abs(claimed), abs(up_close)) * reach / thresholds.STAIRS
@@ -60,14 +63,16 @@ def _reach(gauge: Gauge, inputs: Inputs) -> float:
 def _jump(gauge: Gauge, end: float, sign: float, isolated: bool) -> float:
     """Follows the steepest quarter of an interval. Zero if that leads to no jump."""
     start, first, last, height, before = 0.0, 0.0, gauge.total(end), 0.0, 0.0
-    while abs(end - start) > _NARROWEST:
+    precision = gauge.line.point.program.precision
+    narrowest, roundings = _PROOF[precision]
+    while abs(end - start) > narrowest:
         steps = start + (end - start) * _CUTS
         values = [first, *map(gauge.total, steps[1:-1]), last]
         slopes = np.diff(values) / np.diff(steps)
         k = int((sign * slopes).argmax())
         start, end, first, last = steps[k], steps[k + 1], values[k], values[k + 1]
         height, before = float(np.ptp(slopes) * abs(end - start)), height
-        if not height > 2**10 * max(gauge.rounding, FLOAT64.eps * abs(last)):
+        if not height > roundings * max(gauge.rounding, precision.eps * abs(last)):
             return 0.0
     if isolated and np.ptp(np.delete(slopes, k)) > np.ptp(slopes) / 100:
         return 0.0
