@@ -9,7 +9,7 @@ from tests.benchmarks.timing import verdict
 from tests.checks.grad.programs import with_fault_above_resolution, with_other_arithmetic
 
 # Far from the seeds of the tests. Move it on after a failure here has changed the check.
-FIRST_SEED = int(os.environ.get("EDGEWISE_FIRST_SEED", "800000"))
+FIRST_SEED = int(os.environ.get("EDGEWISE_FIRST_SEED", "900000"))
 PROGRAMS = {"torch": 100, "jax": 15}
 NAMES = {"torch": "PyTorch", "jax": "JAX"}
 

@@ -55,7 +55,7 @@ def test_a_solver_is_searched_for_a_wrong_element_only_once(capsys):
         residual = x.detach().abs().max()
         while residual > 1e-3:
             residual = residual / 2
-        return FRAMEWORKS["torch"].with_slope(torch.sin, lambda x: 1.0005 * x.cos())(x)
+        return FRAMEWORKS["torch"].with_slope(torch.sin, lambda x: 1.00003 * x.cos())(x)
 
     (_, few), (report, many) = (calls_of(capsys, solver, n) for n in (10, 30))
     assert report.ok

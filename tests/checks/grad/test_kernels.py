@@ -7,7 +7,7 @@ import pytest
 import torch
 from jax.experimental import pallas
 
-from tests.checks.grad.programs import with_other_arithmetic
+from tests.checks.grad.programs import with_fault_above_resolution, with_other_arithmetic
 from tests.frameworks import FRAMEWORKS, check, normal
 
 
@@ -115,3 +115,8 @@ def test_an_array_that_hardly_moves_a_rounding_kernel_is_not_wrong(framework, se
     """It crosses no jump, so up close its path through the kernel is flat."""
     report, kernel = with_other_arithmetic(framework, seed)
     assert (report.verdict, kernel[:15]) == ("undecided", "hidden bfloat16")
+
+
+def test_a_fault_is_not_excused_by_its_own_faint_effect_on_another_array():
+    _, faulty, _ = with_fault_above_resolution("torch", 800071)
+    assert faulty.verdict == "wrong"

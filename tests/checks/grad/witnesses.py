@@ -73,7 +73,14 @@ def one_element_of_many(size):
 
 def one_element_beside_an_inexact_array(size):
     inexact, faulty = scaled(1 + 1e-5), scaled(1 + size * (np.arange(10_000) == 77))
-    return check(lambda a, b: (inexact(a), faulty(b)), between(10_000), between(10_000))
+
+    def solver(a, b):
+        residual = a.detach().max()
+        while residual > 1e-3:
+            residual = residual / 2
+        return inexact(a), faulty(b)
+
+    return check(solver, between(10_000), between(10_000))
 
 
 def one_corner_among_many(size):

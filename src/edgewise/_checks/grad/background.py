@@ -42,7 +42,9 @@ class Background:
             self.noisy.update(reading.direction.leaves)
 
     def explains_error(self, quick: Reading, allowance: float) -> bool:
-        limit = min(allowance, thresholds.LIKE_THE_REST * self.bias)
+        # The bias may itself come from a bug, so it excuses only what the resolution covers anyway.
+        covered = 2 * allowance / thresholds.BAD_LUCK
+        limit = min(covered, thresholds.LIKE_THE_REST * self.bias)
         return not quick.is_noisy and quick.discrepancy < limit * quick.size
 
     def through_noise(self, quick: Reading, gauge: Gauge) -> Reading | None:
