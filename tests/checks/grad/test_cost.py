@@ -8,6 +8,7 @@ import psutil
 import pytest
 import torch
 
+from edgewise._checks.grad import thresholds
 from edgewise._core import progress
 from edgewise._limits import devices_of
 from tests.frameworks import FRAMEWORKS, check, normal
@@ -50,16 +51,17 @@ def test_a_kernel_in_float32_is_measured_at_all_steps_only_once(capsys):
     assert calls < 8 * 6 * 8
 
 
-def test_a_solver_is_searched_for_a_wrong_element_only_once(capsys):
+def test_what_one_array_shows_of_a_solver_saves_calls_for_the_others(capsys, monkeypatch):
     def solver(x):
         residual = x.detach().abs().max()
         while residual > 1e-3:
             residual = residual / 2
-        return FRAMEWORKS["torch"].with_slope(torch.sin, lambda x: 1.00003 * x.cos())(x)
+        return FRAMEWORKS["torch"].with_slope(torch.sin, lambda x: 1.0001 * x.cos())(x)
 
-    (_, few), (report, many) = (calls_of(capsys, solver, n) for n in (10, 30))
+    report, calls = calls_of(capsys, solver, 10)
+    monkeypatch.setattr(thresholds, "LIKE_THE_REST", 0)
     assert report.ok
-    assert many <= few + 20 * 10
+    assert calls < 0.8 * calls_of(capsys, solver, 10)[1]
 
 
 def test_an_element_that_changes_nothing_takes_a_few_calls(capsys):
