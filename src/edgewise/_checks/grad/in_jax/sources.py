@@ -32,7 +32,10 @@ def rule_location(op: Op) -> Location | None:
     if rule and not _is_wrapper(rule.filename):
         return rule
     # Of ``defjvps`` and ``custom_gradient``, the rule that JAX keeps is a wrapper too.
-    return function and (_wrapped_rule(op) or function)
+    if function is None:
+        return None
+    # With nothing of the user's inside, it is a library's own, such as one that marks a constant.
+    return _wrapped_rule(op) or (None if _is_wrapper(function.filename) else function)
 
 
 def parameter_names(op: Op) -> list[str]:
