@@ -24,7 +24,10 @@ _PLAIN = 8
 
 
 def is_plainly_off(inputs: Inputs, rule: Rule, direction: Field) -> bool:
-    return _other_slope(rule, direction, _least_error(inputs)) is not None
+    # The errors of many arrays may nearly cancel, and a false alarm here only costs time. But a
+    # solver is always a little off, and its rule takes as long to check as the whole function.
+    allowed = _least_error(inputs) / (1 if inputs.iterates else thresholds.BAD_LUCK)
+    return _other_slope(rule, direction, allowed) is not None
 
 
 def find_plain_error(inputs: Inputs, rule: Rule, leaf: Leaf, is_expected: bool) -> Finding | None:
