@@ -59,8 +59,9 @@ class _Recorder(Stream):
         super().__init__(self._follow)
         self.dependence, self.log = Dependence(ArrayTags(), is_inexact), CallLog()
         self._inputs = set(map(id, inputs))
-        # By the id of an equation, which a loop meets again and again.
-        self._rules: dict[int, Location | None] = {}
+        # By the id of an equation, which a loop meets again and again. Holding the equation keeps
+        # its id unique, since the jaxpr of an eager call would be freed.
+        self._rules: dict[int, tuple[Any, Location | None]] = {}
         self._within: frozenset[Location] = frozenset()
 
     def _follow(self, op: Op) -> list[Any]:
@@ -82,8 +83,8 @@ class _Recorder(Stream):
         if op.name not in sources.CUSTOM_CALLS:
             return super().enter(op)
         if id(op.equation) not in self._rules:
-            self._rules[id(op.equation)] = sources.rule_location(op)
-        rule, outer = self._rules[id(op.equation)], self._within
+            self._rules[id(op.equation)] = op.equation, sources.rule_location(op)
+        (_, rule), outer = self._rules[id(op.equation)], self._within
         # The user's rule replaces those inside its function. That of a library, such as an ODE
         # solver's, mostly differentiates the function that it was given.
         is_replaced = any(is_own(location.filename) for location in outer)
