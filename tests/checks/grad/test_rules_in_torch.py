@@ -81,6 +81,44 @@ class Scale(torch.autograd.Function):
         return 3 * grad
 
 
+class WithSetup(torch.autograd.Function):
+    @staticmethod
+    def forward(x, factor=2.0):
+        return factor * x
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.factor = inputs[1]
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -ctx.factor * grad, None
+
+
+class Inheriting(Scale):
+    @staticmethod
+    def forward(ctx, x):
+        return Scale.forward(ctx, x)
+
+
+def with_a_new_class(x):
+    return type("New", (Scale,), {}).apply(x)
+
+
+@pytest.mark.parametrize(
+    ("layer", "rule", "pattern"),
+    [
+        (Scale.apply, Scale.backward, "factor"),
+        (WithSetup.apply, WithSetup.backward, "sign"),
+        (Inheriting.apply, Scale.backward, "factor"),
+        (with_a_new_class, Scale.backward, "factor"),
+    ],
+    ids=["bound earlier", "setup_context", "calls its parent", "defined in the call"],
+)
+def test_the_rule_is_named_however_its_class_is_written(layer, rule, pattern):
+    assert_named(check(network(fw, {5: layer}), weights(fw)), rule, "x", pattern)
+
+
 def test_an_input_is_named_as_in_the_signature_of_forward():
     assert_named(check(network(fw, {5: gated}), weights(fw)), Gate.backward, "gate", "factor")
 
@@ -238,6 +276,23 @@ def test_an_op_of_torch_library_that_takes_a_list():
     assert_named(report, difference_backward, "input 1", "sign")
 
 
+@torch.library.custom_op("edgewise_tests::multiples", mutates_args=())
+def multiples(base: Tensor, *, factor: float) -> list[Tensor]:
+    return [base.clone(), factor * base]
+
+
+def multiples_backward(ctx, grads):
+    return grads[0] - 3 * grads[1]
+
+
+multiples.register_autograd(multiples_backward)
+
+
+def test_an_op_of_torch_library_that_takes_a_keyword_and_returns_a_list():
+    report = check(network(fw, {5: lambda x: multiples(x, factor=3.0)[1]}), weights(fw))
+    assert_named(report, multiples_backward, "input 0", "sign")
+
+
 def test_the_check_of_a_rule_leaves_its_buffers_and_torch_as_they_were():
     class Counting(torch.autograd.Function):
         @staticmethod
@@ -254,4 +309,5 @@ def test_the_check_of_a_rule_leaves_its_buffers_and_torch_as_they_were():
     assert_named(report, Counting.backward, "x", "sign")
     assert not module.running_mean.any()
     assert torch.equal(torch.get_rng_state(), random_state)
-    assert ["apply" in vars(kind) for kind in torch.autograd.Function.__mro__[:2]] == [True, False]
+    assert "__getattribute__" not in vars(type(Counting))
+    assert "__init__" not in vars(torch.autograd.function.BackwardCFunction)

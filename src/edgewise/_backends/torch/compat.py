@@ -15,6 +15,7 @@ import torch.nn.attention
 from torch import Tensor
 from torch._C._dynamo import eval_frame
 from torch._compile import _disable_dynamo
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from edgewise._core import guards
@@ -409,29 +410,52 @@ def custom_function_of(node: Any) -> type | None:
 
 @contextmanager
 def intercepting_functions(replacement: Callable[..., Any]) -> Iterator[None]:
-    """In this thread, `replacement` gets `apply_function` and the arguments of each call of it.
+    """In this thread, `replacement` gets the node, ``forward`` and the inputs of each ``apply``.
 
-    Users keep ``MyFunction.apply`` under a name of their own, so the patch lies below that method.
+    ``apply`` itself cannot be patched: users keep it under names of their own, and from 2.14 it is
+    built in. But it makes a node, and then looks ``forward`` up, which the metaclass can answer.
     """
-    base: Any = torch.autograd.function._SingleLevelFunction
+    metaclass: Any = torch.autograd.function.FunctionMeta
+    node_class: Any = torch.autograd.function.BackwardCFunction
     thread = threading.get_ident()
+    new_node: dict[int, Any] = {}
 
-    def apply(function: type, *args: Any, **kwargs: Any) -> Any:
+    def note_node(node: Any) -> None:
         if threading.get_ident() == thread:
-            return replacement(apply_function, function, *args, **kwargs)
-        return apply_function(function, *args, **kwargs)
+            new_node[thread] = node
 
-    base.apply = classmethod(apply)
+    def look_up(function: type, name: str) -> Any:
+        found = type.__getattribute__(function, name)
+        node = new_node.pop(threading.get_ident(), None) if name == "forward" else None
+        return found if node is None else partial(intercept, node, found)
+
+    def intercept(node: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # With `setup_context`, forward does not get the node.
+        if args and args[0] is node:
+            forward, args = partial(forward, node), args[1:]
+        return replacement(node, forward, args, kwargs)
+
+    node_class.__init__, metaclass.__getattribute__ = note_node, look_up
     try:
         yield
     finally:
-        del base.apply
+        del node_class.__init__, metaclass.__getattribute__
 
 
-def apply_function(function: type, *args: Any, **kwargs: Any) -> Any:
-    """Without what a subclass adds to ``apply``, such as flattening its arguments."""
-    base: Any = torch.autograd.function._SingleLevelFunction
-    return super(base, function).apply(*args, **kwargs)
+def apply_of(function: type) -> Callable[..., Any]:
+    """Takes the inputs that ``forward`` gets. A subclass's own ``apply`` may take others."""
+    op = library_op_of(function)
+    if op is None:
+        return vars(torch.autograd.Function)["apply"].__get__(None, function)  # type: ignore[no-any-return]
+    has_lists = takes_tensor_lists(function)
+
+    def call_op(*args: Any) -> tuple[Any, ...]:
+        # The last input holds the dispatch keys of the recorded call, which fit no later one.
+        if has_lists:
+            args = _pytree.tree_unflatten(args[:-1], args[-1].input_spec)
+        return tuple(_pytree.tree_leaves(op(*args[:-1], **args[-1].keyword_only_args)))
+
+    return call_op
 
 
 def registered_backward(function: Any) -> Any:

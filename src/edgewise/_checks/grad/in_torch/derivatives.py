@@ -230,7 +230,7 @@ class _Subject:
 
         def record(inputs: list[Tensor], function: Callable[[], list[Tensor]]) -> list[Tensor]:
             recorder.start(self.inputs, inputs)
-            with compat.intercepting_functions(recorder.apply):
+            with compat.intercepting_functions(recorder.forward):
                 results = function()
                 if self.mode == "reverse":
                     self.gradients(results, inputs, list(map(torch.ones_like, results)))

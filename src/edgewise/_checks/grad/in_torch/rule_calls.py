@@ -30,7 +30,7 @@ from edgewise._core.places import reached_from
 
 
 class Recorder:
-    """`dependence` must observe the run, and `apply` stand in for ``Function.apply``."""
+    """`dependence` must observe the run, and `forward` stand in for each ``Function.forward``."""
 
     def __init__(self, mode: Mode) -> None:
         self.mode, self.log = mode, CallLog()
@@ -45,8 +45,12 @@ class Recorder:
         for leaf, tensor in zip(leaves, tensors, strict=True):
             self.dependence.add([tensor], {leaf})
 
-    def apply(self, plain_apply: Callable[..., Any], function: type, *args: Any, **kw: Any) -> Any:
-        is_differentiated = torch.is_grad_enabled() and not compat.is_tracing()
+    def forward(
+        self, node: Any, forward: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        function: Any = compat.custom_function_of(node)
+        # Under no_grad, a node is joined to no graph.
+        is_differentiated = node.next_functions and not compat.is_tracing()
         rule = self._rule_of(function) if is_differentiated else None
         with Unprofiled(), compat.unobserved():
             given = self.dependence.of(args)
@@ -58,13 +62,12 @@ class Recorder:
             }
             # Before the call, which may overwrite its operands.
             kept = _kept(args) if varied else []
-        returned = plain_apply(function, *args, **kw)
+        returned = forward(*args, **kwargs)
         results = _as_tuple(returned)
         with Unprofiled(), compat.unobserved():
             # A kernel of another language shows no ops.
             self.dependence.add(results, given)
-            nodes = [x.grad_fn for x in results if isinstance(x, Tensor) and x.grad_fn]
-            if not (rule and varied and nodes):
+            if not (rule and varied):
                 return returned
             names, outer = _parameter_names(function, len(args)), compat.current_node()
             frames = users_frames(Frame(frame.f_code, frame.f_lasti) for frame in live_frames())
@@ -73,7 +76,7 @@ class Recorder:
                 site=Site("", frames),
                 # A checkpoint makes each call again in the backward pass.
                 kind=(function, outer is None, *((args[i].shape, args[i].dtype) for i in varied)),
-                function=partial(_replay, function, _autocasts(args), kw),
+                function=partial(_replay, compat.apply_of(function), _autocasts(args), kwargs),
                 args=kept,
                 operands={
                     i: Operand(names[i], leaves, self._preparation(args[i], kept[i]))
@@ -81,7 +84,7 @@ class Recorder:
                 },
                 within=self._rules_at.get(outer, frozenset()),
             )
-            self._follow(call, nodes[0], results)
+            self._follow(call, node, results)
         return returned
 
     def _preparation(self, arg: Tensor, kept: Tensor) -> Preparation:
@@ -100,16 +103,16 @@ class Recorder:
         if self.mode == "reverse":
             node.register_prehook(note_used)
         else:
-            note_used([x if isinstance(x, Tensor) and x.requires_grad else None for x in results])
+            note_used([x if isinstance(x, Tensor) else None for x in results])
 
 
 def _replay(
-    function: type, autocasts: dict[str, torch.dtype], kwargs: dict[str, Any], *args: Any
+    apply: Callable[..., Any], autocasts: dict[str, torch.dtype], kwargs: dict[str, Any], *args: Any
 ) -> Sequence[Any]:
     with ExitStack() as exits:
         for device, dtype in autocasts.items():
             exits.enter_context(torch.autocast(device, dtype))
-        return _as_tuple(compat.apply_function(function, *args, **kwargs))
+        return _as_tuple(apply(*args, **kwargs))
 
 
 def _autocasts(args: Sequence[Any]) -> dict[str, torch.dtype]:
