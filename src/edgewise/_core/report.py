@@ -144,8 +144,13 @@ def could_not_follow(error: Exception) -> str:
             "there was too little memory to follow it op by op. Check a part, such as one layer, "
             "or use a smaller batch"
         )
-    first_line = str(error).strip().partition("\n")[0].rstrip(".")
-    return f"edgewise could not follow it op by op ({type(error).__name__}: {first_line})"
+    return f"edgewise could not follow it op by op ({quoted_error(error)})"
+
+
+def quoted_error(error: BaseException) -> str:
+    """Its type and first line, to stand within a sentence."""
+    first_line = str(error).strip().partition("\n")[0][:200].rstrip(".")
+    return f"{type(error).__name__}: {first_line}"
 
 
 def where(line: Location, callers: tuple[Location, ...]) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
 """Sees in a few runs that a derivative is plainly wrong.
 
-It does not rule out a tie, a ripple or the rounding of a kernel, as `elements` does. So it only
-adds arrays to a verdict that has been reached by other means.
+It does not rule out a tie, a ripple or the rounding of a kernel, as `elements` does. So it is only
+trusted once a full search has found a bug, in other arrays or in a custom rule by itself.
 """
 
 import math

@@ -13,7 +13,7 @@ from edgewise._checks.grad.probes import Inputs
 from edgewise._checks.grad.survey import Survey
 from edgewise._checks.grad.vectors import Places, Vector
 from edgewise._core.dtypes import FLOAT64, TF32, narrowest
-from edgewise._core.report import is_out_of_memory
+from edgewise._core.report import is_out_of_memory, quoted_error
 
 # Rounding inside a function can move its result by this much, and a nudge need not show it.
 _DRIFT = 0.005
@@ -71,8 +71,7 @@ def start_survey(
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            first_line = str(error).strip().partition("\n")[0][:200]
-            problem = f"raises {type(error).__name__}: {first_line}"
+            problem = f"raises {quoted_error(error)}"
         obstacle = obstacle or f"in {program.precision.name} it {problem}"
     return Survey(inputs, native, weights, subject.journal.progress), obstacle
 

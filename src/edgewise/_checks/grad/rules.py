@@ -17,6 +17,7 @@ from edgewise._checks.grad.stairs import LOST_AMONG_JUMPS
 from edgewise._checks.grad.survey import LOCATED, Survey
 from edgewise._checks.grad.vectors import Leaf
 from edgewise._core.location import Location, short_place
+from edgewise._core.report import quoted_error
 
 
 @dataclass(frozen=True)
@@ -159,8 +160,7 @@ class Rules:
         try:
             yield
         except Exception as error:
-            first_line = str(error).strip().partition("\n")[0][:200].rstrip(".")
-            self.notes.append(f"{what} ({type(error).__name__}: {first_line}).")
+            self.notes.append(f"{what} ({quoted_error(error)}).")
 
     def _wrong_rule(self, call: RuleCall, mismatches: tuple[Mismatch, ...]) -> WrongRule:
         names = {mismatch.path for mismatch in mismatches}

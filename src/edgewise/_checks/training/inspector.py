@@ -12,7 +12,7 @@ from edgewise._checks.training.replay import CannotLook
 from edgewise._checks.training.report import NO_TRAINING, Finding, TrainingReport
 from edgewise._checks.training.rules import RULES
 from edgewise._checks.training.rules.rule import Rule, Sign
-from edgewise._core.report import Unchecked, is_out_of_memory
+from edgewise._core.report import Unchecked, is_out_of_memory, quoted_error
 
 # So many updates are looked at in a row: at the start, and after an evaluation.
 WINDOW = 4
@@ -162,5 +162,4 @@ def _without_warnings() -> Iterator[None]:
 def _reason_for(error: Exception) -> str:
     if is_out_of_memory(error):
         return "there was too little memory to replay the forward pass. Use a smaller batch"
-    first_line = str(error).strip().partition("\n")[0].rstrip(".")
-    return f"edgewise could not follow the run ({type(error).__name__}: {first_line})"
+    return f"edgewise could not follow the run ({quoted_error(error)})"

@@ -31,10 +31,10 @@ def rule_location(op: Op) -> Location | None:
     rule = _defined_at(op.params["bwd" if op.name == "custom_vjp_call" else "jvp_jaxpr_fun"])
     if rule and not _is_wrapper(rule.filename):
         return rule
-    # Of ``defjvps`` and ``custom_gradient``, the rule that JAX keeps is a wrapper too.
     if function is None:
         return None
-    # With nothing of the user's inside, it is a library's own, such as one that marks a constant.
+    # The rule is a wrapper, as that of ``defjvps`` or ``custom_gradient`` is. With nothing of the
+    # user's inside, it is a library's own, such as one that marks a constant.
     return _wrapped_rule(op) or (None if _is_wrapper(function.filename) else function)
 
 
