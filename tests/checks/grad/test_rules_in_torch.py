@@ -50,11 +50,25 @@ class OwnCheckpoint(torch.autograd.Function):
             return None, *torch.autograd.grad(ctx.function(ctx.x), ctx.x, grad)
 
 
+class KeepsItsGraph(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, function, x):
+        with torch.enable_grad():
+            ctx.x = x.detach().requires_grad_()
+            ctx.y = function(ctx.x)
+        return ctx.y.detach()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return None, *torch.autograd.grad(ctx.y, ctx.x, grad, retain_graph=True)
+
+
 WRAPPERS = {
     "plain": lambda f: f,
     "checkpoint": lambda f: partial(checkpoint, f, use_reentrant=False),
     "reentrant": lambda f: partial(checkpoint, f, use_reentrant=True),
     "own checkpoint": lambda f: partial(OwnCheckpoint.apply, f),
+    "own graph": lambda f: partial(KeepsItsGraph.apply, f),
     "compiled": partial(torch.compile, backend="aot_eager"),
 }
 
@@ -140,7 +154,8 @@ def test_the_rule_runs_by_itself_under_the_autocast_of_its_call():
     assert [own.path for own in report.rule_mismatches] == ["x"]
 
 
-def test_a_rule_that_works_in_place():
+@pytest.mark.parametrize("of", [lambda x: x, lambda x: x.view(2, 2, 6)], ids=["tensor", "view"])
+def test_a_rule_that_works_in_place(of):
     class Square(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
@@ -152,8 +167,80 @@ def test_a_rule_that_works_in_place():
         def backward(ctx, grad):
             return grad * ctx.before
 
-    report = check(network(fw, {5: Square.apply}), weights(fw))
+    report = check(network(fw, {5: lambda x: Square.apply(of(x)).view(4, 6)}), weights(fw))
     assert_named(report, Square.backward, "x", "factor")
+    assert report.rules == report.wrong_rules
+
+
+def times(factor, ctx, grad):
+    return factor * grad
+
+
+class Negating:
+    def __call__(self, ctx, grad):
+        return -grad
+
+
+@pytest.mark.parametrize(
+    ("backward", "rule", "pattern"),
+    [(partial(times, 3), times, "factor"), (Negating(), Negating.__call__, "sign")],
+    ids=["partial", "object"],
+)
+def test_a_backward_that_is_no_plain_function(backward, rule, pattern):
+    members = {"forward": staticmethod(lambda ctx, x: x * 1), "backward": staticmethod(backward)}
+    function = type("Identity", (torch.autograd.Function,), members)
+    assert_named(check(network(fw, {5: function.apply}), weights(fw)), rule, "x", pattern)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_second_order_names_the_rule_that_a_backward_calls(sign):
+    class SinBackward(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, grad, angle):
+            ctx.save_for_backward(grad, angle)
+            return grad * angle.cos()
+
+        @staticmethod
+        @torch.autograd.function.once_differentiable
+        def backward(ctx, seed):
+            grad, angle = ctx.saved_tensors
+            return seed * angle.cos(), -sign * seed * grad * angle.sin()
+
+    class Sin(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return SinBackward.apply(grad, *ctx.saved_tensors)
+
+    square = fw.with_backward(lambda x: x * x, lambda g, x: 2 * g * x.detach())
+    at = {5: Sin.apply} if sign < 0 else {5: Sin.apply, 6: square}
+    report = check(network(fw, at), weights(fw), order=2)
+    assert report.order == 2
+    if sign < 0:
+        assert_named(report, SinBackward.backward, "angle", "sign")
+    else:
+        # SinBackward has no derivative of its derivative, and needs none.
+        assert [own.pattern for own in report.rule_mismatches] == ["stop gradient"]
+        assert report.wrong_rules[0].filename != __file__
+
+
+def test_a_right_rule_is_not_replayed_with_the_cache_that_it_has_filled():
+    class Exp(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, cache):
+            ctx.y = cache.setdefault("y", x.exp())
+            return ctx.y.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.y, None
+
+    at = {5: lambda x: Scale.apply(Exp.apply(x, {}) / 4)}
+    assert_named(check(network(fw, at), weights(fw)), Scale.backward, "x", "factor")
 
 
 def test_a_rule_that_overwrites_the_chunks_of_its_input():
@@ -273,7 +360,7 @@ def test_an_op_of_torch_library(wrapper):
 
 def test_an_op_of_torch_library_that_takes_a_list():
     report = check(network(fw, {5: lambda x: difference([x, x.sin()])}), weights(fw))
-    assert_named(report, difference_backward, "input 1", "sign")
+    assert_named(report, difference_backward, "pair[1]", "sign")
 
 
 @torch.library.custom_op("edgewise_tests::multiples", mutates_args=())
@@ -290,7 +377,7 @@ multiples.register_autograd(multiples_backward)
 
 def test_an_op_of_torch_library_that_takes_a_keyword_and_returns_a_list():
     report = check(network(fw, {5: lambda x: multiples(x, factor=3.0)[1]}), weights(fw))
-    assert_named(report, multiples_backward, "input 0", "sign")
+    assert_named(report, multiples_backward, "base", "sign")
 
 
 def test_the_check_of_a_rule_leaves_its_buffers_and_torch_as_they_were():

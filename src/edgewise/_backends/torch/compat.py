@@ -408,6 +408,11 @@ def custom_function_of(node: Any) -> type | None:
     return getattr(node, "_forward_cls", None)
 
 
+def wraps_a_node(node: Any) -> bool:
+    """After an op in place on a view, the graph has such a node, which hides that of the op."""
+    return isinstance(node, torch._C._functions.CopySlices)  # type: ignore[attr-defined]
+
+
 @contextmanager
 def intercepting_functions(replacement: Callable[..., Any]) -> Iterator[None]:
     """In this thread, `replacement` gets the node, ``forward`` and the inputs of each ``apply``.
@@ -447,15 +452,20 @@ def apply_of(function: type) -> Callable[..., Any]:
     op = library_op_of(function)
     if op is None:
         return vars(torch.autograd.Function)["apply"].__get__(None, function)  # type: ignore[no-any-return]
-    has_lists = takes_tensor_lists(function)
 
-    def call_op(*args: Any) -> tuple[Any, ...]:
-        # The last input holds the dispatch keys of the recorded call, which fit no later one.
-        if has_lists:
-            args = _pytree.tree_unflatten(args[:-1], args[-1].input_spec)
-        return tuple(_pytree.tree_leaves(op(*args[:-1], **args[-1].keyword_only_args)))
+    def call_op(*inputs: Any) -> tuple[Any, ...]:
+        # The inputs hold the dispatch keys of the recorded call too, which fit no later one.
+        args, kwargs = op_arguments(inputs)
+        return tuple(_pytree.tree_leaves(op(*args, **kwargs)))
 
     return call_op
+
+
+def op_arguments(inputs: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+    """From those of its generated ``forward``, which gets each tensor of a list by itself."""
+    if spec := getattr(inputs[-1], "input_spec", None):
+        inputs = _pytree.tree_unflatten(inputs[:-1], spec)
+    return inputs[:-1], inputs[-1].keyword_only_args
 
 
 def registered_backward(function: Any) -> Any:
@@ -467,15 +477,11 @@ def library_op_of(function: Any) -> Any:
     return _generated_from(function).get("op")
 
 
-def takes_tensor_lists(function: Any) -> bool:
-    return "supports_tensorlist" in function.backward.__qualname__
-
-
 def _generated_from(function: Any) -> Mapping[str, Any]:
     if not function.__name__.startswith("GeneratedBackwardFor_"):
         return {}
     backward = function.backward
-    if takes_tensor_lists(function):
+    if "supports_tensorlist" in backward.__qualname__:
         backward = inspect.getclosurevars(backward).nonlocals["orig_backward"]
     return inspect.getclosurevars(backward).nonlocals
 

@@ -17,7 +17,7 @@ from edgewise._checks.grad.precision import same_results, start_survey
 from edgewise._checks.grad.probes import Inputs, random_factors, random_weights
 from edgewise._checks.grad.report import GradientReport
 from edgewise._checks.grad.rule_calls import RuleCall
-from edgewise._checks.grad.rules import Rules
+from edgewise._checks.grad.rules import CheckRule, Rules
 from edgewise._checks.grad.summary import Names, summarize
 from edgewise._checks.grad.survey import Survey
 from edgewise._checks.grad.vectors import Leaf, total_size
@@ -29,9 +29,6 @@ from edgewise._core.places import place_name
 from edgewise._core.repeats import not_repeatable
 from edgewise._core.report import Unchecked, listed
 from edgewise._core.undo.journal import WouldCommunicate
-
-# From a call of a custom rule and an order to a report. None while a rule itself is checked.
-_CheckRule = Callable[..., GradientReport] | None
 
 
 def check_grad(
@@ -115,7 +112,7 @@ def _check_rule(
         return _check_orders(names, mode, order, None)
 
 
-def _check_orders(names: Names, mode: Mode, order: int, check_rule: _CheckRule) -> GradientReport:
+def _check_orders(names: Names, mode: Mode, order: int, check_rule: CheckRule) -> GradientReport:
     report = _check(names, mode, check_rule)
     if order == 2 and report.ok:
         return _with_second_order(report, names, mode, check_rule)
@@ -123,7 +120,7 @@ def _check_orders(names: Names, mode: Mode, order: int, check_rule: _CheckRule) 
 
 
 def _with_second_order(
-    first: GradientReport, names: Names, mode: Mode, check_rule: _CheckRule
+    first: GradientReport, names: Names, mode: Mode, check_rule: CheckRule
 ) -> GradientReport:
     subject = names.subject
     seed = random_factors(total_size(subject.outputs if mode == "reverse" else subject.inputs), 6)
@@ -146,7 +143,7 @@ def _with_second_order(
     )
 
 
-def _check(names: Names, mode: Mode, check_rule: _CheckRule) -> GradientReport:
+def _check(names: Names, mode: Mode, check_rule: CheckRule) -> GradientReport:
     subject = names.subject
     y = subject.results[0]
     left_out = {item.what for item in subject.unchecked}
@@ -163,9 +160,7 @@ def _check(names: Names, mode: Mode, check_rule: _CheckRule) -> GradientReport:
     only_stops = cache(lambda: not subject.custom_rules() and bool(subject.cuts()))
     inputs = Inputs(leaves, subject.space, subject.space.read, subject.iterates, only_stops)
     survey, no_shadow = start_survey(subject, inputs, mode, ignored, weights)
-    rules = Rules(
-        names.of or subject, survey, check_rule and partial(check_rule, order=names.order)
-    )
+    rules = Rules(names.of or subject, names.order, survey, check_rule)
     rules.look_first()
     survey.run(leaves, rules.explain)
     if survey.kinks or survey.unexplained:

@@ -82,8 +82,8 @@ class Subject(Protocol):
     def custom_rules(self) -> list[Location]:
         """Where the derivative rules that the user wrote for this call are."""
 
-    def rule_calls(self, in_own_dtype: bool) -> list[RuleCall]:
-        """The calls of those rules. It takes one more run, unless there are known to be none.
+    def rule_calls(self, order: int, in_own_dtype: bool) -> list[RuleCall]:
+        """The rule calls in a derivative of that order. Unless there can be none, it takes a run.
 
         Unless `in_own_dtype`, a rule that would keep the rounding of 16 bits is called in float32.
         """

@@ -247,7 +247,8 @@ class GradientReport(Report):
         if own[0].called_from.filename != "<unknown>":
             lines.append(f"called from {own[0].called_from}")
         inputs = listed([mismatch._name for mismatch in own])
-        yield Paragraph(f"This custom rule gives a wrong derivative for {inputs}:", tuple(lines))
+        derivative = "second derivative" if self.order == 2 else "derivative"
+        yield Paragraph(f"This custom rule gives a wrong {derivative} for {inputs}:", tuple(lines))
         for mismatch in own[:_SHOWN]:
             yield from mismatch._paragraphs()
         if spoiled := tuple(mismatch for mismatch in self.mismatches if mismatch.rule == rule):

@@ -42,6 +42,8 @@ class RuleCall:
     within: frozenset[Location]
     # The positions of the results that get a gradient. A rule need not be right for the others.
     used: set[int] = field(default_factory=set)
+    # False if its derivative is known not to be differentiated again. It need not allow that.
+    may_need_second_order: bool = True
 
     @property
     def called_from(self) -> Location:

@@ -19,6 +19,9 @@ from edgewise._checks.grad.vectors import Leaf
 from edgewise._core.location import Location, short_place
 from edgewise._core.report import quoted_error
 
+# From a call of a custom rule and an order to a report. None while a rule itself is checked.
+CheckRule = Callable[[RuleCall, int], GradientReport] | None
+
 
 @dataclass(frozen=True)
 class WrongRule:
@@ -32,11 +35,11 @@ class WrongRule:
 
 @dataclass
 class Rules:
-    # The function that calls the rules, and whose derivative of some order `survey` is of.
+    # The function that calls the rules, and whose derivative of this order `survey` is of.
     subject: Subject
+    order: int
     survey: Survey
-    # None where the function is itself one call of a rule.
-    check: Callable[[RuleCall], GradientReport] | None
+    check: CheckRule
 
     def __post_init__(self) -> None:
         self.notes: list[str] = []
@@ -116,7 +119,8 @@ class Rules:
         self.survey.progress.stage = "recording the calls of custom rules"
         is_in_one_dtype = any(f.pattern == "dtype" for f in self.survey.findings.values())
         with self._noting_failure("The custom rules could not be checked by themselves"):
-            return [call for call in self.subject.rule_calls(is_in_one_dtype) if call.used]
+            calls = self.subject.rule_calls(self.order, is_in_one_dtype)
+            return [call for call in calls if call.used]
         return []
 
     @cached_property
@@ -147,7 +151,7 @@ class Rules:
         assert self.check is not None
         place = short_place(call.rule)
         with self._noting_failure(f"The rule at {place} could not be checked by itself"):
-            report = self.check(call)
+            report = self.check(call, self.order if call.may_need_second_order else 1)
             self._has_jumps |= any(item.reason == LOST_AMONG_JUMPS for item in report.unchecked)
             if report.ok:
                 self._passed.add(call)

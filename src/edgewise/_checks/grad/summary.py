@@ -51,7 +51,10 @@ class Names:
         if self.of is None:
             name = result_name(leaf.path)
         elif self.subject.outputs is self.of.inputs:
-            name = f"the gradient of {place_name(*self.of_input(leaf))}"
+            array = place_name(*self.of_input(leaf))
+            name = f"the gradient of {array}"
+            if self.of_operands is not None:
+                name = f"the gradient that the rule returns for `{array}`"
         else:
             name = f"the tangent of result {leaf.path}".strip()
         name = f"element {list(index)} of {name}" if index else name
@@ -67,6 +70,8 @@ def summarize(
     found = sorted(survey.kinks, key=lambda finding: finding.leaf.start) if survey else []
     kinks = tuple(_kink(names, finding) for finding in found)
     unchecked = [*subject.unchecked, *unchecked]
+    named = tuple(wrong.call.rule for wrong in wrong_rules)
+    in_graph = (names.of or subject).custom_rules() if mismatches else []
     verdict: Literal["ok", "kink", "wrong", "undecided"] = (
         "wrong" if mismatches else "undecided" if unchecked else "kink" if kinks else "ok"
     )
@@ -74,14 +79,14 @@ def summarize(
         verdict=verdict,
         mode=mode,
         order=names.order,
-        wrong_rules=tuple(wrong.call.rule for wrong in wrong_rules),
+        wrong_rules=named,
         rule_mismatches=tuple(x for wrong in wrong_rules for x in _of_rule(wrong, mismatches)),
         mismatches=mismatches,
         kinks=kinks,
         unchecked=tuple(unchecked),
         checked=_checked(names, survey) if survey else (),
         measured_in=survey.point.program.precision.name if survey else None,
-        rules=tuple((names.of or subject).custom_rules()) if mismatches else (),
+        rules=tuple(dict.fromkeys([*in_graph, *named])),
         notes=(*subject.notes, *notes, *dict.fromkeys(rules.notes if rules and mismatches else ())),
     )
 

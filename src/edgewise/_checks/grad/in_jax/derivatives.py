@@ -214,7 +214,7 @@ class _Subject:
     def custom_rules(self) -> list[Location]:
         return [] if self.jaxpr is None else sources.custom_rules(self.jaxpr)
 
-    def rule_calls(self, in_own_dtype: bool) -> list[RuleCall]:
+    def rule_calls(self, order: int, in_own_dtype: bool) -> list[RuleCall]:
         jaxpr, arrays = self.jaxpr, self.arrays
         if jaxpr is not None and not self.custom_rules():
             return []

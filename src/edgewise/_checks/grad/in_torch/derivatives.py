@@ -223,8 +223,8 @@ class _Subject:
         functions = dict.fromkeys(self.flat.functions) | self.flat.journal.nested_functions
         return list(filter(None, (sources.rule_location(f, self.mode) for f in functions)))
 
-    def rule_calls(self, in_own_dtype: bool) -> list[RuleCall]:
-        if not self.custom_rules():
+    def rule_calls(self, order: int, in_own_dtype: bool) -> list[RuleCall]:
+        if not self.custom_rules() and not self.flat.hides_functions:
             return []
         recorder = Recorder(self.mode)
 
@@ -232,8 +232,10 @@ class _Subject:
             recorder.start(self.inputs, inputs)
             with compat.intercepting_functions(recorder.forward):
                 results = function()
-                if self.mode == "reverse":
-                    self.gradients(results, inputs, list(map(torch.ones_like, results)))
+                # A backward pass may call further rules, which the next pass differentiates.
+                for passes_left in reversed(range(order if self.mode == "reverse" else 0)):
+                    seeds = list(map(torch.ones_like, results))
+                    results = self.gradients(results, inputs, seeds, create_graph=passes_left > 0)
             return []
 
         replace(self.native, observer=recorder.dependence).run(self.space.read, record)

@@ -78,6 +78,8 @@ class Trial(NamedTuple):
     # The ids of the older tensors with a history that are part of the graph.
     histories: set[int]
     functions: list[type]
+    # Whether there may be more of those, which the graph does not show.
+    hides_functions: bool
     is_spent: bool
     passes: list[set[object]]
 
@@ -139,6 +141,7 @@ class FlatCall:
             self.loss_scale = _scale_between(scaled, first)
         second = self._trial()
         self.census, self.functions = second.census, second.functions
+        self.hides_functions = second.hides_functions
 
         # A result without a graph says openly that it has no gradient, as a metric does.
         self._kept = first.differentiable or list(first.results)
@@ -191,6 +194,7 @@ class FlatCall:
                 leaves_among(nodes),
                 {key for key, node in older.items() if node in entered},
                 custom_functions(graph_nodes(tensors)),
+                any(map(compat.wraps_a_node, nodes)),
                 journal.stream.has_spent(tensors),
                 journal.stream.passes,
             )

@@ -39,6 +39,8 @@ class Recorder:
         self._rule_of = cache(partial(sources.rule_location, mode=mode))
         # By its node, each rule with those around it. A rule may run a backward pass of its own.
         self._rules_at: dict[Any, frozenset[Location]] = {}
+        # Those whose forward is running. It may build the graph that its backward goes through.
+        self._in_forward: frozenset[Location] = frozenset()
 
     def start(self, leaves: Sequence[Leaf], tensors: Sequence[Tensor]) -> None:
         self._inputs = set(map(id, tensors))
@@ -61,15 +63,24 @@ class Recorder:
                 if (leaves := self.dependence.inputs_behind(arg))
             }
             # Before the call, which may overwrite its operands.
-            kept = _kept(args) if varied else []
-        returned = forward(*args, **kwargs)
+            held = _tensors_held_by(args) if varied else {}
+            kept = _kept(args, held) if varied else []
+        around = self._in_forward
+        self._in_forward = around | {rule} if rule else around
+        try:
+            returned = forward(*args, **kwargs)
+        finally:
+            self._in_forward = around
         results = _as_tuple(returned)
         with Unprofiled(), compat.unobserved():
             # A kernel of another language shows no ops.
             self.dependence.add(results, given)
             if not (rule and varied):
                 return returned
-            names, outer = _parameter_names(function, len(args)), compat.current_node()
+            if _tensors_held_by(args).keys() - held.keys():
+                # It has filled a cache, and a replay on other operands might read that.
+                return returned
+            names, outer = _parameter_names(function, args), compat.current_node()
             frames = users_frames(Frame(frame.f_code, frame.f_lasti) for frame in live_frames())
             call = RuleCall(
                 rule=rule,
@@ -82,9 +93,9 @@ class Recorder:
                     i: Operand(names[i], leaves, self._preparation(args[i], kept[i]))
                     for i, leaves in varied.items()
                 },
-                within=self._rules_at.get(outer, frozenset()),
+                within=around | self._rules_at.get(outer, frozenset()),
             )
-            self._follow(call, node, results)
+            self._follow(call, node, args, results)
         return returned
 
     def _preparation(self, arg: Tensor, kept: Tensor) -> Preparation:
@@ -94,16 +105,27 @@ class Recorder:
         # Autograd lets no rule work in place on a leaf.
         return _copy_of if structure is unchanged else structure
 
-    def _follow(self, call: RuleCall, node: Any, results: Sequence[Any]) -> None:
-        def note_used(gradients: Sequence[Tensor | None]) -> None:
+    def _follow(
+        self, call: RuleCall, node: Any, args: Sequence[Any], results: Sequence[Any]
+    ) -> None:
+        """Learns which results get a gradient, and whether that is differentiated again."""
+
+        def note_backward(gradients: Sequence[Tensor | None]) -> None:
             call.used.update(i for i, gradient in enumerate(gradients) if gradient is not None)
+            call.may_need_second_order |= torch.is_grad_enabled()
 
         self._rules_at[node] = call.within | {call.rule}
         self.log.add(call)
-        if self.mode == "reverse":
-            node.register_prehook(note_used)
+        tensors = {i: x for i, x in enumerate(results) if isinstance(x, Tensor)}
+        returns_a_view_that_it_got = len(tensors) == 1 and any(
+            x is arg and compat.base_of(x) is not x for x in tensors.values() for arg in args
+        )
+        # No hook is called for a rule that works in place on a view, nor for any in forward mode.
+        if self.mode == "forward" or returns_a_view_that_it_got:
+            call.used.update(tensors)
         else:
-            note_used([x if isinstance(x, Tensor) else None for x in results])
+            call.may_need_second_order = False
+            node.register_prehook(note_backward)
 
 
 def _replay(
@@ -124,14 +146,18 @@ def _autocasts(args: Sequence[Any]) -> dict[str, torch.dtype]:
     }
 
 
-def _kept(args: Sequence[Any]) -> list[Any]:
+def _tensors_held_by(args: Sequence[Any]) -> dict[int, Tensor]:
+    """By id, those within the arguments that are no tensors themselves."""
+    others = tuple(arg for arg in args if not isinstance(arg, Tensor))
+    return {id(item): item for item in reached_from(others) if isinstance(item, Tensor)}
+
+
+def _kept(args: Sequence[Any], held: dict[int, Tensor]) -> list[Any]:
     """Copies are safe from later writes, and have no hooks.
 
     But a module or a closure may hold the very tensors that are passed beside it, as that of an
     adjoint method does, and the rule needs those to stay the same.
     """
-    others = tuple(arg for arg in args if not isinstance(arg, Tensor))
-    held = {id(item) for item in reached_from(others)}
     return [
         _copy_of(arg.detach()).requires_grad_(arg.requires_grad)
         if isinstance(arg, Tensor) and id(arg) not in held
@@ -155,20 +181,33 @@ def _carries_gradient(item: Any) -> bool:
     return isinstance(item, Tensor) and is_plain(item)
 
 
-def _parameter_names(function: Any, count: int) -> list[str]:
-    if op := compat.library_op_of(function):
-        names = list(compat.schema(op).parameters)
-        # The tensors of a list come as arguments of their own.
-        names = [] if compat.takes_tensor_lists(function) else names
-    else:
-        parameters = list(inspect.signature(function.forward).parameters.values())
-        if function.setup_context is torch.autograd.Function.setup_context:
-            is_named = parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL
-            parameters = parameters[1:] if is_named else []
-        names = []
-        for parameter in parameters:
-            if parameter.kind is inspect.Parameter.VAR_POSITIONAL:
-                names += [f"{parameter.name}[{i}]" for i in range(count - len(names))]
-            else:
-                names.append(parameter.name)
-    return [*names, *(f"input {position}" for position in range(len(names), count))]
+def _parameter_names(function: Any, args: Sequence[Any]) -> list[str]:
+    op = compat.library_op_of(function)
+    names = _names_in_schema(op, args) if op else _names_in_signature(function, len(args))
+    return [*names, *(f"input {position}" for position in range(len(names), len(args)))]
+
+
+def _names_in_schema(op: Any, args: Sequence[Any]) -> list[str]:
+    names: list[str] = []
+    for name, value in zip(
+        compat.schema(op).parameters, compat.op_arguments(args)[0], strict=False
+    ):
+        if isinstance(value, list) and all(isinstance(item, Tensor) for item in value):
+            names += [f"{name}[{i}]" for i in range(len(value))]
+        else:
+            names.append(name)
+    return names
+
+
+def _names_in_signature(function: Any, count: int) -> list[str]:
+    parameters = list(inspect.signature(function.forward).parameters.values())
+    if function.setup_context is torch.autograd.Function.setup_context:
+        is_named = parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL
+        parameters = parameters[1:] if is_named else []
+    names: list[str] = []
+    for parameter in parameters:
+        if parameter.kind is inspect.Parameter.VAR_POSITIONAL:
+            names += [f"{parameter.name}[{i}]" for i in range(count - len(names))]
+        else:
+            names.append(parameter.name)
+    return names

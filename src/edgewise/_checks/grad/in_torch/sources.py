@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -23,7 +24,9 @@ def rule_location(function: Any, mode: Mode) -> Location | None:
         rule = function.vjp
     else:
         rule = compat.registered_backward(function) or function.backward
-    code = getattr(inspect.unwrap(rule), "__code__", None)
+    while isinstance(rule := inspect.unwrap(rule), partial):
+        rule = rule.func
+    code = getattr(rule if inspect.isroutine(rule) else type(rule).__call__, "__code__", None)
     is_own = code is not None and is_users(code.co_filename)
     return definition(code.co_filename, code.co_firstlineno) if code and is_own else None
 
