@@ -75,6 +75,11 @@ def test_half_precision_on_a_bound(fw, dtype):
     assert check(lambda x: fw.xp.clip(x, -0.0625, 0.25), fw.array([0.25], dtype)).verdict == "kink"
 
 
+def test_a_comparison_with_a_bound_that_float16_rounds_onto_the_values(fw):
+    x = fw.array(np.maximum(0.08 * normal(300), -0.1), "float16")
+    assert check(lambda x: fw.xp.where(x > -0.1, x, -0.1), x).ok
+
+
 def test_a_corner_that_rounding_moves_a_little(fw):
     gate = fw.with_slope(
         lambda x: fw.xp.clip(x * (1 / 6) + 0.5, 0, 1),

@@ -260,9 +260,11 @@ class _Comparison:
         """The largest errors of a few runs whose inputs are off by as much as rounding."""
         noise = dict.fromkeys(leaves, Distance(0.0, 0.0, 0.0))
         for seed in range(_SAMPLES if leaves else 0):
-            shrunk = self.shadow.point.moved(self.inputs.inwards(seed), self.eps)
+            given, inwards = self.shadow.point, self.inputs.inwards(seed)
+            # A bound that the dtype rounds onto some values may lie on either side of them.
+            steps = (-self.eps, self.eps) if seed % 2 else (self.eps,)
             # The point may be on the edge of the function's domain.
-            for point in (shrunk, self.shadow.point):
+            for point in (*(given.moved(inwards, step) for step in steps), given):
                 with tolerating_failure():
                     found = self._distances(leaves, running(self.shadow.at(point)).kept())
                     if all(math.isfinite(distance.whole) for distance in found.values()):
