@@ -3,12 +3,13 @@
 The answers err on the side of too much: a name counts whatever object it is looked up on.
 """
 
+import atexit
 import dis
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from types import CodeType
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 _STORES = {"STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"}
 _STORES |= {name.replace("STORE", "DELETE") for name in _STORES}
@@ -19,6 +20,16 @@ BY_STRING = {
 }
 # These are handed a name that their caller has spelled out.
 _FORWARDERS = ("__getattr__", "__getattribute__", "__setattr__", "__delattr__")
+
+
+Answer = TypeVar("Answer")
+
+
+def cached_by_code(function: Callable[..., Answer]) -> Callable[..., Answer]:
+    """PyTorch 2.14 prints tracebacks at exit if code that it has compiled outlives its modules."""
+    cached = lru_cache(8192)(function)
+    atexit.register(cached.cache_clear)
+    return cached
 
 
 class Mentions(NamedTuple):
@@ -32,7 +43,7 @@ class Mentions(NamedTuple):
     imported: frozenset[str]
 
 
-@lru_cache(8192)
+@cached_by_code
 def mentions(code: CodeType) -> Mentions:
     """Of `code` and of the functions defined in it."""
     instructions = instructions_of(code)

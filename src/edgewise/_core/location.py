@@ -12,11 +12,13 @@ import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
+
+from edgewise._core.bytecode import cached_by_code
 
 # The first and last line, and the first and last column.
 Span = tuple[int | None, int | None, int | None, int | None]
@@ -134,7 +136,7 @@ class Frame(NamedTuple):
         return Location(self.code.co_filename, self.span[0] or self.code.co_firstlineno)
 
 
-@lru_cache(4096)
+@cached_by_code
 def _span(code: CodeType, filename: str, offset: int) -> Span:
     # The name is part of the key, since equal code in two files compares equal.
     return next(islice(code.co_positions(), max(offset, 0) // 2, None))

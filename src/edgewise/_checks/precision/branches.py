@@ -11,6 +11,7 @@ from functools import lru_cache
 from types import CodeType
 from typing import NamedTuple
 
+from edgewise._core.bytecode import cached_by_code
 from edgewise._core.dtypes import BFLOAT16
 from edgewise._core.location import Frame
 
@@ -47,7 +48,7 @@ def is_dtypes_number(frame: Frame, size: float) -> bool:
     return _tests_dtype(syntax) or not is_written
 
 
-@lru_cache(1024)
+@cached_by_code
 def _dependence(code: CodeType) -> _Dependence:
     source = _Source.of("".join(linecache.getlines(code.co_filename)))
     names = {*code.co_names, *code.co_freevars}

@@ -6,7 +6,6 @@ two threads reach the same object, and never whether something is saved.
 
 import dis
 from collections import defaultdict
-from functools import lru_cache
 from types import CodeType
 from typing import NamedTuple
 
@@ -31,7 +30,7 @@ class Writes(NamedTuple):
     assigned: list[tuple[str, set[str]]]
 
 
-@lru_cache(4096)
+@bytecode.cached_by_code
 def writes_of(code: CodeType) -> Writes:
     instructions = bytecode.instructions_of(code)
     # Expressions that start at one place are a chain: `self`, `self.rows`, `self.rows[i]`.
