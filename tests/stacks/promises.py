@@ -43,11 +43,12 @@ def assert_born_in(report, fault, phase="forward"):
     assert not report.ok
 
 
-def assert_wrong_in(report, upstream):
+def assert_wrong_in(report, upstream, checks_rules_alone=True):
     """The rule is named, and of the model only the weights whose path matches `upstream`."""
     assert report.verdict == "wrong", str(report)
     assert faults.__file__ in [rule.filename for rule in report.rules], str(report)
-    assert [rule.filename for rule in report.wrong_rules] == [faults.__file__], str(report)
+    wrong_rules = [faults.__file__] if checks_rules_alone else []
+    assert [rule.filename for rule in report.wrong_rules] == wrong_rules, str(report)
     paths = [m.path for m in report.mismatches if m.argnum in (0, None)]
     assert paths, str(report)
     assert all(re.search(upstream, path) for path in paths), str(report)
@@ -89,6 +90,8 @@ class Run:
     upstream = "first"
     # Whether `find_nonfinite` may take the gradient of the forward pass itself.
     takes_grad = True
+    # Whether `check_grad` checks a custom rule by itself. If not, it only lists the rule.
+    checks_rules_alone = True
 
     def train(self):
         fn, *args = self.step()
@@ -160,7 +163,7 @@ def a_nan_in_the_backward_pass_is_traced_to_its_line(build):
 
 def a_wrong_rule_is_named_with_the_weights_before_it(build):
     run = _start(build, faults.wrong_gradient)
-    assert_wrong_in(run.diagnose(check, run.forward()), run.upstream)
+    assert_wrong_in(run.diagnose(check, run.forward()), run.upstream, run.checks_rules_alone)
 
 
 def a_widening_is_named(build):

@@ -35,6 +35,8 @@ def descend(weights, gradients):
 class Parallel(Run):
     # The fault is in the scan, so only the last matrix comes after it.
     upstream = "first|layers"
+    # A rule that sums over the devices in its backward pass is right only in its context.
+    checks_rules_alone = False
 
     def train(self):
         self.weights, loss = super().train()
