@@ -2,6 +2,8 @@
 
 import re
 
+import jax
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -140,3 +142,40 @@ def test_a_derivative_that_is_too_faint_to_measure_is_not_taken_for_zero(fw, off
     doubled = fw.with_backward(lambda x: x * 1, lambda g, x: 2 * g)
     report = check(lambda x: (doubled(x) + offset).sum(), fw.array([0.3, 0.7]))
     assert not report.ok, str(report)
+
+
+def sine_with_a_factor_in_float32(fw, factor):
+    def slope(x):
+        return fw.xp.cos(x) * (factor if "32" in str(x.dtype) else 1)
+
+    return fw.with_slope(fw.xp.sin, slope)
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "ok"), (1.05, "wrong")])
+def test_a_rule_is_not_blamed_for_a_matrix_product_over_a_vocabulary(fw, factor, verdict):
+    def loss(x):
+        logits = sine_with_a_factor_in_float32(fw, factor)(x) @ head
+        return fw.xp.log(fw.xp.exp(logits - logits[:, :1]).sum(1)).sum()
+
+    # As in GPT-2, all tokens share a large component, which cancels in the gradient.
+    weights = normal(8, 50_000, seed=1) / 10
+    weights[0] += 30
+    head = fw.constant(weights)
+    report = check(loss, fw.array(normal(9, 8)))
+    assert report.verdict == verdict, str(report)
+
+
+@pytest.mark.parametrize("shared", [0.3, 10])
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_rule_is_not_blamed_for_a_softmax_over_a_vocabulary(fw, shared, factor):
+    def loss(x):
+        logits = sine_with_a_factor_in_float32(fw, factor)(x) * head + favourite
+        return -log_softmax(logits, -1)[:, 1].sum()
+
+    log_softmax = jax.nn.log_softmax if fw is FRAMEWORKS["jax"] else torch.log_softmax
+    head = fw.constant(normal(50_000, seed=1) / 10 + shared)
+    # Beside one likely token, the others are rounded away in the sum.
+    favourite = fw.constant(17.0 * (np.arange(50_000) == 0))
+    report = check(loss, fw.array(normal(9, 1)))
+    assert (report.verdict == "wrong") == (factor != 1), str(report)
+    assert all("terms cancel" in item.reason for item in report.unchecked)

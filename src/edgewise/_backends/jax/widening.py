@@ -19,10 +19,12 @@ from edgewise._backends.jax.arguments import holds_ref, widened, widened_dtype
 from edgewise._backends.jax.interpreter import Interpreter
 from edgewise._backends.jax.jaxprs import FOREIGN, AnyJaxpr, inner_jaxprs, map_jaxprs, opened
 from edgewise._backends.jax.ops import Op, bind
-from edgewise._core.dtypes import FLOAT16, FLOAT64, PRECISIONS, Precision
+from edgewise._core.dtypes import FLOAT16, FLOAT32, FLOAT64, PRECISIONS, Precision
 
 # Their meaning depends on the dtype.
 BITWISE = {"bitcast_convert_type", "nextafter", "random_gamma", "rng_bit_generator", "rng_uniform"}
+# Each of these may add up many thousands of terms, as over a vocabulary or the tokens of a batch.
+_LONG_SUMS = ("reduce_sum", "dot_general", "conv_general_dilated", "cumsum")
 
 
 def dtype_of(variable: Any) -> str:
@@ -49,6 +51,8 @@ class Widen:
         # A constant is rounded too, since the shadow may have been traced in a wider dtype.
         operands = [_rounded(x, precision) if isinstance(x, np.ndarray) else x for x in operands]
         results = self._widened(op, operands)
+        if op.name in _LONG_SUMS and precision is FLOAT32:
+            results = [_summed_in_float32(op, operands, *results)]
         return results if inner_jaxprs(op.params) else [_rounded(x, precision) for x in results]
 
     def _widened(self, op: Op, operands: list[Any]) -> list[Any]:
@@ -91,6 +95,17 @@ class Widen:
         types = [_wide_type(variable.aval) for variable in body.invars]
         wide = jax.make_jaxpr(lambda *args: self.evaluate(body, consts, *args))(*types)
         return wide if isinstance(jaxpr, ClosedJaxpr) else wide.jaxpr
+
+
+def _summed_in_float32(op: Op, operands: list[Any], wide: Any) -> Any:
+    """The kernel rounds at every term, which comes to far more than one rounding of a long sum."""
+    if any(x.dtype != np.float64 for x in (*operands, wide)):
+        return wide
+    # TF32 has an allowance of its own, and must not raise the limit of a run without it.
+    exact = {"precision": (jax.lax.Precision.HIGHEST,) * 2, "preferred_element_type": None}
+    params = {name: exact.get(name, value) for name, value in op.params.items()}
+    (summed,) = bind(op.equation.primitive, params, *(x.astype(np.float32) for x in operands))
+    return jnp.where(jnp.isfinite(summed), summed, wide)
 
 
 def _rounded(value: Any, precision: Precision) -> Any:

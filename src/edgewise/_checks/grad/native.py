@@ -331,7 +331,10 @@ class _Comparison:
         conditioning = self._noise(list(effects), lambda rule: rule)
         for leaf, (place, is_fault) in effects.items():
             if errors[leaf] > thresholds.CONDITIONING * conditioning[leaf].whole:
-                self._blame(leaf, place, errors[leaf], is_fault, "since terms cancel in it")
+                reason = "since terms cancel in it"
+                self._blame(leaf, place, errors[leaf], is_fault, reason)
+                if errors[leaf] <= thresholds.UNSTABLE_BUILT_IN:
+                    self.survey.unstable[leaf] = self._doubt(errors[leaf], reason)
 
     @cached_property
     def _error_of_value(self) -> float:
@@ -352,13 +355,14 @@ class _Comparison:
         if is_fault:
             self.survey.add(finding)
         else:
-            advice = (
-                _about_tf32(self.subject) or "Compute it in a wider dtype, or by another formula"
-            )
-            self.survey.doubts[leaf] = (
-                f"in {self.subject.native.precision.name} its derivative is {error:.1%} away from "
-                f"the exact one, {reason}. {advice.removesuffix('.')}"
-            )
+            self.survey.doubts[leaf] = self._doubt(error, reason)
+
+    def _doubt(self, error: float, reason: str) -> str:
+        advice = _about_tf32(self.subject) or "Compute it in a wider dtype, or by another formula"
+        return (
+            f"in {self.subject.native.precision.name} its derivative is {error:.1%} away from "
+            f"the exact one, {reason}. {advice.removesuffix('.')}"
+        )
 
     def _finding(self, leaf: Leaf, place: int, names_output: bool) -> Finding:
         """`place` is within the array in reverse mode, and among the results in forward mode."""

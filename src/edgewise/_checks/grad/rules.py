@@ -79,6 +79,16 @@ class Rules:
             for leaf in survey.wrong & behind - spoiled:
                 survey.withdraw(leaf, LOST_AMONG_JUMPS)
 
+    def excuse_built_in_cancellation(self) -> None:
+        """If each rule is stable by itself, the digits were lost in a built-in operation."""
+        survey = self.survey
+        blamed = survey.wrong & survey.unstable.keys()
+        if not blamed or not self._calls or self._wrong:
+            return
+        if {call.kind for call in self._passed} == {call.kind for call in self._calls}:
+            for leaf in blamed:
+                survey.withdraw(leaf, survey.unstable[leaf])
+
     @cached_property
     def is_searched_in_full(self) -> bool:
         """A function of a few arrays is little more than its rule, so each gets its own pattern."""

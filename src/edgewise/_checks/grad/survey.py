@@ -52,6 +52,8 @@ class Survey:
     negligible: set[Leaf] = field(default_factory=set)
     # Why nothing could be settled, where a cause is known.
     doubts: dict[Leaf, str] = field(default_factory=dict)
+    # Arrays that lose more than a custom rule may, each with its doubt in case no rule is to blame.
+    unstable: dict[Leaf, str] = field(default_factory=dict)
     # Arrays behind a wrong rule, which are not searched.
     set_aside: set[Leaf] = field(default_factory=set)
     background: Background = field(default_factory=Background)

@@ -23,7 +23,14 @@ from edgewise._backends.torch.ops import Op
 from edgewise._checks.grad.in_torch import padding, sources
 from edgewise._checks.grad.in_torch.flat_call import FlatCall
 from edgewise._checks.grad.in_torch.rule_calls import Recorder
-from edgewise._checks.grad.in_torch.shadow import Dtypes, Widen, masks_at, rounding_to, without_tf32
+from edgewise._checks.grad.in_torch.shadow import (
+    Dtypes,
+    Widen,
+    masks_at,
+    rounding_to,
+    summing_in_float32,
+    without_tf32,
+)
 from edgewise._checks.grad.in_torch.vectors import (
     TensorSpace,
     cotangent_for,
@@ -345,6 +352,8 @@ class _Program:
                 stand_ins = dict(zip(map(id, subject.tensors), inputs, strict=True))
                 observer = Widen(self.precision, subject.flat.census.draws, is_narrow, stand_ins)
                 widen = observer
+            if self.rounds:
+                observer = summing_in_float32(subject.dtypes, observer)
             if self.mask is not None:
                 observer = masks_at(self.mask, observer)
             if self.rounds:

@@ -24,6 +24,14 @@ Draw = tuple[Any, torch.Size]
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 # Autocast leaves float64 alone, so a shadow lacks its casts. They matter where terms may cancel.
 _ACCUMULATING = ("sum", "mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
+# Each of these may add up many thousands of terms, as over a vocabulary or the tokens of a batch.
+_LONG_SUMS = {
+    *_ACCUMULATING,
+    *("dot", "mv", "addmv", "mean", "cumsum", "logsumexp", "linalg_vector_norm"),
+    *("softmax", "log_softmax", "softmax_backward_data", "log_softmax_backward_data"),
+    *("index_add", "scatter_add", "embedding_dense_backward"),
+}
+_NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
 class Dtypes:
@@ -65,6 +73,39 @@ def rounding_to(dtypes: Dtypes, otherwise: Precision, observer: Observer) -> Obs
     return rounding
 
 
+def summing_in_float32(dtypes: Dtypes, observer: Observer) -> Observer:
+    """Leaves each sum that was made in float32 to the float32 kernel.
+
+    That rounds at every term, which in a long sum comes to far more than one rounding of the
+    result. The kernels for 16 bits add in float32, so one rounding describes them well.
+    """
+
+    def was_float32(op: Op, tensor: Tensor) -> bool:
+        return tensor.dtype in _NARROWER and dtypes.seen.get((op.name, tensor.shape)) is FLOAT32
+
+    def narrowed(operand: Any) -> Any:
+        if isinstance(operand, torch.dtype):
+            return _NARROWER.get(operand, operand)
+        return _converted(operand, _NARROWER | wider_dtypes(FLOAT32))
+
+    def summing(op: Op) -> Any:
+        result = observer(op)
+        if op.name not in _LONG_SUMS or op.schema.namespace != "aten" or op.written:
+            return result
+        wide = list(tensors_in(op.outputs(result)))
+        is_dense = all(map(is_plain, [*tensors_in(op.operands), *wide]))
+        if not is_dense or not any(was_float32(op, tensor) for tensor in wide):
+            return result
+        narrow = op.on(map(narrowed, op.operands))
+        # TF32 has an allowance of its own, and must not raise the limit of a run without it.
+        if not narrow.uses_tf32:
+            for tensor, summed in zip(wide, tensors_in(op.outputs(narrow.run())), strict=True):
+                tensor.copy_(summed.to(tensor.dtype).where(summed.isfinite(), tensor))
+        return result
+
+    return summing
+
+
 def _rounded(tensor: Tensor, precision: Precision) -> Tensor:
     narrow = tensor.to(getattr(torch, precision.name))
     return narrow.to(tensor.dtype).where(narrow.isfinite(), tensor)
@@ -96,11 +137,10 @@ def without_tf32(op: Op) -> Any:
     if not op.uses_tf32:
         return op.run()
     wider = wider_dtypes(FLOAT64)
-    narrower = {torch.float64: torch.float32, torch.complex128: torch.complex64}
     result = op.on(_converted(operand, wider) for operand in op.operands).run()
     if op.written and isinstance(result, Tensor):
         return op.written[0].copy_(result)
-    return _converted(result, narrower)
+    return _converted(result, _NARROWER)
 
 
 def _converted(value: Any, dtypes: dict[torch.dtype, torch.dtype]) -> Any:
