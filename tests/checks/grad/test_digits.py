@@ -161,7 +161,9 @@ def test_a_rule_is_not_blamed_for_a_matrix_product_over_a_vocabulary(fw, factor,
     weights = normal(8, 50_000, seed=1) / 10
     weights[0] += 30
     head = fw.constant(weights)
-    report = check(loss, fw.array(normal(9, 8)))
+    # On a GPU, JAX would multiply in TF32, which really loses this derivative.
+    with jax.default_matmul_precision("highest"):
+        report = check(loss, fw.array(normal(9, 8)))
     assert report.verdict == verdict, str(report)
 
 
@@ -178,4 +180,4 @@ def test_a_rule_is_not_blamed_for_a_softmax_over_a_vocabulary(fw, shared, factor
     favourite = fw.constant(17.0 * (np.arange(50_000) == 0))
     report = check(loss, fw.array(normal(9, 1)))
     assert (report.verdict == "wrong") == (factor != 1), str(report)
-    assert all("terms cancel" in item.reason for item in report.unchecked)
+    assert all("away from the exact one" in item.reason for item in report.unchecked)

@@ -170,7 +170,7 @@ def _check(names: Names, mode: Mode, check_rule: CheckRule) -> GradientReport:
     if is_shadow:
         doubt_faint_derivatives(subject, survey)
     rules.excuse_rounding_kernels()
-    rules.excuse_built_in_cancellation()
+    rules.excuse_built_in_rounding()
     excuse_masked_rows(subject, survey, rules.explained)
 
     unchecked = [

@@ -331,10 +331,7 @@ class _Comparison:
         conditioning = self._noise(list(effects), lambda rule: rule)
         for leaf, (place, is_fault) in effects.items():
             if errors[leaf] > thresholds.CONDITIONING * conditioning[leaf].whole:
-                reason = "since terms cancel in it"
-                self._blame(leaf, place, errors[leaf], is_fault, reason)
-                if errors[leaf] <= thresholds.UNSTABLE_BUILT_IN:
-                    self.survey.unstable[leaf] = self._doubt(errors[leaf], reason)
+                self._blame(leaf, place, errors[leaf], is_fault, "since terms cancel in it")
 
     @cached_property
     def _error_of_value(self) -> float:
@@ -352,17 +349,17 @@ class _Comparison:
         exact = self.shadow.along(unit(finding.place))
         if is_early and Element(self.inputs, self.native, finding.place).is_confirmed(exact):
             return
-        if is_fault:
-            self.survey.add(finding)
-        else:
-            self.survey.doubts[leaf] = self._doubt(error, reason)
-
-    def _doubt(self, error: float, reason: str) -> str:
         advice = _about_tf32(self.subject) or "Compute it in a wider dtype, or by another formula"
-        return (
+        doubt = (
             f"in {self.subject.native.precision.name} its derivative is {error:.1%} away from "
             f"the exact one, {reason}. {advice.removesuffix('.')}"
         )
+        if not is_fault:
+            self.survey.doubts[leaf] = doubt
+            return
+        self.survey.add(finding)
+        if error <= thresholds.UNSTABLE_BUILT_IN:
+            self.survey.unstable[leaf] = doubt
 
     def _finding(self, leaf: Leaf, place: int, names_output: bool) -> Finding:
         """`place` is within the array in reverse mode, and among the results in forward mode."""

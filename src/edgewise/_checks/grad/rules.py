@@ -79,8 +79,8 @@ class Rules:
             for leaf in survey.wrong & behind - spoiled:
                 survey.withdraw(leaf, LOST_AMONG_JUMPS)
 
-    def excuse_built_in_cancellation(self) -> None:
-        """If each rule is stable by itself, the digits were lost in a built-in operation."""
+    def excuse_built_in_rounding(self) -> None:
+        """If each rule is right by itself, the digits were lost in a built-in operation."""
         survey = self.survey
         blamed = survey.wrong & survey.unstable.keys()
         if not blamed or not self._calls or self._wrong:
