@@ -12,7 +12,15 @@ from edgewise.display import show_source, show_table
 
 if TYPE_CHECKING:
     from edgewise._checks.divergence.find import find_divergence
-    from edgewise._checks.divergence.report import DivergenceReport, Gap, Suspect, Tolerance
+    from edgewise._checks.divergence.report import (
+        DivergenceReport,
+        Gap,
+        LogitGap,
+        ModuleGap,
+        Suspect,
+        Tolerance,
+    )
+    from edgewise._checks.divergence.trace.save import save_trace
     from edgewise._checks.grad.check import check_grad
     from edgewise._checks.grad.report import (
         CheckedArray,
@@ -51,7 +59,9 @@ __all__ = [
     "Kink",
     "LineError",
     "Location",
+    "LogitGap",
     "Mismatch",
+    "ModuleGap",
     "NonfiniteError",
     "NonfiniteReport",
     "Origin",
@@ -77,6 +87,7 @@ __all__ = [
     "find_precision_loss",
     "find_promotions",
     "raises",
+    "save_trace",
     "show_source",
     "show_table",
     "warns",
@@ -87,7 +98,15 @@ __version__ = "0.1.0"
 _LOADED_ON_USE = {
     "_core.report": ["Report", "ReportError", "Unchecked"],
     "_checks.divergence.find": ["find_divergence"],
-    "_checks.divergence.report": ["DivergenceReport", "Gap", "Suspect", "Tolerance"],
+    "_checks.divergence.report": [
+        "DivergenceReport",
+        "Gap",
+        "LogitGap",
+        "ModuleGap",
+        "Suspect",
+        "Tolerance",
+    ],
+    "_checks.divergence.trace.save": ["save_trace"],
     "_checks.grad.check": ["check_grad"],
     "_checks.grad.report": [
         "CheckedArray",

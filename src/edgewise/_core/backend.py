@@ -18,6 +18,10 @@ from edgewise._core.undo.journal import Journal
 _FRAMEWORKS = {"jax": "Array", "torch": "Tensor"}
 
 
+class NoArrays(TypeError):
+    """Nothing that a call can reach tells its framework."""
+
+
 class Backend(Protocol):
     """The package of one framework."""
 
@@ -36,8 +40,8 @@ class Backend(Protocol):
     def run_in_float64(self, journal: Any, grad: Grad, observer: Observer | None) -> Outputs:
         """Runs the call in float64, with `grad` its backward pass too, within `journal.undoing`.
 
-        The observer gets each op as a `WideOp`, and no views. The outputs are in float64, and
-        each has the `dtype` that the program gave it.
+        The observer gets each op as a `WideOp`, and views only if it has a method `meet_view`. The
+        outputs are in float64, and each has the `dtype` that the program gave it.
         """
 
 
@@ -67,9 +71,13 @@ def is_instance_of(kind: type) -> Callable[[Any], bool]:
     return lambda item: isinstance(item, kind)
 
 
+def array_types() -> dict[str, type]:
+    """By framework. One that was never imported can have made no array."""
+    return {n: getattr(sys.modules[n], t) for n, t in _FRAMEWORKS.items() if sys.modules.get(n)}
+
+
 def _framework_of(call: Call) -> str:
-    # A framework that was never imported can have made no array.
-    types = {n: getattr(sys.modules[n], t) for n, t in _FRAMEWORKS.items() if sys.modules.get(n)}
+    types = array_types()
     found = first_of_each({name: is_instance_of(kind) for name, kind in types.items()}, call)
     if len(found) > 1:
         raise TypeError(
@@ -85,7 +93,7 @@ def _framework_of(call: Call) -> str:
             "expected a JAX array or a PyTorch tensor, but neither framework is installed: "
             "install edgewise[jax] or edgewise[torch]"
         )
-    raise TypeError(
+    raise NoArrays(
         f"expected a JAX array or a PyTorch tensor among the arguments, got {call.summary}; "
         "convert them, or pass framework='jax' or framework='torch'"
     )

@@ -49,6 +49,21 @@ class Location:
         return f"{short_place(self)}: {self.source}".removesuffix(": ")
 
 
+@dataclass(frozen=True)
+class SavedLine(Location):
+    """A line whose file may be on another machine, or may have changed since.
+
+    Attributes:
+        text: As it read when it ran.
+    """
+
+    text: str
+
+    @property
+    def source(self) -> str:
+        return self.text
+
+
 def short_place(location: Location) -> str:
     """The file and the line's number, for the middle of a sentence."""
     return f"{_short_name(location.filename)}:{location.lineno}"
@@ -101,6 +116,12 @@ def source_of(filename: str, span: Span, module_globals: dict[str, Any] | None =
 
 def is_installed(filename: str) -> bool:
     return _INSTALLED.match(filename) is not None
+
+
+def package_of(filename: str) -> str:
+    """The name under which the installed package with this file is imported, or nothing."""
+    inside = _INSTALLED.sub("", filename) if is_installed(filename) else ""
+    return re.split(r"[\\/.]", inside)[0]
 
 
 def definition(filename: str, first_line: int) -> Location:
@@ -176,6 +197,17 @@ class Site:
         lines = [frame.location for frame in self.frames] or [_line_that_asked()]
         # A comprehension or a lambda is a frame of its own, on the line of its caller.
         return tuple(dict.fromkeys(lines))
+
+
+@dataclass(frozen=True)
+class GivenSite(Site):
+    """A compiled graph and a saved trace keep the lines of a stack, and no frames."""
+
+    locations: tuple[Location, ...] = ()
+
+    @property
+    def lines(self) -> tuple[Location, ...]:
+        return self.locations or super().lines
 
 
 def line_of(site: Site) -> Location:

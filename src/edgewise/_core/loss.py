@@ -16,7 +16,7 @@ class Loss:
 
     def __init__(self, pick: Callable[[Any], Any] | None, is_random: bool) -> None:
         self._pick, self._is_random = pick, is_random
-        self._first_shape: Shape | None = None
+        self.first_shape: Shape | None = None
         # Once one program has had a gradient, another that has none differs from it.
         self.has_had_gradients = False
 
@@ -38,10 +38,10 @@ class Loss:
         """None stands for ones, under which a softmax or a normalization has no gradient."""
         if not self._is_random or (math.prod(shape) < 2 and not is_complex):
             return None
-        self._first_shape = shape if self._first_shape is None else self._first_shape
+        self.first_shape = shape if self.first_shape is None else self.first_shape
         parts = []
         for seed in range(1 + is_complex):
-            part = arranged(_random_weights(self._first_shape, seed), shape)
+            part = arranged(_random_weights(self.first_shape, seed), shape)
             parts.append(_random_weights(shape, seed) if part is None else part)
         return parts[0] + 1j * parts[1] if is_complex else parts[0]
 

@@ -42,6 +42,11 @@ def require_room(
         )
 
 
+def has_room_on_host(needed: int) -> bool:
+    """For work that can be done without. It leaves half of the free memory to the run."""
+    return bool(2 * needed <= psutil.virtual_memory().available)
+
+
 def in_units(count: int) -> str:
     return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
 

@@ -11,7 +11,7 @@ from tests.checks.divergence.answers import assert_same, normal
 @pytest.mark.parametrize(
     ("args", "options", "error", "text"),
     [
-        ((1, torch.sin), {}, TypeError, "reference must be callable, got int"),
+        ((1, torch.sin), {}, TypeError, "reference must be callable, or the path .* got int"),
         ((torch.sin, None), {}, TypeError, "candidate must be callable, got NoneType"),
         ((), {"grad": "yes"}, TypeError, "grad must be True, False or a function"),
         ((), {"candidate_args": torch.ones(2)}, TypeError, "must be a tuple of .* got Tensor"),

@@ -168,7 +168,7 @@ def test_a_column_against_a_row():
     args = normal(7), normal(7, seed=1)
     report = find_divergence(lambda x, y: (x.tanh() - y).square().mean(), candidate, *args)
     assert_parts_in(report, candidate)
-    assert_pattern(report, "It has shape [7, 7], of which the other side computes 7 elements")
+    assert_pattern(report, "pairs every element with every other, and has shape [7, 7]")
 
 
 def test_a_backward_rule_in_jax_is_named():

@@ -7,20 +7,20 @@ import torch
 import torch.nn.functional as F
 
 from edgewise import find_divergence
-from edgewise._checks.divergence.sides import Side
+from edgewise._checks.divergence.live import LiveSide
 from tests.checks.divergence.answers import assert_parts_in, assert_same, normal
 
 
 @pytest.fixture
 def sides(monkeypatch):
     """Those of the comparisons in the test, each with a journal that counts its runs."""
-    made, initialize = [], Side.__init__
+    made, initialize = [], LiveSide.__init__
 
     def noting(side, *args):
         made.append(side)
         initialize(side, *args)
 
-    monkeypatch.setattr(Side, "__init__", noting)
+    monkeypatch.setattr(LiveSide, "__init__", noting)
     return made
 
 

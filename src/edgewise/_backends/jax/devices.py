@@ -23,6 +23,10 @@ def elements_in(array: Any) -> int:
     return int(array.size)
 
 
+def name_of(devices: Devices) -> str:
+    return str(next(iter(devices)).device_kind)
+
+
 def has_float64(devices: Devices) -> bool:
     """Apple's GPUs have none. A TPU emulates it."""
     return next(iter(devices)).platform.lower() not in ("metal", "mps")

@@ -36,6 +36,11 @@ def elements_in(tensor: Tensor) -> int:
     return tensor.numel()
 
 
+def name_of(device: torch.device) -> str:
+    is_named = device.type in ("cuda", "xpu")
+    return str(torch.get_device_module(device).get_device_name(device) if is_named else device.type)
+
+
 def has_float64(device: torch.device) -> bool:
     """Apple's GPUs have none, nor have some of Intel's."""
     if device.type == "xpu":

@@ -6,7 +6,7 @@ views, ops in place, autocast and autograd need no rules, and no weight changes 
 
 import weakref
 from dataclasses import dataclass, field, replace
-from itertools import chain, repeat, zip_longest
+from itertools import chain, islice, repeat, zip_longest
 from typing import Any
 
 import torch
@@ -32,10 +32,11 @@ from edgewise._core.report import Unchecked, is_out_of_memory
 _WIDER = wider_dtypes(FLOAT64)
 # Views that their schemas do not declare.
 _UNSAFE_VIEWS = ("unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk")
+_KEEP_THE_ORDER = ("alias", "detach", "expand", "squeeze", "unsqueeze")
 # These go through the dispatcher, and must answer for the dtypes that the program has.
 _ABOUT_DTYPES = ("promote_types", "result_type", "can_cast")
 # The zeros of forward mode have no memory, and a kernel that is given a copy of them crashes.
-_RUN_AS_THEY_ARE = (*_UNSAFE_VIEWS, *_ABOUT_DTYPES, "efficientzerotensor")
+_RUN_AS_THEY_ARE = (*_ABOUT_DTYPES, "efficientzerotensor")
 # The dtypes of the results of each op, by the kinds of its operands.
 _RETURNS: dict[object, list[torch.dtype]] = {}
 _RNN_DROPOUT = Unchecked(
@@ -108,6 +109,11 @@ class _Twins:
             if wide.shape != tensor.shape:
                 self.read(tensor.resize_(wide.shape), to_write=True).copy_(wide)
             tensor.copy_(wide)
+
+    def is_computed(self, tensor: Tensor) -> bool:
+        """Whether `read` copies nothing. For a weight it would."""
+        is_kept = tensor.dtype == torch.float64
+        return _is_dense(tensor) and (is_kept or tensor.untyped_storage() in self._twins)
 
     def forget(self, tensor: Tensor) -> None:
         if _is_dense(tensor):
@@ -208,11 +214,14 @@ class _Run:
     def __init__(self, journal: TorchJournal, observer: Observer | None) -> None:
         self.journal, self.observer, self.twins = journal, observer, _Twins()
         self.asks_for_sites = getattr(observer, "asks_for_sites", False)
+        self._meet_view = getattr(observer, "meet_view", None)
         self.unchecked: list[Unchecked] = []
         self.has_onednn = bool(torch.backends.mkldnn.enabled)
 
     def __call__(self, op: Op) -> Any:
-        if op.is_view or op.is_uninitialized or op.name in _RUN_AS_THEY_ARE:
+        if op.is_view or op.name in _UNSAFE_VIEWS:
+            return self._view(op)
+        if op.is_uninitialized or op.name in _RUN_AS_THEY_ARE:
             return op.run()
         wide = self._widened(op)
         result = self.observer(wide) if self.observer else wide.run()
@@ -232,6 +241,14 @@ class _Run:
             return self.twins.rounded(x, next(dtypes, x.dtype))
 
         return _mapped(narrowed, result)
+
+    def _view(self, op: Op) -> Any:
+        result = op.run()
+        if self._meet_view and op.name not in _KEEP_THE_ORDER:
+            for view in islice(tensors_in(result), 1):
+                if self.twins.is_computed(view):
+                    self._meet_view(op, self.twins.read(view))
+        return result
 
     def _widened(self, op: Op) -> WideOp:
         written = set(map(id, op.written))

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from edgewise._backends.torch import compat
-from edgewise._backends.torch.arrays import host, is_plain
+from edgewise._backends.torch.arrays import host, is_floating, is_plain
 from edgewise._backends.torch.float64 import WideOp
 from edgewise._backends.torch.journal import TorchJournal
 
@@ -40,7 +40,7 @@ def rounded(item: Any, dtype: str) -> Any:
 def edited(item: Any, edit: Callable[[NDArray[Any]], NDArray[Any]]) -> Any:
     if not isinstance(item, Tensor):
         return edit(host(item)).item()
-    if not is_plain(item):
+    if is_floating(item) and not is_plain(item):
         return item
     values = torch.as_tensor(edit(host(item)).copy())
     # A kernel may rely on the strides that its operand had.

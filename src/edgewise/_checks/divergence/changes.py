@@ -3,14 +3,14 @@
 Arrays are paired by their paths or by their weights, and never by the values under test.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import numpy as np
 
 from edgewise._checks.divergence import weights
+from edgewise._checks.divergence.live import LiveSide
 from edgewise._checks.divergence.pairs import Layout, Pair, as_it_is, with_axes
 from edgewise._checks.divergence.results import INDEX
-from edgewise._checks.divergence.sides import Sides
 from edgewise._checks.divergence.unpaired import Unpaired, parent_of, without_variable
 from edgewise._core.dtypes import narrowest
 from edgewise._core.layouts import axes_between
@@ -30,11 +30,11 @@ _WHY_UNPAIRED = {
 class Changes:
     """Of one role. What no rule pairs is unchecked."""
 
-    def __init__(self, sides: Sides, role: Role) -> None:
-        dtypes = (x.dtype for own in sides.in_float64 for x in own.values() if x.role == role)
+    def __init__(self, sides: Sequence[LiveSide], role: Role) -> None:
+        dtypes = (x.dtype for side in sides for x in side.record.values.values() if x.role == role)
         dtype = narrowest(dtypes).name
         self._role, self._left = role, [Unpaired(side, role, dtype) for side in sides]
-        self._is_port = sides.reference.backend is not sides.candidate.backend
+        self._is_port = sides[0].backend is not sides[1].backend
         self.pairs: list[Pair] = []
         self.notes: list[str] = []
         self._pair_by_path(needs_equal_weights=True)

@@ -6,15 +6,16 @@ from functools import cache, partial
 from itertools import groupby
 
 from edgewise._checks.divergence.interfaces import Spans
-from edgewise._checks.divergence.locate import suspect_at
+from edgewise._checks.divergence.live import LiveSide
+from edgewise._checks.divergence.record import Values
 from edgewise._checks.divergence.report import Suspect
-from edgewise._checks.divergence.sides import Side, Values
+from edgewise._checks.divergence.suspects import suspect_at
 from edgewise._core.backend import framework_module
 
 _ALL = range(2**62)
 
 
-def smallest_span(side: Side, parts: Callable[[Values], bool]) -> tuple[Suspect, ...]:
+def smallest_span(side: LiveSide, parts: Callable[[Values], bool]) -> tuple[Suspect, ...]:
     """Neither end of it can be moved in by a line. Empty if the fault shows only as fn is."""
     spans: Spans = framework_module(__package__, side.backend, "spans").PartlyCompiled(
         side.journal, side.grad

@@ -1,37 +1,61 @@
-"""Finds the random numbers that reach an output, and that only one side draws."""
+"""Finds the random numbers that reach an output, and that the other side does not have."""
 
-from edgewise._checks.divergence.frontier import ancestors
-from edgewise._checks.divergence.locate import interleaved, suspects_at
-from edgewise._checks.divergence.record import Node
+import re
+from collections.abc import Collection
+
+from edgewise._checks.divergence.record import Node, ancestors
 from edgewise._checks.divergence.report import DivergenceReport, Suspect
 from edgewise._checks.divergence.sides import Side, Sides
+from edgewise._checks.divergence.suspects import interleaved, suspects_at
 from edgewise._core.report import Unchecked
 
+_MAY_BE_DROPOUT = re.compile("bernoulli|dropout|attention|rnn")
+_SEEDS = (
+    "The same seed is not enough: another device, compiled code and fused attention each draw "
+    "their own"
+)
 
-def unshared_draws(sides: Sides, compiled: Side | None = None) -> DivergenceReport | None:
+
+def unshared_draws(
+    sides: Sides, handed_over: Collection[Node], compiled: Side | None = None
+) -> DivergenceReport | None:
     """The draws of a `compiled` side are its own, even if op by op the other side makes them."""
-    made = [[node for node in side.record.nodes if node.is_draw] for side in sides]
+    made = [[node for node in side.record.nodes if node.drawn_by] for side in sides]
     suspects, unchecked = list[list[Suspect]](), []
     for side, own, others in zip(sides, made, made[::-1], strict=True):
-        repeated = {node.summary.key for node in others if side is not compiled}
+        repeated = {node.summary.key for node in others}
+        known = (node for node in own if node.summary.key in repeated or node in handed_over)
         # The numbers of a draw, or its mask, and not what dropout makes of its input.
-        shared = {node.origin and node.origin[0] for node in own if node.summary.key in repeated}
+        shared = {node.origin and node.origin[0] for node in known if side is not compiled}
         reaching = ancestors(node for nodes in side.record.makers.values() for node in nodes)
         alone = [n for n in own if n in reaching and n.origin and n.origin[0] not in shared]
-        suspects.append(suspects_at(side.name, list(filter(_varies, alone))))
+        alone = list(filter(_varies, alone))
+        suspects.append(suspects_at(side.name, alone))
         for first in suspects[-1][:1]:
-            reason = (
-                f"the {side.name} draws random numbers that the other side cannot repeat. "
-                "Switch dropout off, or pass the same draws to both. The same seed is not "
-                "enough: another device, compiled code and fused attention each draw their own"
-            )
+            advice = _advice(alone[0], do_both_draw=bool(others))
+            reason = f"the {side.name} draws random numbers that the other side lacks. {advice}"
             unchecked.append(Unchecked(f"`{first.op}` on line {first.lineno}", reason))
     if not sides.on_any_rank(bool(unchecked)):
         return None
     return DivergenceReport("undecided", interleaved(*suspects), unchecked=tuple(unchecked))
 
 
+def _advice(draw: Node, do_both_draw: bool) -> str:
+    if _MAY_BE_DROPOUT.search(draw.drawn_by):
+        advice = "If that is dropout, switch it off. Otherwise pass the same draws to both"
+    elif do_both_draw:
+        advice = "Draw them once, and pass them to both"
+    else:
+        advice = (
+            "If they decide samples that the other side scores, set the seed inside the function, "
+            "so that each call samples the same ones, and score those. Otherwise pass the same "
+            "draws to both"
+        )
+    return f"{advice}. {_SEEDS}" if do_both_draw else advice
+
+
 def _varies(node: Node) -> bool:
-    """False for the mask of a dropout that keeps everything."""
+    """False for the mask of a dropout that keeps everything. Equal tokens are still random."""
     summary = node.summary
-    return bool(summary.peak) and (summary.size == 1 or summary.low != summary.high)
+    is_uniform = not summary.peak or (summary.size > 1 and summary.low == summary.high)
+    return node.kind == "decide" or not is_uniform

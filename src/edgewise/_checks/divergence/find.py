@@ -1,25 +1,33 @@
 """Runs both programs as they are and in float64, and hands them over to be compared."""
 
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from edgewise._checks.divergence.record import Recorder
+from edgewise._checks.divergence.live import LiveSide, live
+from edgewise._checks.divergence.ports import start_candidate
+from edgewise._checks.divergence.recorder import Recorder
 from edgewise._checks.divergence.report import DivergenceReport
 from edgewise._checks.divergence.results import pair_results
+from edgewise._checks.divergence.samples import choices_in, keep_choices
 from edgewise._checks.divergence.sides import Side, Sides
+from edgewise._checks.divergence.trace.inputs import keyword_inputs, positional_inputs
+from edgewise._checks.divergence.trace.saved import SavedSide
+from edgewise._checks.divergence.trace.versions import described, setting_of
 from edgewise._checks.divergence.verdicts import Judge
-from edgewise._core.backend import backend_for
-from edgewise._core.call import Misuse, describe_call
+from edgewise._core.backend import Backend, NoArrays, backend_for, backend_named
+from edgewise._core.call import Call, Misuse, describe_call
 from edgewise._core.gpu import NoFloat64
-from edgewise._core.loss import loss_for
-from edgewise._core.memory import require_float64, require_room_for_results
+from edgewise._core.loss import Grad, loss_for
+from edgewise._core.memory import require_room_for_results
 from edgewise._core.report import Unchecked, could_not_follow
-from edgewise._core.sizing import footprint_of
 
 
 def find_divergence(
-    reference: Callable[..., Any],
+    reference: Callable[..., Any] | str | os.PathLike[str],
     candidate: Callable[..., Any],
     *args: Any,
     candidate_args: Sequence[Any] | None = None,
@@ -35,13 +43,14 @@ def find_divergence(
     that they return or change is compared, or is listed in ``unchecked``. Changes are restored.
 
     Args:
-        reference: The function, model or training step that you trust. It may be compiled.
+        reference: The function, model or training step that you trust. It may be compiled. Or the
+            path of a file that `save_trace` wrote.
         candidate: The one that should agree with it.
-        *args: The arguments of both, which may be nested.
+        *args: The arguments of both, which may be nested. A trace must have been saved with them.
         candidate_args: The candidate's positional arguments, if it takes others.
         grad: True to compare gradients too. They are those of the result, or of a randomly
             weighted sum if it is an array. If there are several results, pass a function that
-            picks the loss from them.
+            picks the loss from them. If a trace has gradients, they are always compared.
         kwargs: Keyword arguments for both.
         candidate_kwargs: The candidate's keyword arguments, if it takes others.
         framework: ``"jax"`` or ``"torch"``, for when the arguments do not show it. For a port, a
@@ -62,10 +71,14 @@ def find_divergence(
     >>> report.verdict, report.suspects[0].op
     ('different', 'var')
     """
-    for name, function in (("reference", reference), ("candidate", candidate)):
-        if not callable(function):
-            raise TypeError(f"{name} must be callable, got {type(function).__name__}")
-    loss = loss_for(grad, is_random=True)
+    is_trace = isinstance(reference, str | os.PathLike)
+    if not is_trace and not callable(reference):
+        raise TypeError(
+            f"reference must be callable, or the path of a trace, got {type(reference).__name__}. "
+            "To compare with a saved output, pass `lambda *args: saved`"
+        )
+    if not callable(candidate):
+        raise TypeError(f"candidate must be callable, got {type(candidate).__name__}")
     if not isinstance(candidate_args, tuple | list | None):
         kind = type(candidate_args).__name__
         raise TypeError(f"candidate_args must be a tuple of arguments or None, got {kind}")
@@ -77,41 +90,88 @@ def find_divergence(
         raise ValueError(f"framework must be one name or a pair of them, got {framework!r}")
     own_args = args if candidate_args is None else tuple(candidate_args)
     own_kwargs = kwargs if candidate_kwargs is None else candidate_kwargs
-    calls = [describe_call(reference, args, kwargs, None)]
-    calls.append(describe_call(candidate, own_args, own_kwargs, None))
-    backends = list(map(backend_for, calls, frameworks))
+    call = describe_call(candidate, own_args, own_kwargs, None)
 
-    first = Side("reference", backends[0], calls[0], loss)
-    first.native = first.run()
+    first: Side
+    if isinstance(reference, str | os.PathLike):
+        first = trace = SavedSide(Path(reference))
+        loss = trace.loss_like_its_own(grad)
+        if candidate_args is None:
+            trace.require_inputs("args", positional_inputs(args))
+        if candidate_kwargs is None:
+            trace.require_inputs("kwargs", keyword_inputs(kwargs))
+        backend = _backend_for(call, frameworks[1], lambda: backend_named(trace.framework))
+    else:
+        loss, trusted = loss_for(grad, is_random=True), describe_call(reference, args, kwargs, None)
+        own = _backend_for(trusted, frameworks[0], lambda: backend_for(call, frameworks[1]))
+        backend = _backend_for(call, frameworks[1], lambda: own)
+        first = LiveSide("reference", own, trusted, loss)
+        first.native = first.run()
     # Both sides' results are kept on the host, from two runs in float64 each.
     require_room_for_results(sum(value.item.size for value in first.native.values()), None, 4)
-    second = Side("candidate", backends[1], calls[1], loss)
-    second.journal.share_iterators_with(first.journal)
-    second.journal.progress = first.journal.progress
-    second.native = second.run()
-    sides = Sides(first, second)
+    start = partial(_started_candidate, call, loss, first)
+    if candidate_args is None and candidate_kwargs is None and frameworks[1] is None:
+        return _compared(Sides(first, start_candidate(start, backend, call, reference)))
+    return _compared(Sides(first, start(backend)))
+
+
+def _backend_for(call: Call, framework: str | None, of_other: Callable[[], Backend]) -> Backend:
+    """A side that only returns what NumPy holds shows no framework."""
+    try:
+        return backend_for(call, framework)
+    except NoArrays:
+        return of_other()
+
+
+def _started_candidate(call: Call, loss: Grad, reference: Side, backend: Backend) -> LiveSide:
+    side = LiveSide("candidate", backend, call, loss)
+    if isinstance(reference, LiveSide):
+        side.journal.share_iterators_with(reference.journal)
+        side.journal.progress = reference.journal.progress
+    side.native = side.run()
+    return side
+
+
+def _compared(sides: Sides) -> DivergenceReport:
+    """Each has run as it is."""
     pair_results(sides.natives)
     try:
-        for side in sides:
-            require_float64(
-                side.backend.name, footprint_of(side.backend, side.journal, loss), False
-            )
-        for side in sides:
-            side.record = side.in_float64(side.recorder(Recorder))
+        _record(sides)
         report = Judge(sides).report()
+        report = replace(report, notes=(*report.notes, *_about_trace(sides)))
     except (Misuse, MemoryError):
         raise
     except NoFloat64 as error:
         report = DivergenceReport("undecided", unchecked=error.unchecked)
     except Exception as error:
+        if os.environ.get("EW_DEBUG"):
+            raise
         # Both have just run, so this is no fault of theirs.
         unchecked = Unchecked("the comparison", could_not_follow(error))
         report = DivergenceReport("undecided", unchecked=(unchecked,))
     closed = [Unchecked(f"{x.what} of the {s.name}", x.reason) for s in sides for x in s.unchecked]
-    notes = dict.fromkeys([*report.notes, *first.journal.notes, *second.journal.notes])
+    notes = dict.fromkeys([*report.notes, *sides.reference.notes, *sides.candidate.notes])
     verdict = (
         "undecided" if report.verdict == "same" and (closed or report.unchecked) else report.verdict
     )
     return replace(
         report, verdict=verdict, unchecked=(*report.unchecked, *closed), notes=tuple(notes)
     )
+
+
+def _record(sides: Sides) -> None:
+    for each in live(sides):
+        each.require_float64()
+    for each in live(sides):
+        each.record = each.in_float64(each.recorder(Recorder))
+    for side, other in (sides, sides[::-1]):
+        # Two live programs that both sample should each do so by their exact probabilities.
+        is_alone = not isinstance(other, LiveSide) or not choices_in(other.record)
+        if isinstance(side, LiveSide) and sides.on_any_rank(is_alone):
+            keep_choices(side)
+
+
+def _about_trace(sides: Sides) -> Iterator[str]:
+    if isinstance(trace := sides.reference, SavedSide):
+        here = described(setting_of(live(sides)[0]))
+        yield f"The trace {trace.path.name} was saved {trace.setting}. The candidate ran {here}."

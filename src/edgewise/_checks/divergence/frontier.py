@@ -10,22 +10,14 @@ from functools import cached_property
 from itertools import zip_longest
 
 from edgewise._checks.divergence import thresholds
-from edgewise._checks.divergence.record import Node
+from edgewise._checks.divergence.pairs import Pair
+from edgewise._checks.divergence.record import Node, Record, ancestors, sources_of
+from edgewise._checks.divergence.sides import Sides
 from edgewise._checks.divergence.twins import Graph
 
 # How many ops before the first suspect, and after it, may be suspects too.
 _LEAD_UP, _FOLLOWING = 6, 5
 _ARITHMETIC = ("add", "sub", "mul", "div")
-
-
-def ancestors(nodes: Iterable[Node]) -> set[Node]:
-    """With the nodes themselves."""
-    found, stack = set[Node](), list(nodes)
-    while stack:
-        if (node := stack.pop()) not in found:
-            found.add(node)
-            stack += node.parents
-    return found
 
 
 class Frontier:
@@ -50,7 +42,7 @@ class Frontier:
         return [
             node
             for node in feeding
-            if node not in cleared and _computes(node) and node.kind not in ("select", "clamp")
+            if node not in cleared and node.is_computed and node.kind not in ("select", "clamp")
         ]
 
     def first(self, *more: Collection[Node]) -> list[Node]:
@@ -61,7 +53,7 @@ class Frontier:
                 continue
             if not spoilt.isdisjoint(node.parents):
                 spoilt.add(node)
-            elif _computes(node) or node in self.results:
+            elif node.is_computed or node in self.results:
                 spoilt.add(node)
                 found.append(node)
         return self._ranked(found)
@@ -106,9 +98,7 @@ class Frontier:
         return [
             node
             for node, pieces in self.graph.holders.items()
-            if node.op in _ARITHMETIC and node in self.heights and node not in cleared
-            if len(node.parents) == 2
-            if {parent.summary.size**2 for parent in node.parents} == {node.summary.size}
+            if is_outer(node) and node in self.heights and node not in cleared
             if sum(piece.summary.size for piece in pieces) ** 2 <= node.summary.size
         ]
 
@@ -136,7 +126,7 @@ class Frontier:
             if node in self.heights and not reached.isdisjoint(node.parents):
                 reached.add(node)
                 is_near = self.heights[node] >= self.heights[nodes[0]] - _FOLLOWING
-                found += [node] if is_near and _computes(node) else []
+                found += [node] if is_near and node.is_computed else []
         return found
 
     def _opposite(self, other: "Frontier") -> list[Node]:
@@ -159,7 +149,7 @@ class Frontier:
         sources, cleared, found = {holder}, self.cleared(), list[Node]()
         for node in self.graph.nodes[holder.index :]:
             if node in self.heights and node not in cleared and sources.intersection(node.parents):
-                (found.append if _computes(node) else sources.add)(node)
+                (found.append if node.is_computed else sources.add)(node)
         return found
 
     def lead_up(self, nodes: list[Node], is_near: bool = False) -> list[Node]:
@@ -177,23 +167,29 @@ class Frontier:
         return [node for node in found if node not in cleared][:1] if is_near else found
 
 
+def frontiers_of(
+    sides: Sides, pairs: Sequence[Pair], shaken: Sequence[Record], floor: float
+) -> list[Frontier]:
+    """Of what leads to these outputs, with the twins among whole arrays found."""
+    graphs = [Graph(side, run, floor) for side, run in zip(sides, shaken, strict=True)]
+    for graph, other in (graphs, graphs[::-1]):
+        graph.find_twins(other)
+    makers = (
+        [node for pair in pairs for name in pair.names[i] for node in side.record.makers[name]]
+        for i, side in enumerate(sides)
+    )
+    return list(map(Frontier, graphs, makers))
+
+
+def is_outer(node: Node) -> bool:
+    """Whether it is arithmetic between a column and a row of one length."""
+    squares = [parent.summary.size**2 for parent in node.parents]
+    return node.op in _ARITHMETIC and squares == [node.summary.size] * 2 and node.summary.size > 1
+
+
 def _computed(node: Node) -> list[Node]:
     return [source for source in sources_of(node) if not source.is_leaf]
 
 
-def sources_of(node: Node) -> list[Node]:
-    """The leaves and the computed arrays that it reads, directly or after they were rearranged."""
-    found, stack = dict[Node, None](), list(node.parents[::-1])
-    while stack:
-        if (parent := stack.pop()) not in found:
-            found[parent] = None
-            stack += parent.parents[::-1] if parent.is_move else ()
-    return [source for source in found if not source.is_move]
-
-
 def _is_constant(node: Node) -> bool:
     return node.summary.size == 1 and not node.parents and not node.is_leaf
-
-
-def _computes(node: Node) -> bool:
-    return node.is_telling and not node.is_move and not node.is_leaf

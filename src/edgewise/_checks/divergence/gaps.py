@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from edgewise._checks.divergence.pairs import Pair
+from edgewise._checks.divergence.record import Values
 from edgewise._checks.divergence.report import Gap, Tolerance
-from edgewise._checks.divergence.sides import Values
 from edgewise._core import compare
 
 # `rtol` may be this many times larger, if that leaves no need for an `atol`.
@@ -37,7 +37,7 @@ def tolerances(
     pairs: Sequence[Pair], natives: Sequence[Values], noisy: Collection[Pair]
 ) -> tuple[Tolerance, ...]:
     """For the arrays as the two return them. The errors of `noisy` ones are not relative."""
-    inexact = [pair for pair in pairs if not pair.is_exact]
+    inexact = [pair for pair in pairs if not pair.is_exact and not pair.has_checksums]
     relative = (_relative_gap(pair, natives) for pair in inexact if pair not in noisy)
     rtol = _rounded_up(2 * max(relative, default=0))
     return tuple(

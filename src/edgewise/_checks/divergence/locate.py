@@ -2,57 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import product, zip_longest
+from itertools import product
 
-from edgewise._checks.divergence import patterns, thresholds
-from edgewise._checks.divergence.frontier import Frontier
+from edgewise._checks.divergence import patterns
+from edgewise._checks.divergence.frontier import frontiers_of
+from edgewise._checks.divergence.live import LiveSide
+from edgewise._checks.divergence.order import rearrangements, text_of
 from edgewise._checks.divergence.pairs import Pair
-from edgewise._checks.divergence.record import Node
+from edgewise._checks.divergence.record import Node, Record
 from edgewise._checks.divergence.report import Suspect
-from edgewise._checks.divergence.sides import Name, Record, Sides
-from edgewise._checks.divergence.twins import Graph, Search
-from edgewise._core.location import Location, Site
+from edgewise._checks.divergence.sides import Sides
+from edgewise._checks.divergence.suspects import interleaved, suspects_at
+from edgewise._checks.divergence.twins import Search
 
-_VALUES_SHOWN = 3
-
-
-def suspect_at(side: Name, site: Site) -> Suspect:
-    line, *callers = site.lines
-    return Suspect(
-        side=side,
-        filename=line.filename,
-        lineno=line.lineno,
-        op=site.op,
-        callers=tuple(callers),
-        module=site.module,
-        steps=site.steps,
-    )
-
-
-def suspects_at(side: Name, nodes: Sequence[Node]) -> list[Suspect]:
-    """One for each line."""
-    found: dict[Location, Suspect] = {}
-    for node in nodes:
-        if node.site and node.site.lines[0] not in found:
-            largest = node.summary.probes[: min(_VALUES_SHOWN, node.summary.size)]
-            found[node.site.lines[0]] = replace(
-                suspect_at(side, node.site),
-                shape=node.shape,
-                values=tuple(largest.tolist()),
-                constants=_constants_on_line(node, nodes),
-            )
-    return list(found.values())[: thresholds.MOST_SUSPECTS]
-
-
-def _constants_on_line(first: Node, nodes: Sequence[Node]) -> tuple[float, ...]:
-    """Such as an epsilon, which a layer's default may set without a word in the source."""
-    lines = first.site.lines if first.site else ()
-    same = (node for node in nodes if node.site and node.site.lines == lines)
-    return tuple(dict.fromkeys(x for node in same for x in node.constants.values()))[:_VALUES_SHOWN]
-
-
-def interleaved(reference: Sequence[Suspect], candidate: Sequence[Suspect]) -> tuple[Suspect, ...]:
-    return tuple(s for pair in zip_longest(candidate, reference) for s in pair if s)
+# How many lines that rearrange an operand may go before the other suspects.
+_MOST_MOVES = 2
 
 
 class Parting:
@@ -60,19 +24,26 @@ class Parting:
         self, sides: Sides, differing: list[Pair], shaken: Sequence[Record], floor: float
     ) -> None:
         self.sides = sides
-        self.graphs = [Graph(side, run, floor) for side, run in zip(sides, shaken, strict=True)]
-        self.frontiers = [
-            Frontier(
-                graph,
-                [n for p in differing for name in p.names[i] for n in side.record.makers[name]],
-            )
-            for i, (side, graph) in enumerate(zip(sides, self.graphs, strict=True))
-        ]
-        for graph, other in (self.graphs, self.graphs[::-1]):
-            graph.find_twins(other)
+        self.frontiers = frontiers_of(sides, differing, shaken, floor)
+        self.graphs = [frontier.graph for frontier in self.frontiers]
         if sides.on_any_rank(not self._part_in_whole_arrays()):
             self._search_for_pieces()
         self.nodes = [own.suspects(other) for own, other in (self.frontiers, self.frontiers[::-1])]
+        self.kernels = [self._kernel_at(nodes[:1]) for nodes in self.nodes]
+        self.moves: list[list[Node]] = [[], []]
+        if all(self.nodes):
+            self._add_rearrangements([nodes[0] for nodes in self.nodes])
+
+    def _kernel_at(self, nodes: list[Node]) -> Node | None:
+        return next((node for node in nodes if node.is_kernel), None)
+
+    def _add_rearrangements(self, firsts: list[Node]) -> None:
+        moves = rearrangements(self.frontiers, firsts)
+        # Two lines that read differently may also differ in an argument, such as an axis.
+        is_one_line = text_of(firsts[0]) == text_of(firsts[1])
+        for nodes, own in zip(self.nodes, moves, strict=True):
+            nodes[not is_one_line : not is_one_line] = own[:_MOST_MOVES]
+        self.moves = moves if is_one_line else self.moves
 
     def _part_in_whole_arrays(self) -> bool:
         """Whether the frontiers lead straight to two versions of one array that disagree.
@@ -86,20 +57,25 @@ class Parting:
     def _search_for_pieces(self) -> None:
         pieces = [frontier.pieces() for frontier in self.frontiers]
         for i, side in enumerate(self.sides):
-            side.in_float64(
-                side.recorder(Search).prepare(self.graphs[i], self.graphs[1 - i], pieces[1 - i])
-            )
+            # A trace has no arrays to search, though its own pieces can be found in the other's.
+            if isinstance(side, LiveSide):
+                search = side.recorder(Search)
+                side.in_float64(search.prepare(self.graphs[i], self.graphs[1 - i], pieces[1 - i]))
 
     @property
     def suspects(self) -> tuple[Suspect, ...]:
-        pairs = zip(self.sides, self.nodes, strict=True)
-        return interleaved(*(suspects_at(side.name, nodes) for side, nodes in pairs))
+        found = [suspects_at(side.name, self.nodes[i]) for i, side in enumerate(self.sides)]
+        for i in (0, 1):
+            # A kernel stands for any number of the other side's lines, and any may be the one.
+            if self.kernels[i] and not self.kernels[1 - i]:
+                found[1 - i] = []
+        return interleaved(*found)
 
     @property
     def agreed(self) -> tuple[Suspect, ...]:
         """The nearest array behind a first suspect that an op computed on both sides."""
         # Of a piece and the array that holds it, only the piece knows of the other.
-        for i in sorted((1, 0), key=lambda i: not self.graphs[i].within):
+        for i in sorted((1, 0), key=lambda i: (not self.moves[i], not self.graphs[i].within)):
             behind = (
                 x for node in self.nodes[i][:1] for x in self.frontiers[i].agreed_before(node)
             )
@@ -116,5 +92,18 @@ class Parting:
         return ()
 
     def causes(self) -> Iterator[str]:
-        yield from patterns.of_broadcasts(self.frontiers, self.nodes)
-        yield from patterns.of_weights(self.frontiers, self.nodes)
+        for side, kernel, other in zip(self.sides, self.kernels, self.kernels[::-1], strict=True):
+            if kernel and not other:
+                yield (
+                    f"edgewise cannot see into the {side.name}'s `{kernel.op}`, so it cannot tell "
+                    "which of the other side's lines that differs from."
+                )
+        if any(self.moves):
+            yield (
+                "Another arrangement: both sides go on to run the same operation on the same "
+                "values, but have those values in other places. Check the reshape, transpose or "
+                "slice."
+            )
+        else:
+            yield from patterns.of_broadcasts(self.frontiers, self.nodes)
+            yield from patterns.of_weights(self.frontiers, self.nodes)

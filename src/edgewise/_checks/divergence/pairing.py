@@ -1,26 +1,25 @@
 """Accounts for every output of both sides: each is in a pair that can be compared, or unchecked."""
 
 import re
-from itertools import product
-
-import numpy as np
 
 from edgewise._checks.divergence import scales
 from edgewise._checks.divergence.changes import Changes
-from edgewise._checks.divergence.frontier import ancestors
+from edgewise._checks.divergence.live import live
 from edgewise._checks.divergence.pairs import Pair
-from edgewise._checks.divergence.record import Node
+from edgewise._checks.divergence.reconcile import reconcile
+from edgewise._checks.divergence.record import Node, ancestors
 from edgewise._checks.divergence.results import (
     about_pairing,
     doubts_about_names,
     pair_results,
     structures,
 )
-from edgewise._checks.divergence.sides import Side, Sides
+from edgewise._checks.divergence.sides import Sides
+from edgewise._checks.divergence.trace.changes import ROLES, SavedChanges
+from edgewise._checks.divergence.trace.saved import SavedSide
 from edgewise._core.call import Misuse
 from edgewise._core.compare import Comparison
-from edgewise._core.outputs import Output
-from edgewise._core.repeats import leave_out_timers, shared_items
+from edgewise._core.outputs import Role
 from edgewise._core.report import Unchecked, count, listed
 
 _KIND = re.compile(r".*?(bool|int|float|complex).*")
@@ -31,10 +30,8 @@ class Pairing:
         """Each side has run as it is, and in float64."""
         self.sides = sides
         self.unchecked: list[Unchecked] = []
-        for side in sides:
-            self._leave_out_shared(side)
-            self._leave_out_timers(side)
-            self._reconcile_runs(side)
+        for each in live(sides):
+            self.unchecked += reconcile(each, sides)
         results = pair_results(sides.in_float64)
         self.pairs, self.notes = results.pairs, about_pairing(sides.in_float64, results.pairs)
         self.unchecked += doubts_about_names(sides.in_float64, results.pairs)
@@ -46,7 +43,7 @@ class Pairing:
                 self.extra_items.append(f"Only the {side.name} returns {listed(names)}.")
             else:
                 self._leave(names, f"only the {side.name} returns it")
-        for changes in (Changes(sides, "gradient"), Changes(sides, "state")):
+        for changes in map(self._changes, ROLES):
             self.pairs += changes.pairs
             self.unchecked += changes.unchecked
             self.notes += changes.notes
@@ -59,58 +56,14 @@ class Pairing:
         self.unchecked += filter(None, map(self._not_finite, self.pairs))
         self.unchecked += filter(None, map(self._of_other_kinds, results.pairs))
 
+    def _changes(self, role: Role) -> Changes | SavedChanges:
+        reference, candidate = self.sides.reference, live(self.sides)[-1]
+        if isinstance(reference, SavedSide):
+            return SavedChanges(reference.record.values, reference.changes, candidate, role)
+        return Changes(live(self.sides), role)
+
     def _leave(self, names: list[str], reason: str) -> None:
         self.unchecked += [Unchecked(listed(names), reason)] if names else []
-
-    def _leave_out_shared(self, side: Side) -> None:
-        for values, each in product((side.native, side.record.values), self.sides):
-            for name in shared_items(each.journal, values):
-                del values[name]
-
-    def _leave_out_timers(self, side: Side) -> None:
-        """It takes one more run, and only if a stored value is not the same in the first two."""
-        wide, makers = side.record.values, side.record.makers
-        doubtful = {
-            name: output
-            for name, output in side.native.items()
-            if output.is_stored_python_value and not makers.get(name)
-            if name not in wide or wide[name].text != output.text
-        }
-        if self.sides.on_any_rank(bool(doubtful)):
-            again = side.run()
-            varying = {
-                n: x for n, x in doubtful.items() if n not in again or again[n].text != x.text
-            }
-            leave_out_timers(side.journal, varying)
-            for name in varying:
-                del side.native[name]
-                wide.pop(name, None)
-
-    def _reconcile_runs(self, side: Side) -> None:
-        """Leaves the run as it is and the one in float64 with the same outputs."""
-        native, wide = side.native, side.record.values
-        uneven = []
-        for name in [name for name in native | wide if name not in native or name not in wide]:
-            output = native.get(name) or wide[name]
-            before = _before(side, output)
-            if before is None or (name in native and not np.array_equal(before.item, output.item)):
-                uneven.append(name)
-            elif name in wide:
-                # Its whole update was rounded away.
-                native[name] = before
-            else:
-                # A jit returns a new array for one that it passes through.
-                del native[name]
-        shared = (name for name in native if name in wide)
-        uneven += [name for name in shared if native[name].item.shape != wide[name].item.shape]
-        reason = f"in float64 the {side.name} does not have it, or has it in another shape"
-        self._leave(uneven, reason)
-        for name in uneven:
-            if name in native:
-                wide[name] = native[name]
-                side.record.makers[name] = []
-            else:
-                del wide[name]
 
     def _of_other_kinds(self, pair: Pair) -> Unchecked | None:
         """A mask of floats is added where one of Booleans selects, though their values agree."""
@@ -150,12 +103,6 @@ class Pairing:
             f"both sides have a NaN or an infinity in {hidden:,} of {count(first.size, 'element')}"
             ", which hides whether they agree there. find_nonfinite tells where that is born",
         )
-
-
-def _before(side: Side, output: Output) -> Output | None:
-    if output.role != "state" or not side.backend.arrays.is_array(output.source):
-        return None
-    return output._replace(item=side.on_host(output.source))
 
 
 def _makes_a_nan(node: Node) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edgewise._checks.divergence.sides import Values
+from edgewise._checks.divergence.record import Values
 from edgewise._core.compare import Comparison, Gap
 from edgewise._core.outputs import Output, Role
 from edgewise._core.report import listed
@@ -38,6 +38,8 @@ class Pair:
     unchanged: Output | None = None
     # False where several arrays are joined, so that an index would mean nothing.
     has_places: bool = True
+    # A trace has only checksums of it.
+    has_checksums: bool = False
     # Their order had to decide which arrays belong together, since their weights are all alike.
     is_guess: bool = False
     # Integers, Booleans and text are equal or not.
@@ -53,7 +55,8 @@ class Pair:
     def name(self) -> str:
         first, second = map(listed, self.names)
         is_one = first == second or not (first and second) or self.role == "result"
-        return first or second if is_one else f"{first} against {second}"
+        name = first or second if is_one else f"{first} against {second}"
+        return f"a checksum of {name}" if self.has_checksums else name
 
     def outputs(self, position: int, values: Values) -> list[Output]:
         if self.unchanged and not self.names[position]:

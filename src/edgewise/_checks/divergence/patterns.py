@@ -9,13 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgewise._checks.divergence import thresholds
-from edgewise._checks.divergence.frontier import Frontier, sources_of
+from edgewise._checks.divergence.frontier import Frontier, is_outer
 from edgewise._checks.divergence.pairs import Pair
-from edgewise._checks.divergence.record import Node
-from edgewise._checks.divergence.sides import Values
+from edgewise._checks.divergence.record import Node, Values, leaves_read_by
 from edgewise._checks.divergence.summary import Floats, Summary
 from edgewise._core.compare import Comparison, gaps
 from edgewise._core.report import number, told_apart
+
+BROADCAST = "A broadcast"
 
 
 def of_outputs(pair: Pair, values: Sequence[Values], allowed: float) -> list[str]:
@@ -164,19 +165,17 @@ def _weights_differ(first: Node, second: Node, twins: list[Node]) -> str:
     return f"{text} They are larger by {number(shift)}." if shift else text
 
 
-def leaves_read_by(node: Node) -> list[Node]:
-    return [source for source in sources_of(node) if source.is_leaf]
-
-
 def of_broadcasts(frontiers: Sequence[Frontier], suspects: Sequence[list[Node]]) -> Iterator[str]:
-    for frontier, nodes in zip(frontiers, suspects, strict=True):
-        for node in (node for node in frontier.broadcasts if node in nodes[:3]):
-            found = sum(piece.summary.size for piece in frontier.graph.holders[node])
-            yield (
-                f"A broadcast: the {frontier.graph.side.name}'s `{node.op}` pairs every element "
-                f"with every other. It has shape {list(node.shape)}, of which the other side "
-                f"computes {found:,} elements."
-            )
+    for own, other, nodes in zip(frontiers, frontiers[::-1], suspects, strict=True):
+        sizes = {node.summary.size for node in other.heights if not node.is_leaf}
+        for node in filter(is_outer, nodes[:3]):
+            if node in own.broadcasts or node.summary.size not in sizes:
+                yield (
+                    f"{BROADCAST}: the {own.graph.side.name}'s `{node.op}` pairs every element "
+                    f"with every other, and has shape {list(node.shape)}. The other side does "
+                    "not compute all those pairs."
+                )
+                return
 
 
 def name_of(leaf: Node) -> str:

@@ -3,21 +3,19 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
-from numpy.typing import NDArray
-
-from edgewise._checks.divergence.frontier import sources_of
-from edgewise._checks.divergence.locate import suspects_at
+from edgewise._checks.divergence.live import LiveSide
 from edgewise._checks.divergence.patterns import name_of
-from edgewise._checks.divergence.record import Node, Reading, Recorder
+from edgewise._checks.divergence.record import Reading, Values, sources_of
+from edgewise._checks.divergence.recorder import ResultsOnly
 from edgewise._checks.divergence.report import DivergenceReport, Suspect
-from edgewise._checks.divergence.sides import Side, Values
+from edgewise._checks.divergence.sides import Side
+from edgewise._checks.divergence.suspects import suspects_at
 from edgewise._checks.precision.audit import Audit
 from edgewise._core.report import told_apart
 
 
-def by_lines(side: Side) -> DivergenceReport | None:
+def by_lines(side: LiveSide) -> DivergenceReport | None:
     """What `find_precision_loss` says of one side."""
     audit = Audit(side.backend, side.call, side.grad)
     audit.journal.share_iterators_with(side.journal)
@@ -33,6 +31,7 @@ def by_lines(side: Side) -> DivergenceReport | None:
             op=each.op,
             callers=each.callers,
             module=each.module,
+            source=each.source,
         )
         for each in culprits
     )
@@ -43,13 +42,13 @@ def by_lines(side: Side) -> DivergenceReport | None:
 
 
 def by_weights(
-    wide: Side, narrow: Side, parts: Callable[[Values], bool]
+    wide: LiveSide, narrow: Side, parts: Callable[[Values], bool]
 ) -> DivergenceReport | None:
     """One array whose rounding alone opens the gap, as that of rotary frequencies can."""
     rounded = list(wide.reading.rounded.items())
 
     def parts_with(chosen: list[tuple[object, str]]) -> bool:
-        return parts(wide.in_float64(wide.recorder(_ResultsOnly, Reading(dict(chosen)))).values)
+        return parts(wide.in_float64(wide.recorder(ResultsOnly, Reading(dict(chosen)))).values)
 
     ends = range(1, len(rounded))
     key, dtype = rounded[bisect_left(ends, True, key=lambda end: parts_with(rounded[:end]))]
@@ -69,10 +68,3 @@ def by_weights(
         "the gap. Keep it in float32."
     )
     return DivergenceReport("precision", tuple(suspects), patterns=(found,))
-
-
-class _ResultsOnly(Recorder):
-    asks_for_sites = False
-
-    def look(self, node: Node, values: Callable[[], NDArray[Any]]) -> None:
-        pass

@@ -5,12 +5,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from edgewise._core.location import Location
+from edgewise._checks.divergence.chart import bar_chart
+from edgewise._core.location import Location, SavedLine, short_place
 from edgewise._core.report import (
     Paragraph,
     Report,
     Unchecked,
     closing,
+    count,
+    listed,
     number,
     percent,
     told_apart,
@@ -19,7 +22,8 @@ from edgewise._core.report import (
 
 Verdict = Literal["same", "different", "precision", "compiler", "undecided"]
 
-_SHOWN, _LONGEST = 4, 200
+_SHOWN, _MODULES_SHOWN, _LONGEST = 4, 6, 200
+_COLUMNS = ("own error", "share of gap", "module")
 # An output gets a tolerance of its own if the common one is this many times too loose for it.
 _LOOSE = 10
 _HEADLINES = {
@@ -46,6 +50,7 @@ class Suspect:
         shape: Of its result, where that was recorded.
         values: The elements of that result with the largest magnitudes, in float64.
         constants: The single numbers that the line computes with, such as an epsilon.
+        source: The text of the line. From a trace, as it read when that was saved.
     """
 
     side: Literal["reference", "candidate"]
@@ -58,11 +63,7 @@ class Suspect:
     shape: tuple[int, ...] = ()
     values: tuple[float, ...] = ()
     constants: tuple[float, ...] = ()
-
-    @property
-    def source(self) -> str:
-        """The text of the line."""
-        return Location(self.filename, self.lineno).source
+    source: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +112,65 @@ class Tolerance:
     typical: float
 
 
+@dataclass(frozen=True, kw_only=True)
+class LogitGap:
+    """What the difference does to the model's predictions, as the two run.
+
+    Attributes:
+        output: The result that was read as logits over its last axis, or as the log-probabilities
+            of sampled tokens or actions.
+        largest_change: Of any log-probability, in nats.
+        count: How many positions or samples there are.
+        top_agreement: For logits, the share of positions at which the top choice is the same.
+        kl_divergence: For logits, KL(reference, candidate) in nats, averaged over the positions.
+        ratios: For samples, the smallest and the largest ``exp(candidate - reference)``.
+    """
+
+    output: str
+    largest_change: float
+    count: int
+    top_agreement: float | None = None
+    kl_divergence: float | None = None
+    ratios: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModuleGap:
+    """The error that one module of the candidate adds.
+
+    Attributes:
+        module: The path of the PyTorch module, or JAX's named scopes. It may be empty.
+        weights: Those that it reads, and that are not the same on both sides.
+        filename: The file of the line that computes its output.
+        lineno: That line.
+        steps: The step of each JAX loop around it, outermost first.
+        position: Its place among these modules in the order of the run, from 0.
+        error: The norm of its output's error over that of the output, when it is given the
+            reference's input. Against a trace, this is an estimate.
+        share: How far that error alone moves the result, over how far the whole candidate moves
+            it. None if that was not measured.
+    """
+
+    module: str
+    weights: tuple[str, ...]
+    filename: str
+    lineno: int
+    steps: tuple[int, ...]
+    position: int
+    error: float
+    share: float | None
+
+    @property
+    def name(self) -> str:
+        """As the report calls it."""
+        place = self.module or short_place(Location(self.filename, self.lineno))
+        step = f" at loop step {', '.join(map(str, self.steps))}" if self.steps else ""
+        weights = [weight for weight in self.weights if not weight.startswith(f"{self.module}.")]
+        if self.weights and self.module and not weights:
+            return listed(self.weights) + step if len(self.weights) == 1 else place + step
+        return f"{listed(weights)} in {place}{step}" if weights else place + step
+
+
 @dataclass(frozen=True)
 class DivergenceReport(Report):
     """The answer of `find_divergence`.
@@ -125,6 +185,9 @@ class DivergenceReport(Report):
         unchecked: Each has `what` could not be compared, and the `reason`.
         notes: What else bears on the verdict.
         tolerances: For ``"same"``, a `Tolerance` for each floating-point output.
+        logits: A `LogitGap`, if a result holds logits or log-probabilities.
+        modules: If the two differ all along, a `ModuleGap` for each module that adds an error,
+            the worst first.
     """
 
     verdict: Verdict
@@ -135,6 +198,8 @@ class DivergenceReport(Report):
     unchecked: tuple[Unchecked, ...] = ()
     notes: tuple[str, ...] = ()
     tolerances: tuple[Tolerance, ...] = ()
+    logits: LogitGap | None = None
+    modules: tuple[ModuleGap, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -143,6 +208,10 @@ class DivergenceReport(Report):
 
     def paragraphs(self) -> Iterator[Paragraph]:
         yield Paragraph(_HEADLINES[self.verdict], tuple(self._about_gap()))
+        if self.logits and self.logits.largest_change:
+            yield _about_logits(self.logits)
+        if self.modules:
+            yield from _about_modules(self.modules)
         if self.verdict == "same" and self.gap and (self.gap.rtol or self.gap.atol):
             yield from self._about_tolerances(self.gap)
         if self.agreed:
@@ -154,7 +223,8 @@ class DivergenceReport(Report):
             first = tuple({s.side: s for s in reversed(self.suspects)}.values())
             first = tuple(sorted(first, key=lambda suspect: suspect.side != "reference"))
             leads = {"precision": "The digits are lost here:", "undecided": "The draws are here:"}
-            yield Paragraph(leads.get(self.verdict, "They part here:"), _with_values(first))
+            lead = "The worst is here:" if self._leads_with_worst_module else "They part here:"
+            yield Paragraph(leads.get(self.verdict, lead), _with_values(first))
         yield from map(Paragraph, self.patterns)
         if self.verdict != "compiler":
             others = [
@@ -167,6 +237,24 @@ class DivergenceReport(Report):
                     "Also look at:", tuple(f"{s.side}: {_lines([s])[0]}" for s in others[:_SHOWN])
                 )
         yield from closing(self.unchecked, self.notes)
+
+    def _repr_html_(self) -> str:
+        markup = super()._repr_html_()
+        if not self.modules:
+            return markup
+        are_followed = all(each.share is not None for each in self.modules)
+        title = "Share of the gap" if are_followed else "Error that each module adds"
+        bars = [
+            (each.name, each.share or 0 if are_followed else each.error)
+            for each in sorted(self.modules, key=lambda each: each.position)
+        ]
+        table = f"<pre>{_COLUMNS[0]}"
+        return markup.replace(table, bar_chart(title, bars) + table, 1)
+
+    @property
+    def _leads_with_worst_module(self) -> bool:
+        first = self.suspects[0].module, self.suspects[0].filename, self.suspects[0].lineno
+        return any((x.module, x.filename, x.lineno) == first for x in self.modules[:1])
 
     def _about_gap(self) -> Iterator[str]:
         if not (gap := self.gap):
@@ -201,9 +289,52 @@ class DivergenceReport(Report):
         yield Paragraph(text, tuple(lines))
 
 
+def _about_logits(gap: LogitGap) -> Paragraph:
+    change = f"largest change of a log-probability: {gap.largest_change:.3g} nats"
+    if gap.ratios:
+        ratios = "from {} to {}".format(*(told_apart(ratio, 1.0)[0] for ratio in gap.ratios))
+        lines = change, f"ratio of the probabilities, candidate over reference: {ratios}"
+        return Paragraph(f"If {gap.output} holds log-probabilities:", lines)
+    agreeing = round((gap.top_agreement or 0) * gap.count)
+    return Paragraph(
+        f"If {gap.output} holds logits:",
+        (
+            f"the top choice agrees at {agreeing:,} of {count(gap.count, 'position')}",
+            change,
+            f"mean KL divergence: {gap.kl_divergence:.2g} nats",
+        ),
+    )
+
+
+def _about_modules(modules: Sequence[ModuleGap]) -> Iterator[Paragraph]:
+    text = (
+        f"They differ all along: {len(modules)} modules each add an error. Own error is how far "
+        "off a module's output is when its input is right."
+    )
+    has_shares = modules[0].share is not None
+    if has_shares:
+        text += (
+            " Share of gap is how far that alone moves the result, where the whole candidate "
+            "moves it by 100%."
+        )
+    rows = [list(_COLUMNS)]
+    for each in modules[:_MODULES_SHOWN]:
+        rows.append([percent(each.error), "" if each.share is None else percent(each.share)])
+        rows[-1].append(each.name)
+    lines = [
+        f"{error:<11}{share:<14}{name}" if has_shares else f"{error:<11}{name}"
+        for error, share, name in rows
+    ]
+    if rest := len(modules[_MODULES_SHOWN:]):
+        lines.append(f"and {rest} more, in `.modules`")
+    yield Paragraph(text, tuple(lines))
+
+
 def _lines(suspects: Sequence[Suspect]) -> tuple[str, ...]:
     return tuple(
-        line for s in suspects for line in where(Location(s.filename, s.lineno), s.callers)
+        line
+        for s in suspects
+        for line in where(SavedLine(s.filename, s.lineno, s.source), s.callers)
     )
 
 

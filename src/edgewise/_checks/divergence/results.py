@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from edgewise._checks.divergence.pairs import Pair, as_it_is, with_axes
-from edgewise._checks.divergence.sides import Values
+from edgewise._checks.divergence.record import Values
 from edgewise._core.call import Misuse
 from edgewise._core.layouts import axes_between
 from edgewise._core.report import Unchecked, listed

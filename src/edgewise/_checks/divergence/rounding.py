@@ -14,8 +14,8 @@ from decimal import Decimal
 import numpy as np
 
 from edgewise._checks.divergence import thresholds
-from edgewise._checks.divergence.record import Node, Reading, Recorder
-from edgewise._checks.divergence.sides import Record, Side, Sides
+from edgewise._checks.divergence.record import Node, Reading, Record
+from edgewise._checks.divergence.sides import Side, Sides
 from edgewise._checks.divergence.summary import fits_in, is_round
 from edgewise._core.dtypes import FLOAT32, PRECISIONS
 
@@ -27,26 +27,26 @@ _DIGITS_OF_A_COPY = range(6, 13)
 
 def common_reading(side: Side, other: Side) -> Reading:
     """Rounds the leaves of which `other` has a rounded copy, and unrounds constants of 16 bits."""
-    own, theirs = _unshared(side, other), _unshared(other, side)
+    own, theirs = unshared_leaves(side, other), unshared_leaves(other, side)
     rounded: dict[object, str] = {}
     for leaf in own:
-        narrower = [node for node in theirs if _eps(node) > _eps(leaf)]
+        narrower = [node for node in theirs if node.eps > leaf.eps]
         if copy := next((node for node in narrower if _is_rounded_copy(leaf, node)), None):
             rounded[leaf.key] = copy.dtype
             theirs.remove(copy)
     for dtype in {node.dtype for node in theirs}:
         # Fused or stacked weights are no copies one by one.
-        wider = [n for n in own if n.key not in rounded and _eps(n) < PRECISIONS[dtype].eps]
+        wider = [n for n in own if n.key not in rounded and n.eps < PRECISIONS[dtype].eps]
         for group in (wider, [node for node in wider if node.array is not None]):
             if _have_equal_sums(
                 group, [n for n in theirs if n.dtype == dtype], PRECISIONS[dtype].eps
             ):
                 rounded |= {leaf.key: dtype for leaf in group}
 
-    known = other.record.recorder.constants
+    known = other.record.constants
     exact = [*(value for value, given in known.items() if given.eps <= FLOAT32.eps), *_WELL_KNOWN]
     constants: dict[float, float] = {}
-    for value, given in side.record.recorder.constants.items():
+    for value, given in side.record.constants.items():
         if given.eps > FLOAT32.eps and value not in known and not is_round(value):
             half_step = given.eps * 2.0 ** (math.frexp(value)[1] - 2)
             if near := [number for number in exact if abs(number - value) <= half_step]:
@@ -55,25 +55,47 @@ def common_reading(side: Side, other: Side) -> Reading:
 
 
 def shaken_run(side: Side, other: Side, seed: int) -> Record:
-    own, theirs = _unshared(side, other), _unshared(other, side)
+    own, theirs = unshared_leaves(side, other), unshared_leaves(other, side)
     # Stacked or fused weights are copies as a whole, and a scan reads them one row at a time.
     computed = _by_size(other.record.nodes)
     own = [] if _have_equal_sums(own, theirs) else own
     own = [n for n in own if not _has_copy(n, computed) and not _is_changed(n, own, theirs)]
-    shaken: dict[object, float] = {leaf.key: _shake(_eps(leaf)) for leaf in own}
-    known = other.record.recorder.constants
-    for value, given in side.record.recorder.constants.items():
+    shaken: dict[object, float] = {leaf.key: _shake(leaf.eps) for leaf in own}
+    known = other.record.constants
+    for value, given in side.record.constants.items():
         is_settled = value in known or value in side.reading.constants
-        least = min(FLOAT32.eps, max(each.record.recorder.precision.eps for each in (side, other)))
+        least = min(FLOAT32.eps, max(each.record.precision.eps for each in (side, other)))
         shaken[value] = thresholds.SHAKE_EPS * (least if is_settled else max(given.eps, least))
     moves = any(not is_round(key) for key in shaken if isinstance(key, float)) or own
-    if not Sides(side, other).on_any_rank(bool(moves or side.record.recorder.has_kernels)):
+    if not Sides(side, other).on_any_rank(bool(moves or side.record.has_kernels)):
         return side.record
-    return side.in_float64(side.recorder(_Trial, replace(side.reading, seed=seed, shaken=shaken)))
+    return side.run_shaken(replace(side.reading, seed=seed, shaken=shaken))
 
 
-class _Trial(Recorder):
-    asks_for_sites = False
+def readings_for_any_partner(side: Side) -> list[Reading]:
+    """A trace cannot know what the other side will lack, so these move every leaf and constant.
+
+    The first moves none by more than float32 rounds it. A second is for those in 16 bits.
+    """
+    record = side.record
+    own: dict[object, float] = {
+        leaf.key: leaf.eps
+        for leaf in record.leaves
+        if leaf.dtype in PRECISIONS and not _is_exact(leaf)
+    }
+    least = min(FLOAT32.eps, record.precision.eps)
+    own |= {value: max(given.eps, least) for value, given in record.constants.items()}
+    fine = Reading(seed=0, shaken={key: _shake(min(eps, FLOAT32.eps)) for key, eps in own.items()})
+    coarse = Reading(seed=0, shaken={key: _shake(eps) for key, eps in own.items()})
+    return [fine, coarse] if is_in_16_bits(coarse) else [fine]
+
+
+def is_in_16_bits(reading: Reading) -> bool:
+    """Whether it moves something by more than float32 could have rounded it."""
+    moved = (
+        x for key, x in reading.shaken.items() if not (isinstance(key, float) and is_round(key))
+    )
+    return max(moved, default=0) > FLOAT32.eps
 
 
 def differ_only_in_ops(sides: Sides) -> bool:
@@ -82,12 +104,12 @@ def differ_only_in_ops(sides: Sides) -> bool:
     A shaken run would then move only exact constants, which the runs as they are have rounded too.
     """
     for side, other in (sides, sides[::-1]):
-        recorder, nodes = side.record.recorder, side.record.nodes
+        record, nodes = side.record, side.record.nodes
         if {node.dtype for node in nodes if node.is_floating} != {"float32"}:
             return False
-        if recorder.has_kernels or any(map(_may_jump, nodes)) or _unshared(side, other):
+        if record.has_kernels or any(map(_may_jump, nodes)) or unshared_leaves(side, other):
             return False
-        if any(map(_may_be_rounded, recorder.constants)):
+        if any(map(_may_be_rounded, record.constants)):
             return False
     return True
 
@@ -106,7 +128,7 @@ def _may_jump(node: Node) -> bool:
     return is_choice and any(parent.is_floating for parent in node.parents)
 
 
-def _unshared(side: Side, other: Side) -> list[Node]:
+def unshared_leaves(side: Side, other: Side) -> list[Node]:
     """The leaves that may have been rounded, and that the other side does not have."""
     theirs = _by_size(other.record.leaves)
     leaves = {n.key: n for n in side.record.leaves if n.dtype in PRECISIONS and not _is_exact(n)}
@@ -119,7 +141,7 @@ def _is_changed(leaf: Node, own: list[Node], theirs: list[Node]) -> bool:
         a, b, eps = (
             leaf.summary.features[1:],
             other.summary.features[1:],
-            max(_eps(leaf), _eps(other)),
+            max(leaf.eps, other.eps),
         )
         is_near = leaf.summary.size == other.summary.size and np.allclose(a, b, thresholds.ALIKE, 0)
         if is_near and eps > FLOAT32.eps and abs(a[0] - b[0]) > eps * a[0]:
@@ -155,7 +177,7 @@ def _have_equal_sums(first: list[Node], second: list[Node], eps: float = 0) -> b
 
 
 def _is_rounded_copy(leaf: Node, copy: Node) -> bool:
-    eps, largest = _eps(copy), slice(3, None)
+    eps, largest = copy.eps, slice(3, None)
     return _have_equal_sums([leaf], [copy], eps) and bool(
         np.allclose(leaf.summary.features[largest], copy.summary.features[largest], eps * 0.51, 0)
     )
@@ -163,7 +185,3 @@ def _is_rounded_copy(leaf: Node, copy: Node) -> bool:
 
 def _shake(eps: float) -> float:
     return eps * (thresholds.SHAKE_EPS_IN_16_BITS if eps > FLOAT32.eps else thresholds.SHAKE_EPS)
-
-
-def _eps(node: Node) -> float:
-    return PRECISIONS[node.dtype].eps

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 
 from edgewise._checks.divergence import thresholds
 from edgewise._checks.divergence.pairs import Pair
+from edgewise._checks.divergence.record import Values
 from edgewise._checks.divergence.results import INDEX
-from edgewise._checks.divergence.sides import Sides, Values
+from edgewise._checks.divergence.sides import Sides
 from edgewise._core.compare import Comparison, gaps
 from edgewise._core.dtypes import FLOAT32, FLOAT64, Precision, narrowest
 from edgewise._core.report import Unchecked, number

@@ -1,100 +1,65 @@
-"""One of the two programs, and the ways to run it. Every run is undone."""
+"""What a comparison asks of each of its two programs, whether that is live or a saved trace."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeVar
+from abc import ABC, abstractmethod
+from typing import Literal, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from edgewise._checks.divergence.record import Node, Reading, Recorder
-from edgewise._checks.divergence.summary import Summary, as_real
-from edgewise._core.backend import Backend
-from edgewise._core.call import Call
+from edgewise._checks.divergence.record import Reading, Record, Values
 from edgewise._core.dtypes import TF32
-from edgewise._core.loss import Grad
-from edgewise._core.ops import Observer
-from edgewise._core.outputs import Output, Outputs
 from edgewise._core.report import Unchecked
 
 Name = Literal["reference", "candidate"]
-Observing = TypeVar("Observing", bound=Recorder)
-# The outputs of one run, by name. Each is a real array on the host.
-Values = dict[str, Output]
 
 
-@dataclass
-class Record:
-    """What a run in float64 showed."""
-
-    recorder: Recorder
-    values: Values = field(default_factory=dict)
-    # By the name of an output.
-    makers: dict[str, list[Node]] = field(default_factory=dict)
-    # The ops that ran in their own dtypes.
-    kernels: list[Unchecked] = field(default_factory=list)
-
-    @property
-    def nodes(self) -> list[Node]:
-        return self.recorder.nodes
-
-    @property
-    def leaves(self) -> list[Node]:
-        return [node for node in self.nodes if node.is_leaf]
-
-
-class Side:
+class Side(ABC):
     # Of the run as it is, and of the latest plain one in float64.
     native: Values
     record: Record
 
-    def __init__(self, name: Name, backend: Backend, call: Call, grad: Grad) -> None:
-        self.name, self.backend, self.call, self.grad = name, backend, call, grad
-        self.journal = backend.Journal(call)
-        self.journal.keeps_all_values = True
+    def __init__(self, name: Name) -> None:
+        self.name = name
         self.reading = Reading()
         self.unchecked: list[Unchecked] = []
-        self._known: dict[tuple[int, str], Summary] = {}
 
-    def values_of(self, run: Callable[[], Outputs]) -> Values:
-        with self.journal.undoing():
-            return self._on_host(run())
+    @abstractmethod
+    def run_again(self) -> Values:
+        """As it is."""
 
-    def run(self, observer: Observer | None = None) -> Values:
-        """As it is, or for an observer op by op."""
+    @abstractmethod
+    def run_uncompiled(self) -> Values:
+        """In its own dtypes, op by op."""
 
-        def run() -> Outputs:
-            outputs = self.backend.run(self.journal, self.grad, observer)
-            self.unchecked = outputs.unchecked
-            return outputs
+    @abstractmethod
+    def run_shaken(self, reading: Reading) -> Record:
+        """In float64, with leaves and constants moved by at least as much as `reading` says."""
 
-        self.journal.progress.stage = f"the {self.name}"
-        return self.values_of(run)
+    @abstractmethod
+    def not_repeatable(self, what: str) -> Unchecked:
+        """With the likely reason that two of its runs differ."""
 
-    def recorder(self, kind: type[Observing], reading: Reading | None = None) -> Observing:
-        recorder = kind(self.backend, self.journal, reading or self.reading)
-        recorder.known = self._known
-        return recorder
+    @property
+    @abstractmethod
+    def about_tf32(self) -> str:
+        """Whole sentences, or nothing if no operation used it."""
 
-    def in_float64(self, recorder: Recorder) -> Record:
-        record, journal = Record(recorder), self.journal
-        journal.progress.stage = f"the {self.name} in float64"
-        with journal.undoing():
-            outputs = self.backend.run_in_float64(journal, self.grad, recorder)
-            record.values = self._on_host(outputs)
-            record.makers = {name: recorder.makers_of(x.item) for name, x in outputs.named.items()}
-            record.kernels = [item for item in outputs.unchecked if item not in self.unchecked]
-            for leaf in record.leaves:
-                place = None if leaf.array is None else journal.place_of(leaf.array)
-                leaf.name = str(place or "")
-        return record
+    @property
+    @abstractmethod
+    def compiler_changes_draws(self) -> bool: ...
 
-    def on_host(self, array: Any) -> NDArray[Any]:
-        return as_real(np.asarray(self.backend.arrays.dense(array)))
+    @property
+    @abstractmethod
+    def notes(self) -> tuple[str, ...]: ...
 
-    def _on_host(self, outputs: Outputs) -> Values:
-        named = outputs.on_host(self.backend.arrays).named
-        return {name: x._replace(item=as_real(x.item)) for name, x in named.items()}
+    @property
+    def leaves_changes(self) -> bool:
+        """Whether a run may have changed something for good."""
+        return False
+
+    @property
+    def communicates(self) -> bool:
+        return False
+
+    def on_any_rank(self, condition: bool) -> bool:
+        return condition
 
 
 class Sides(NamedTuple):
@@ -103,12 +68,12 @@ class Sides(NamedTuple):
 
     def on_any_rank(self, condition: bool) -> bool:
         """Ranks that communicate must make the same runs."""
-        first, second = (side.journal.on_any_rank(condition) for side in self)
+        first, second = (side.on_any_rank(condition) for side in self)
         return first or second
 
     @property
     def communicate(self) -> bool:
-        return any(side.journal.communicates for side in self)
+        return any(side.communicates for side in self)
 
     @property
     def natives(self) -> list[Values]:
@@ -120,12 +85,12 @@ class Sides(NamedTuple):
 
     @property
     def eps(self) -> float:
-        return max(side.record.recorder.precision.eps for side in self)
+        return max(side.record.precision.eps for side in self)
 
     @property
     def about_tf32(self) -> str:
         """Nothing unless a side uses TF32, and that is coarser than every dtype."""
-        notes = filter(None, (side.journal.gpu.about_tf32 for side in self))
+        notes = filter(None, (side.about_tf32 for side in self))
         return next(notes, "") if self.eps < TF32.eps else ""
 
     @property

@@ -86,6 +86,11 @@ class Summary:
     def placed(self) -> Floats:
         return self.probes[thresholds.LARGEST :]
 
+    def is_like(self, other: "Summary", eps: float) -> bool:
+        """But for rounding, and in any order."""
+        are_close = np.allclose(self.features[1:], other.features[1:], eps, 0)
+        return self.size == other.size and bool(are_close)
+
     @cached_property
     def is_telling(self) -> bool:
         """False for what two programs may share by chance: zeros, ones, counts and masks."""
@@ -128,15 +133,18 @@ def summarize(values: NDArray[Any]) -> Summary:
     features, probes = np.zeros(3 + count), np.zeros(count + thresholds.PROBES)
     features[:3] = total, magnitude, math.sqrt(squares)
     features[3 : 3 + largest.size], probes[: largest.size] = np.abs(largest), largest
-    places = _places(flat.size)
+    places = probed_places(flat.size)
     probes[count : count + places.size] = flat[places]
     return Summary(flat.size, features, probes, low, high, has_nan, is_finite)
 
 
 @lru_cache(1024)
-def _places(size: int) -> NDArray[np.intp]:
+def probed_places(size: int) -> NDArray[np.intp]:
     if size <= thresholds.PROBES:
         return np.arange(size)
     # Steps of the golden ratio fall evenly on the rows and on the columns of any shape.
     shares = np.arange(1, thresholds.PROBES + 1) * (math.sqrt(5) - 1) / 2 % 1
     return np.asarray(shares * size, np.intp)
+
+
+NOTHING = summarize(np.zeros(0))

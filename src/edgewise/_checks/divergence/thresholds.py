@@ -1,5 +1,7 @@
 """Every threshold of find_divergence. Those named ``_EPS`` count machine epsilons of a dtype."""
 
+from edgewise._core.dtypes import FLOAT32
+
 # In float64, results that are this close agree, whatever their constants were rounded to.
 ALWAYS_AGREE_EPS = 2
 # What float64's own rounding may add up to, relative to the values.
@@ -29,7 +31,8 @@ FAR_EPS = 32
 # A cause accounts for a gap if all but one part in this many goes away with it.
 ACCOUNTS_FOR = 4
 
-# How many of an array's values are kept: the largest, and some from fixed places.
+# How many of an array's values are kept: the largest, and some from fixed places. A change to
+# these is a change to the format of a trace.
 LARGEST, PROBES = 16, 32
 # Part of one array is found in another only at these odds against chance, in natural logarithms.
 EVIDENCE = 14
@@ -37,6 +40,17 @@ EVIDENCE = 14
 NEAR_MISS = 0.02
 # Weights are searched for parts only up to this size, which tables of positions stay below.
 SEARCHED_LEAF = 2**20
+
+# Modules are ranked if this many differ. An error below the next is that of keeping float32.
+SEVERAL_CAUSES, LEAST_ADDED_ERROR = 2, 2e-6
+# How many modules have their errors followed to the result, at the cost of a run each.
+MOST_FOLLOWED = 32
+# The worst module is the first suspect if it is this many times worse than the first that differs.
+STANDS_OUT = 2
+# A module that alone would open this many times the whole gap is cancelled by another.
+CANCELS = 4
+# A last layer with this many outputs, more than it has inputs, is taken to give logits.
+MANY_CLASSES = 1000
 
 MOST_SUSPECTS = 5
 # This many of the first ops are searched for a weight that differs, or for a near miss.
@@ -56,3 +70,9 @@ DISTINCT_WEIGHTS = 64
 MOST_ORDERS = 120
 # How closely a factor must fit two summaries, and how plain it must be for two single numbers.
 RELATED, SIMPLE_DENOMINATOR = 2e-6, 32
+
+
+def ordinary_gap(eps: float) -> float:
+    """The gap that needs no explanation, as the two run."""
+    is_half = eps > FLOAT32.eps
+    return eps * (ORDINARY_EPS_IN_16_BITS if is_half else ORDINARY_EPS)

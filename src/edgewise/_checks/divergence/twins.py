@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgewise._checks.divergence import thresholds
-from edgewise._checks.divergence.record import Node, Recorder
-from edgewise._checks.divergence.sides import Record, Side
+from edgewise._checks.divergence.record import Node, Record
+from edgewise._checks.divergence.recorder import Recorder
+from edgewise._checks.divergence.sides import Side
 from edgewise._checks.divergence.summary import Floats, Summary, is_round, ordinary
 
 # Only if one of these probes is found are the others looked for.
@@ -41,7 +42,7 @@ class Graph:
                 moved = np.abs(summary.features - again.summary.features)
                 share = _noise(summary, again.summary) / (summary.rms or 1)
             if node.is_leaf:
-                share = shaken.recorder.reading.shaken.get(node.key, 0)
+                share = shaken.reading.shaken.get(node.key, 0)
             noise = share * summary.rms
             spread = np.full_like(moved, noise)
             spread[:2] *= math.sqrt(summary.size)

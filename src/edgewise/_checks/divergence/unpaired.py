@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgewise._checks.divergence import weights
-from edgewise._checks.divergence.sides import Side
+from edgewise._checks.divergence.live import LiveSide
 from edgewise._checks.divergence.weights import Signature
 from edgewise._core.dtypes import PRECISIONS
 from edgewise._core.outputs import GRADIENT_OF, Output, Role, output_of
@@ -34,7 +34,7 @@ class OldValue(NamedTuple):
 class Unpaired:
     """The outputs of one side and one role that have yet to be paired."""
 
-    def __init__(self, side: Side, role: Role, dtype: str) -> None:
+    def __init__(self, side: LiveSide, role: Role, dtype: str) -> None:
         self.side, self._dtype = side, dtype
         self.outputs = {n: x for n, x in side.record.values.items() if x.role == role}
         self.has_any = bool(self.outputs)

@@ -4,25 +4,32 @@ import math
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
-from operator import methodcaller
 
 from edgewise._checks.divergence import patterns, precision, thresholds
 from edgewise._checks.divergence.compiled import smallest_span
 from edgewise._checks.divergence.draws import unshared_draws
+from edgewise._checks.divergence.explain import explained
 from edgewise._checks.divergence.gaps import gap_of, tolerances
+from edgewise._checks.divergence.live import LiveSide
 from edgewise._checks.divergence.locate import Parting
+from edgewise._checks.divergence.logits import logit_gap
 from edgewise._checks.divergence.pairing import Pairing
 from edgewise._checks.divergence.pairs import Pair
-from edgewise._checks.divergence.record import Reading, Recorder
+from edgewise._checks.divergence.record import Reading, Record, Values
+from edgewise._checks.divergence.recorder import Recorder
 from edgewise._checks.divergence.report import DivergenceReport
 from edgewise._checks.divergence.rounding import common_reading, differ_only_in_ops, shaken_run
-from edgewise._checks.divergence.sides import Record, Sides, Values
+from edgewise._checks.divergence.samples import handed_over
+from edgewise._checks.divergence.sides import Side, Sides
 from edgewise._checks.divergence.summary import fits_in
-from edgewise._core.dtypes import FLOAT32
-from edgewise._core.repeats import not_repeatable
+from edgewise._checks.divergence.unseen import about_unseen, unseen_sides
+from edgewise._core.dtypes import BFLOAT16, FLOAT32
 from edgewise._core.report import Unchecked, listed, percent
 
-_OP_BY_OP = methodcaller("run")
+_IN_THE_TRACE = (
+    "It is the traced run that {}, and a trace cannot be run again to find the line. Save the "
+    "trace where the numbers are right, and compare where they are wrong."
+)
 
 
 class Judge:
@@ -38,12 +45,17 @@ class Judge:
         self.allowed = {pair: self._always_allowed(pair) for pair in self.pairs}
         self.gaps = {pair: pair.gap(self.natives) for pair in self.pairs}
         self.shaken: list[Record] = []
+        self.handed_over = [handed_over(*sides), handed_over(*sides[::-1])]
+        self.unseen = unseen_sides(sides, self.pairs)
+        self.notes += [about_unseen(sides, each) for each in self.unseen]
 
     def report(self) -> DivergenceReport:
         report = _first(self._in_float64, self._of_lengths, self._as_they_run)
         report = DivergenceReport("undecided") if report is None else report
         unchecked = (*report.unchecked, *self.unchecked)
-        return replace(report, unchecked=unchecked, notes=(*report.notes, *self.notes))
+        logits = report.logits or logit_gap(self.sides, self.pairs, any(self.handed_over), False)
+        notes = (*report.notes, *self.notes)
+        return replace(report, unchecked=unchecked, notes=notes, logits=logits)
 
     def _always_allowed(self, pair: Pair) -> float:
         if pair.is_exact:
@@ -59,9 +71,9 @@ class Judge:
             # Such as a learning rate, which no array went into.
             is_pythons = bool(output.text) and output.text == native[name].text
             if not (output.is_array or record.makers[name] or is_pythons):
-                return record.recorder.eps_of_exports
-            if is_pythons and fits_in(output.item, record.recorder.eps_of_exports):
-                return record.recorder.eps_of_exports
+                return record.eps_of_exports
+            if is_pythons and fits_in(output.item, record.eps_of_exports):
+                return record.eps_of_exports
         return 0
 
     def _differing(self, times: float = 1) -> list[Pair]:
@@ -78,12 +90,13 @@ class Judge:
         sides = self.sides
         if not sides.on_any_rank(bool(self._differing())):
             return None
-        if (report := _first(self._unrepeatable, partial(unshared_draws, sides))) is not None:
+        if (report := _first(self._unrepeatable, self._unshared_draws)) is not None:
             return report
         self._read_alike()
         if not sides.on_any_rank(bool(self._differing())):
             return None
         self._allow_for_rounding()
+        self._allow_for_runs_as_they_are()
         differing = self._differing()
         if guessed := [pair for pair in differing if pair.is_guess]:
             differing = [pair for pair in differing if not pair.is_guess]
@@ -94,8 +107,60 @@ class Judge:
         differing = [pair for pair in differing if pair.role == differing[0].role]
         gap = max((pair.gap(sides.in_float64) for pair in differing), default=0)
         floor = min(gap * thresholds.NEGLIGIBLE_SHARE, FLOAT32.eps, self.eps)
+        if differing and any(not each.agrees for each in self.unseen):
+            return self._out_of_sight(differing)
+        if self.unseen:
+            floor = thresholds.ordinary_gap(FLOAT32.eps)
         parting = Parting(sides, differing, self.shaken, floor + thresholds.FLOAT64_NOISE / 10)
         return self._different(differing, parting) if differing else None
+
+    def _unshared_draws(self, compiled: Side | None = None) -> DivergenceReport | None:
+        report = unshared_draws(self.sides, set.union(*self.handed_over), compiled)
+        if report is None or not self.pairs:
+            return report
+        return replace(report, gap=gap_of(self._worst, self.natives))
+
+    def _own_error(self, pair: Pair, position: int) -> float:
+        """Of one side as it runs, against itself in float64."""
+        return pair.shift(position, self.exact[position], self.natives[position])
+
+    def _allow_for_runs_as_they_are(self) -> None:
+        """A value that comes from outside has all the rounding errors of the run that made it."""
+        are_inexact = [any(node.is_telling for node in own) for own in self.handed_over]
+        for pair in (pair for pair in self.pairs if not pair.is_exact):
+            errors = [self._own_error(pair, i) for i in (0, 1) if are_inexact[i]]
+            for each in self.unseen:
+                # The other side's own error is all there is to go by.
+                seen = self.sides[1 - each.position].record.precision.eps
+                error = max(self._own_error(pair, 1 - each.position), seen)
+                is_blank = len(self.unseen) > 1 and not each.agrees
+                errors.append(
+                    thresholds.ordinary_gap(each.eps) / thresholds.RESULT_MARGIN
+                    if is_blank
+                    else error * max(each.eps / seen, 1)
+                )
+            explained = thresholds.RESULT_MARGIN * max(errors, default=0)
+            self.allowed[pair] = max(self.allowed[pair], explained)
+
+    def _out_of_sight(self, differing: list[Pair]) -> DivergenceReport:
+        worst, wide = max(differing, key=self.gaps.__getitem__), self.sides.in_float64
+        errors = (self._own_error(worst, position) for position in (0, 1))
+        in_bfloat16 = max(*errors, self.eps) * BFLOAT16.eps / self.eps
+        if not worst.is_exact and self.gaps[worst] <= min(in_bfloat16, thresholds.BLIND):
+            reason = (
+                "the gap is more than the rounding of its dtype explains. The side that cannot be "
+                "seen may compute in 16 bits or in TF32, or may have a small bug. Run it in "
+                "float32 to tell which"
+            )
+            return self._undecided(worst, reason)
+        found = patterns.of_outputs(worst, wide, self.allowed[worst])
+        advice = (
+            "No line is named, since only one side can be followed. If the other is PyTorch or JAX "
+            "code, record it with `save_trace`. Otherwise compare earlier results, such as each "
+            "layer's output."
+        )
+        gap = gap_of(worst, wide)
+        return DivergenceReport("different", gap=gap, patterns=(*found, *self.extra_items, advice))
 
     def _leave_guesses(self, guessed: list[Pair], say_so: bool) -> None:
         left_out = set(guessed)
@@ -121,20 +186,18 @@ class Judge:
                 "or on a kernel that writes to memory where no op is seen"
             )
             return self._undecided(worst, reason)
-        found = [*parting.causes(), *patterns.of_outputs(worst, wide, self.allowed[worst])]
-        found += self.extra_items
-        gap = gap_of(worst, wide)
         if "complex" in worst.outputs(0, wide[0])[0].dtype:
             self.notes.append(
                 f"Since {worst.name} is complex, it has one more axis here: index 0 is the real "
                 "part, and index 1 the imaginary part."
             )
-        return DivergenceReport("different", parting.suspects, parting.agreed, gap, tuple(found))
+        report = explained(parting, worst, real, self.allowed[worst])
+        return replace(report, patterns=(*report.patterns, *self.extra_items))
 
     def _of_lengths(self) -> DivergenceReport | None:
         if not self.extra_items:
             return None
-        report = _first(self._unrepeatable, partial(unshared_draws, self.sides))
+        report = _first(self._unrepeatable, self._unshared_draws)
         return (
             DivergenceReport("different", patterns=self.extra_items) if report is None else report
         )
@@ -144,17 +207,15 @@ class Judge:
         return DivergenceReport("undecided", gap=gap_of(pair, self.natives), unchecked=unchecked)
 
     def _unrepeatable(self) -> DivergenceReport | None:
-        unchecked, limit = [], _ordinary(self.sides.eps_as_they_run)
+        unchecked, limit = [], thresholds.ordinary_gap(self.sides.eps_as_they_run)
         for position, side in enumerate(self.sides):
             if not self.sides.on_any_rank(not self._was_repeated(position, limit)):
                 continue
-            again = side.run()
+            again = side.run_again()
             if moved := [
                 p.name for p in self.pairs if p.shift(position, side.native, again) > limit
             ]:
-                unchecked.append(
-                    not_repeatable(side.journal, f"{listed(moved)} of the {side.name}")
-                )
+                unchecked.append(side.not_repeatable(f"{listed(moved)} of the {side.name}"))
         if self.sides.on_any_rank(bool(unchecked)):
             return DivergenceReport("undecided", unchecked=tuple(unchecked))
         return None
@@ -164,7 +225,7 @@ class Judge:
         side, exact = self.sides[position], self.exact[position]
         # Where that run lacks an output, the other run's stands in.
         is_complete = not any(output is exact.get(name) for name, output in side.native.items())
-        if not is_complete or side.journal.leaves_changes:
+        if not is_complete or side.leaves_changes:
             return False
         # Two runs that are each within half of the limit are within the limit of each other.
         return self._error(position, side.native) <= limit / 2
@@ -173,7 +234,7 @@ class Judge:
         sides = self.sides
         readings = [common_reading(*sides), common_reading(*sides[::-1])]
         for position, (side, reading) in enumerate(zip(sides, readings, strict=True)):
-            if sides.on_any_rank(reading != Reading()):
+            if isinstance(side, LiveSide) and sides.on_any_rank(reading != Reading()):
                 record = side.in_float64(side.recorder(Recorder, reading))
                 # With rounded weights the program may take another way, to other outputs.
                 if all(p.is_in(position, side.native, record.values) for p in self.pairs):
@@ -206,7 +267,7 @@ class Judge:
             moved = sum(pair.shift(i, self.exact[i], self.natives[i]) for i in (0, 1))
             explained = self.allowed[pair] + thresholds.RESULT_MARGIN * moved
             # A program that magnifies errors has no typical one, so a single trial says little.
-            if moved > _ordinary(self.eps) or pair.gap(self.exact) <= explained:
+            if moved > thresholds.ordinary_gap(self.eps) or pair.gap(self.exact) <= explained:
                 return False
         return True
 
@@ -218,7 +279,7 @@ class Judge:
         sides, eps = self.sides, self.sides.eps_as_they_run
         far, gap = max(math.sqrt(eps), thresholds.FAR_EPS * eps), self.gaps[self._worst]
         # TF32 is ordinary only in the operations that use it, which takes a closer look.
-        if sides.on_any_rank(gap > _ordinary(self.eps)):
+        if sides.on_any_rank(gap > thresholds.ordinary_gap(self.eps)):
             causes = self._unrepeatable, partial(self._compiler, far), partial(self._precision, far)
             if (report := _first(*causes)) is not None:
                 return report
@@ -240,7 +301,10 @@ class Judge:
 
     def _is_noisy_update(self, pair: Pair) -> bool:
         """Adam makes a full step of the rounding noise in a gradient that should be zero."""
-        if self.gaps[pair] <= _ordinary(self.eps) or self.allowed[pair] > thresholds.WORTH_A_NOTE:
+        if (
+            self.gaps[pair] <= thresholds.ordinary_gap(self.eps)
+            or self.allowed[pair] > thresholds.WORTH_A_NOTE
+        ):
             return False
         own = zip(self.sides, pair.names, strict=True)
         makers = [side.record.makers[name] for side, names in own for name in names]
@@ -254,7 +318,7 @@ class Judge:
 
     def _compiler(self, far: float) -> DivergenceReport | None:
         sides, share, worst = self.sides, thresholds.ACCOUNTS_FOR, self._worst
-        eager = [side.run(_OP_BY_OP) if side.journal.is_compiled else side.native for side in sides]
+        eager = [side.run_uncompiled() for side in sides]
         if not all(worst.is_in(i, self.natives[i], own) for i, own in enumerate(eager)):
             eager = self.natives
         gap = self.gaps[worst]
@@ -264,14 +328,14 @@ class Judge:
         # Compiled code rounds in other places, which is no fault while it is about as exact.
         is_worse = self._error(position, side.native) > share * self._error(position, own)
         # The compiler may choose TF32 for an operation that does without it eagerly.
-        is_worse &= not sides.about_tf32 or gap > _ordinary(sides.eps_as_they_run)
+        is_worse &= not sides.about_tf32 or gap > thresholds.ordinary_gap(sides.eps_as_they_run)
         if not sides.on_any_rank(worst.gap(eager) * share < gap and (gap > far or is_worse)):
             return None
-        if side.backend.compiler_changes_draws and (
-            (report := unshared_draws(sides, side)) is not None
-        ):
+        if side.compiler_changes_draws and (report := self._unshared_draws(side)) is not None:
             return report
         report = DivergenceReport("compiler", gap=gap_of(worst, self.natives))
+        if not isinstance(side, LiveSide):
+            return replace(report, notes=(_IN_THE_TRACE.format("changes when it is compiled"),))
         if sides.communicate:
             return report
         span = smallest_span(side, lambda values: worst.shift(position, own, values) * share > gap)
@@ -286,9 +350,15 @@ class Judge:
         order = (0, 1) if errors[0] > errors[1] and not sides.communicate else (1, 0)
         for i in order:
             is_off = sides.on_any_rank(errors[i] > least)
-            if is_off and (report := precision.by_lines(sides[i])) is not None:
+            if not is_off:
+                continue
+            if not isinstance(side := sides[i], LiveSide):
+                self.notes += [_IN_THE_TRACE.format("loses the digits")] if gap.size > far else []
+            elif (report := precision.by_lines(side)) is not None:
                 return replace(report, gap=gap)
         for i, side in enumerate(sides):
+            if not isinstance(side, LiveSide):
+                continue
 
             def parts(values: Values, i: int = i) -> bool:
                 return worst.shift(i, self.exact[i], values) > 2 * least
@@ -308,15 +378,18 @@ class Judge:
         hidden = max((self.allowed[pair] for pair in self.pairs if not pair.is_exact), default=0)
         if hidden > thresholds.WORTH_A_NOTE:
             kernels = [item.what for side in self.sides for item in side.record.kernels]
-            cause = (
-                f"{listed(kernels)} cannot run in float64"
-                if kernels
-                else "Some rounded numbers have no exact counterpart on the other side"
-            )
+            cause = "Some rounded numbers have no exact counterpart on the other side"
+            if self.unseen or kernels:
+                cause = f"{'That side' if self.unseen else listed(kernels)} cannot run in float64"
             # A gap is measured against an element and a typical one together.
             size = percent(2 * min(hidden, thresholds.BLIND))
             self.notes.append(
                 f"{cause}. That could hide a bug that changes values by up to {size}."
+            )
+        if summed := [name for p in self.pairs if p.has_checksums for name in p.names[0]]:
+            self.notes.append(
+                f"The trace has checksums of {listed(summed)}, and those were compared. The "
+                "tolerance is for the other outputs."
             )
         each = tolerances(self.pairs, self.natives, noisy)
         rtol, atol = (
@@ -324,12 +397,6 @@ class Judge:
         )
         gap = replace(gap_of(self._worst, self.natives), rtol=rtol, atol=atol)
         return DivergenceReport("same", gap=gap, tolerances=each)
-
-
-def _ordinary(eps: float) -> float:
-    """The gap that needs no explanation, as the two run."""
-    is_half = eps > FLOAT32.eps
-    return eps * (thresholds.ORDINARY_EPS_IN_16_BITS if is_half else thresholds.ORDINARY_EPS)
 
 
 def _first(*tests: Callable[[], DivergenceReport | None]) -> DivergenceReport | None:

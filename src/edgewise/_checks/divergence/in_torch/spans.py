@@ -7,7 +7,6 @@ to the backend that the user chose.
 import re
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,7 +16,7 @@ from torch.fx.passes.split_module import split_module
 from edgewise._backends.torch import compat, running
 from edgewise._backends.torch.journal import TorchJournal
 from edgewise._core.guards import Unprofiled
-from edgewise._core.location import Location, Site, is_users
+from edgewise._core.location import GivenSite, Location, Site, is_users
 from edgewise._core.loss import Grad
 from edgewise._core.outputs import Outputs
 
@@ -25,17 +24,6 @@ _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _CURRENT: ContextVar[tuple["PartlyCompiled", range]] = ContextVar("spans")
 # One for each backend ever met. Each new one would count toward a function's recompile limit.
 _CUTTERS: list["_Cutter"] = []
-
-
-@dataclass(frozen=True)
-class _Captured(Site):
-    """A graph keeps the text of a stack, and no frames."""
-
-    locations: tuple[Location, ...] = ()
-
-    @property
-    def lines(self) -> tuple[Location, ...]:
-        return self.locations or super().lines
 
 
 class PartlyCompiled:
@@ -118,4 +106,4 @@ def _site_of(node: Node) -> Site:
     frames = _FRAME.findall(node.stack_trace or "")[::-1]
     lines = [Location(name, int(line)) for name, line in frames if is_users(name)]
     name = getattr(node.target, "__name__", str(node.target)).removesuffix(".default")
-    return _Captured(name, (), locations=tuple(dict.fromkeys(lines)))
+    return GivenSite(name, (), locations=tuple(dict.fromkeys(lines)))

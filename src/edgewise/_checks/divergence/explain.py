@@ -1,0 +1,46 @@
+"""Writes the report for two programs that differ in float64, from where they part."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from edgewise._checks.divergence import patterns
+from edgewise._checks.divergence.gaps import gap_of
+from edgewise._checks.divergence.locate import Parting
+from edgewise._checks.divergence.logits import logit_gap
+from edgewise._checks.divergence.pairs import Pair
+from edgewise._checks.divergence.ranking import Ranking, differ_all_along
+from edgewise._checks.divergence.report import DivergenceReport
+from edgewise._checks.divergence.suspects import interleaved, suspects_at
+
+
+def explained(
+    parting: Parting, worst: Pair, differing: Sequence[Pair], allowed: float
+) -> DivergenceReport:
+    wide, found = parting.sides.in_float64, list(parting.causes())
+    # A broadcast changes a total by some factor too, but by another on the next batch.
+    if not any(cause.startswith(patterns.BROADCAST) for cause in found):
+        found += patterns.of_outputs(worst, wide, allowed)
+    gap = gap_of(worst, wide)
+    report = DivergenceReport("different", parting.suspects, parting.agreed, gap, tuple(found))
+    is_all_along = worst.role == "result" and differ_all_along(parting.frontiers)
+    return _with_ranking(report, parting, differing) if is_all_along else report
+
+
+def _with_ranking(
+    report: DivergenceReport, parting: Parting, differing: Sequence[Pair]
+) -> DivergenceReport:
+    sides = parting.sides
+    logits = logit_gap(sides, differing, is_sampled=False, is_any_head=True)
+    # Tokens and other integers tell too little, and a cache is not what the model is for.
+    result = min(differing, key=lambda pair: pair.is_exact)
+    are_logits = (p for p in differing if logits and not logits.ratios and p.name == logits.output)
+    of_logits = next(are_logits, None)
+    ranking = Ranking(sides, parting.frontiers, of_logits or result, of_logits is not None)
+    if not ranking.modules:
+        return report
+    report = replace(report, modules=ranking.modules, logits=logits, notes=tuple(ranking.notes))
+    if not (nodes := ranking.worst_nodes):
+        return report
+    found = (suspects_at(side.name, [node]) for side, node in zip(sides, nodes, strict=True))
+    # What was seen at the first difference is beside the point.
+    return replace(report, suspects=interleaved(*found), agreed=(), patterns=())

@@ -1,0 +1,82 @@
+"""Finds the reshape, transpose or slice after which the two have the same values in other places.
+
+A summary ignores order, so such arrays pass as equal. It shows only later, where one op gives two
+results for what look like the same operands.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from edgewise._checks.divergence.frontier import Frontier
+from edgewise._checks.divergence.record import Node, sources_of
+from edgewise._checks.divergence.summary import NOTHING
+
+
+def rearrangements(frontiers: Sequence[Frontier], firsts: Sequence[Node]) -> list[list[Node]]:
+    """For each side, the lines that arrange the operands of its first suspect in their own way.
+
+    None, unless the order is all that can set those two suspects apart.
+    """
+    first, second = firsts
+    if (first.op, first.constants) != (second.op, second.constants):
+        return [[], []]
+    if not all(map(_depends_on_order_alone, frontiers, firsts)):
+        return [[], []]
+    moves = [
+        _moves_before(_where_order_changes(own, other, node))
+        for own, other, node in zip(frontiers, frontiers[::-1], firsts, strict=True)
+    ]
+    texts = [{text_of(node) for node in (*own, x)} for own, x in zip(moves, firsts, strict=True)]
+    return [
+        [node for node in own if text_of(node) not in theirs]
+        for own, theirs in zip(moves, texts[::-1], strict=True)
+    ]
+
+
+def text_of(node: Node) -> object:
+    """The same for one line, and for its copy in another version of the function."""
+    return node.site and (node.site.lines[0].source or node.site.lines[0])
+
+
+def _depends_on_order_alone(frontier: Frontier, node: Node) -> bool:
+    operands = [source for source in sources_of(node) if source.is_telling]
+    is_sliced = any(source.summary.size != node.summary.size for source in operands)
+    can_tell = not node.is_pointwise or len(operands) > 1 or is_sliced or node in frontier.results
+    return can_tell and all(source in frontier.graph.twins for source in operands)
+
+
+def _where_order_changes(own: Frontier, other: Frontier, first: Node) -> list[Node]:
+    """Back from the first suspect, through the arrays that the other side has in another order."""
+
+    def is_reordered(node: Node) -> bool:
+        twins = own.graph.twins.get(node, ())
+        noise = own.graph.noise[node.index] + other.graph.noise[[t.index for t in twins]]
+        apart = [np.abs(node.summary.placed - twin.summary.placed).max() for twin in twins]
+        return bool(twins) and not node.is_leaf and bool((apart > 2 * noise).all())
+
+    found, stack = {first: None}, [first]
+    while stack:
+        for parent in stack.pop().parents:
+            is_passed = is_reordered(parent) or (parent.is_move and parent not in own.graph.twins)
+            if is_passed and parent not in found:
+                found[parent] = None
+                stack.append(parent)
+    return sorted(found, key=lambda node: node.index)
+
+
+def _moves_before(nodes: list[Node]) -> list[Node]:
+    """In the order in which they ran. A view is given a node of its own."""
+    found = []
+    for node in nodes:
+        for parent in node.parents:
+            template = replace(
+                parent, parents=(parent,), kind="move", summary=NOTHING, constants={}
+            )
+            found += [
+                replace(template, op=view.site.op, site=view.site, shape=view.shape)
+                for view in parent.views
+            ]
+        found += [node] if node.is_move else []
+    return found

@@ -1,0 +1,75 @@
+"""Settles which outputs a side has, between its run as it is and its run in float64."""
+
+from itertools import product
+
+import numpy as np
+
+from edgewise._checks.divergence.live import LiveSide, live
+from edgewise._checks.divergence.sides import Sides
+from edgewise._core.outputs import Output
+from edgewise._core.repeats import leave_out_timers, shared_items
+from edgewise._core.report import Unchecked, listed
+
+
+def reconcile(side: LiveSide, sides: Sides) -> list[Unchecked]:
+    _leave_out_shared(side, sides)
+    _leave_out_timers(side, sides)
+    uneven = _match_runs(side)
+    reason = f"in float64 the {side.name} does not have it, or has it in another shape"
+    return [Unchecked(listed(uneven), reason)] if uneven else []
+
+
+def _leave_out_shared(side: LiveSide, sides: Sides) -> None:
+    for values, each in product((side.native, side.record.values), live(sides)):
+        for name in shared_items(each.journal, values):
+            del values[name]
+
+
+def _leave_out_timers(side: LiveSide, sides: Sides) -> None:
+    """It takes one more run, and only if a stored value is not the same in the first two."""
+    wide, makers = side.record.values, side.record.makers
+    doubtful = {
+        name: output
+        for name, output in side.native.items()
+        if output.is_stored_python_value and not makers.get(name)
+        if name not in wide or wide[name].text != output.text
+    }
+    if sides.on_any_rank(bool(doubtful)):
+        again = side.run()
+        varying = {n: x for n, x in doubtful.items() if n not in again or again[n].text != x.text}
+        leave_out_timers(side.journal, varying)
+        for name in varying:
+            del side.native[name]
+            wide.pop(name, None)
+
+
+def _match_runs(side: LiveSide) -> list[str]:
+    """Gives both runs the same outputs, and returns those that cannot be compared."""
+    native, wide = side.native, side.record.values
+    uneven = []
+    for name in [name for name in native | wide if name not in native or name not in wide]:
+        output = native.get(name) or wide[name]
+        before = _before(side, output)
+        if before is None or (name in native and not np.array_equal(before.item, output.item)):
+            uneven.append(name)
+        elif name in wide:
+            # Its whole update was rounded away.
+            native[name] = before
+        else:
+            # A jit returns a new array for one that it passes through.
+            del native[name]
+    shared = (name for name in native if name in wide)
+    uneven += [name for name in shared if native[name].item.shape != wide[name].item.shape]
+    for name in uneven:
+        if name in native:
+            wide[name] = native[name]
+            side.record.makers[name] = []
+        else:
+            del wide[name]
+    return uneven
+
+
+def _before(side: LiveSide, output: Output) -> Output | None:
+    if output.role != "state" or not side.backend.arrays.is_array(output.source):
+        return None
+    return output._replace(item=side.on_host(output.source))

@@ -1,0 +1,129 @@
+"""Follows random numbers to the samples that they decide, such as tokens or actions.
+
+A rollout draws its samples, and the pass that scores them reads them as an input. The two then
+compute on the same values, although only one of them draws.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from edgewise._checks.divergence import thresholds
+from edgewise._checks.divergence.live import LiveSide
+from edgewise._checks.divergence.record import Node, Record, sources_of
+from edgewise._checks.divergence.recorder import Choices, Recorder
+from edgewise._checks.divergence.sides import Side
+from edgewise._checks.divergence.summary import probed_places
+from edgewise._core.ops import Op
+
+# These ops take one of several. All but the first do so at random if noise was added before.
+_CHOOSE = ("multinomial", "argmax", "argmin")
+# These apply their random numbers at once, so their results are activations and no samples.
+_FUSED = re.compile("dropout|attention|rnn")
+
+
+def sampled_in(record: Record) -> dict[Node, None]:
+    """The draws, and what follows from them before the next layer of the model, in order."""
+    found: dict[Node, None] = {}
+    for node in record.nodes:
+        if node.drawn_by:
+            is_sampled = not _FUSED.search(node.op)
+        elif found.keys().isdisjoint(node.parents):
+            continue
+        elif node.is_product:
+            # A multivariate normal distribution multiplies its noise by a matrix.
+            is_sampled = any(source.drawn_by for source in sources_of(node))
+        else:
+            # A test such as `token == eos` is the same for most tokens, and does not carry them.
+            is_sampled = node.dtype != "bool" or any(p.is_floating for p in node.parents)
+        if is_sampled:
+            found[node] = None
+    return found
+
+
+def choices_in(record: Record) -> list[Node]:
+    return [node for node in sampled_in(record) if node.op in _CHOOSE]
+
+
+def keep_choices(side: LiveSide) -> None:
+    """From now on the side samples in float64 what it samples as it runs."""
+    counts, nodes, sampled = Counter[str](), {}, set(choices_in(side.record))
+    for node in side.record.nodes:
+        if node in sampled:
+            nodes[node.op, counts[node.op]] = node
+        counts[node.op] += not node.is_leaf
+    if not side.on_any_rank(bool(nodes)):
+        return
+    counts.clear()
+    choices: Choices = {}
+
+    def note(op: Op) -> Any:
+        result = op.run()
+        if (op.name, counts[op.name]) in nodes:
+            choices[op.name, counts[op.name]] = side.on_host(op.outputs(result)[0])
+        counts[op.name] += 1
+        return result
+
+    side.run(note)
+    side.choices.update(choices)
+    if side.on_any_rank(not all(_has_values(nodes[key], x) for key, x in choices.items())):
+        side.record = side.in_float64(side.recorder(Recorder))
+
+
+def _has_values(node: Node, values: NDArray[Any]) -> bool:
+    return node.summary.size == values.size and node.summary.features[0] == values.sum()
+
+
+def handed_over(side: Side, other: Side) -> set[Node]:
+    """The samples of `side` that `other` has without drawing them, and the draws behind those."""
+    sampled = sampled_in(side.record)
+    if not sampled:
+        return set()
+    given, drawn = defaultdict(list), sampled_in(other.record)
+    for node in other.record.nodes:
+        if node not in drawn and not node.is_computed:
+            given[node.summary.size].append(node)
+    stack = [n for n in sampled if any(_is_copy(n, copy) for copy in given[n.summary.size])]
+    stack += _read_step_by_step(choices_in(side.record), other)
+    found = set[Node]()
+    while stack:
+        if (node := stack.pop()) in sampled and node not in found:
+            found.add(node)
+            stack += () if node.drawn_by else node.parents
+    return found
+
+
+def _is_copy(sample: Node, copy: Node) -> bool:
+    first, second = sample.summary, copy.summary
+    if first.low == first.high and not (sample.is_telling or sample.op in _CHOOSE):
+        return False
+    # The copy was sampled as the program runs, and has the rounding errors of that run.
+    tolerance = thresholds.ordinary_gap(copy.eps) if sample.is_telling else 0
+    if not first.is_like(second, tolerance):
+        return False
+    is_in_order = np.allclose(first.placed, second.placed, 0, tolerance * first.peak)
+    return is_in_order or sample.shape != copy.shape
+
+
+def _read_step_by_step(choices: list[Node], other: Side) -> Iterator[Node]:
+    """The choices of one line, if they stand one after another in an array of the other side."""
+    if not isinstance(other, LiveSide):
+        return
+    held = (leaf for leaf in other.record.leaves if leaf.array is not None)
+    arrays = [other.on_host(leaf.array) for leaf in held if "int" in leaf.dtype]
+    by_line = defaultdict(list)
+    for node in choices:
+        by_line[node.site and node.site.lines[0], node.summary.size].append(node)
+    for (_, batch), steps in by_line.items():
+        rows = probed_places(batch)
+        tokens = np.stack([step.summary.placed[: len(rows)] for step in steps], 1)
+        fitting = (x for x in arrays if x.size % batch == 0 and x.size >= batch * len(steps))
+        layouts = (each for x in fitting for each in (x.reshape(batch, -1), x.reshape(-1, batch).T))
+        windows = (sliding_window_view(each[rows], len(steps), 1) for each in layouts)
+        if batch and any((each == tokens[:, None]).all(2).any(1).all() for each in windows):
+            yield from steps

@@ -1,0 +1,163 @@
+"""Makes every run that a later comparison may ask for, and writes them to a trace."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgewise._checks.divergence.live import LiveSide
+from edgewise._checks.divergence.reconcile import reconcile
+from edgewise._checks.divergence.record import Record, Values
+from edgewise._checks.divergence.recorder import Recorder
+from edgewise._checks.divergence.rounding import readings_for_any_partner
+from edgewise._checks.divergence.samples import keep_choices
+from edgewise._checks.divergence.sides import Sides
+from edgewise._checks.divergence.trace import archive
+from edgewise._checks.divergence.trace.changes import CHECKSUMS, SavedChange, describe_changes
+from edgewise._checks.divergence.trace.checksums import checksums
+from edgewise._checks.divergence.trace.encoding import encode_array, encode_graph, encode_summaries
+from edgewise._checks.divergence.trace.inputs import keyword_inputs, positional_inputs
+from edgewise._checks.divergence.trace.versions import setting_of
+from edgewise._core.backend import backend_for
+from edgewise._core.call import Misuse, describe_call
+from edgewise._core.loss import loss_for
+from edgewise._core.memory import require_room_for_results
+
+
+def save_trace(
+    path: str | os.PathLike[str],
+    fn: Callable[..., Any],
+    *args: Any,
+    grad: bool | Callable[[Any], Any] = False,
+    kwargs: Mapping[str, Any] | None = None,
+    framework: str | None = None,
+) -> None:
+    """Record a call in one file, which `find_divergence` takes in place of the reference.
+
+    Use it when the two programs cannot run in one process: before and after an upgrade, or on two
+    machines. The file holds the results, a short summary of every array on the way, the text of
+    each line that computes, and the versions. It holds no pickle, no activations and no weights.
+    Whatever the call changes is restored.
+
+    Args:
+        path: The file to write. One that is there is replaced, once the new one is complete.
+        fn: The function, model or training step that you trust. It may be compiled.
+        *args: Its arguments. The later comparison must be given the same ones.
+        grad: As in `find_divergence`.
+        kwargs: Keyword arguments for `fn`.
+        framework: ``"jax"`` or ``"torch"``, for when the arguments do not show it.
+
+    >>> import pathlib, tempfile, torch
+    >>> from edgewise import find_divergence, save_trace
+    >>> def before(x):
+    ...     return torch.nn.functional.gelu(x.sin()).cumsum(0)
+    >>> def after(x):
+    ...     return torch.nn.functional.gelu(x.sin(), approximate="tanh").cumsum(0)
+    >>> x = torch.linspace(-2, 3, 50)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "before.trace")
+    ...     save_trace(path, before, x)
+    ...     report = find_divergence(path, after, x)
+    >>> report.verdict, report.suspects[0].op
+    ('different', 'gelu')
+    """
+    path = _writable(path)
+    loss, call = loss_for(grad, is_random=True), describe_call(fn, args, kwargs, None)
+    side = LiveSide("reference", backend_for(call, framework), call, loss)
+    inputs = {"args": positional_inputs(args), "kwargs": keyword_inputs(kwargs)}
+    side.native = side.run()
+    require_room_for_results(sum(value.item.size for value in side.native.values()), None, 3)
+    side.require_float64()
+    side.record = side.in_float64(side.recorder(Recorder))
+    keep_choices(side)
+    left_out = reconcile(side, Sides(side, side))
+    record = side.record
+    if not record.values:
+        raise Misuse("nothing to save: expected fn to return arrays or to change some")
+    changes = describe_changes(side)
+    native, wide = (_stored(values, changes) for values in (side.native, record.values))
+    document = {
+        **setting_of(side),
+        "framework": side.backend.name,
+        "grad": "function" if callable(grad) else grad,
+        "loss_shape": loss and loss.first_shape,
+        "inputs": inputs,
+        "outputs": {
+            name: {
+                "role": output.role,
+                "is_array": output.is_array,
+                "makers": [node.index for node in record.makers[name]],
+                "native": _encoded(side.native, native, name),
+                "float64": _encoded(record.values, wide, name),
+            }
+            for name, output in record.values.items()
+        },
+        "changes": changes,
+        "again": _differing(native, _stored(side.run_again(), changes)),
+        "uncompiled": _differing(native, _stored(side.run_uncompiled(), changes)),
+        "shaken": [
+            _shaken(record, wide, side.run_shaken(reading), changes)
+            for reading in readings_for_any_partner(side)
+        ],
+        "graph": encode_graph(record.nodes),
+        "constants": [[value, given.name] for value, given in record.constants.items()],
+        "kernels": list(map(astuple, record.kernels)),
+        "unchecked": list(map(astuple, (*side.unchecked, *left_out))),
+        "why_runs_differ": side.not_repeatable("").reason,
+        "about_tf32": side.about_tf32,
+        "compiler_changes_draws": side.compiler_changes_draws,
+        "notes": side.notes,
+    }
+    archive.write(path, document)
+
+
+def _writable(path: str | os.PathLike[str]) -> Path:
+    """Refuses what would otherwise fail only after all the runs."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"the first argument must be the path to write, got {type(path).__name__}")
+    # The call may change the working directory.
+    path = Path(path).absolute()
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
+    if path.exists() and not path.is_file():
+        raise ValueError(f"cannot write {path}: it exists, and is not a file")
+    return path
+
+
+def _stored(values: Values, changes: dict[str, SavedChange]) -> dict[str, NDArray[Any]]:
+    summed = {name for name, change in changes.items() if change.has_checksums}
+    return {n: checksums(x.item, CHECKSUMS) if n in summed else x.item for n, x in values.items()}
+
+
+def _encoded(values: Values, stored: dict[str, NDArray[Any]], name: str) -> dict[str, Any]:
+    output = values[name]
+    return {"dtype": output.dtype, "text": output.text, "values": encode_array(stored[name])}
+
+
+def _differing(first: dict[str, NDArray[Any]], again: dict[str, NDArray[Any]]) -> dict[str, Any]:
+    """The outputs that are not the same in another run. None stands for one that it lacks."""
+    return {
+        name: encode_array(again[name]) if name in again else None
+        for name, values in first.items()
+        if name not in again or again[name].tobytes() != values.tobytes()
+    }
+
+
+def _shaken(
+    record: Record, wide: dict[str, NDArray[Any]], run: Record, changes: dict[str, SavedChange]
+) -> dict[str, Any]:
+    """How far each output has moved, which needs few digits."""
+    moved, stored = {}, _stored(run.values, changes)
+    for name, values in wide.items():
+        if name in stored and stored[name].shape == values.shape:
+            with np.errstate(all="ignore"):
+                shift = np.subtract(stored[name], values, dtype=np.float64)
+                shift = np.where(np.isnan(shift) & ~np.isfinite(values), 0, shift)
+                # As a share of the largest, since float32 lacks the range of float64.
+                unit = float(np.max(abs(shift), initial=0, where=np.isfinite(shift))) or 1.0
+            moved[name] = [unit, encode_array(np.asarray(shift / unit, np.float32))]
+    return {"moved": moved, "summaries": encode_summaries(record.nodes, run.nodes)}

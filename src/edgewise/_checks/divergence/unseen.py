@@ -1,0 +1,145 @@
+"""Finds a side whose work cannot be seen: a saved output, or what another runtime computes.
+
+Such a side has no arrays to match, so the other side's first line would look like the place where
+the two part. Nor does it become any more exact in float64.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from edgewise._checks.divergence import thresholds
+from edgewise._checks.divergence.frontier import Frontier, frontiers_of
+from edgewise._checks.divergence.pairs import Pair
+from edgewise._checks.divergence.record import Node, ancestors, leaves_read_by, sources_of
+from edgewise._checks.divergence.rounding import unshared_leaves
+from edgewise._checks.divergence.sides import Sides
+from edgewise._checks.divergence.summary import summarize
+from edgewise._core.dtypes import FLOAT32, narrowest
+from edgewise._core.layouts import axes_between
+from edgewise._core.location import short_place
+
+
+class Unseen(NamedTuple):
+    # Of the side.
+    position: int
+    # Of the dtype in which its values come into view.
+    eps: float
+    # Where they do so, unless they are returned as they are.
+    reader: Node | None = None
+    # The other side computes those values too, so any difference lies in what can be seen.
+    agrees: bool = False
+
+
+def unseen_sides(sides: Sides, pairs: Sequence[Pair]) -> list[Unseen]:
+    results = [pair for pair in pairs if pair.role == "result"]
+    if not results or not any(_may_be_unseen(sides, results, position) for position in (0, 1)):
+        return []
+    floor = thresholds.ordinary_gap(min(sides.eps, FLOAT32.eps))
+    frontiers = frontiers_of(sides, results, [side.record for side in sides], floor)
+    found = (
+        _returned_as_it_is(sides, results, frontiers, position)
+        or _brought_in(frontiers[position], frontiers[1 - position], position)
+        for position in (0, 1)
+    )
+    return list(filter(None, found))
+
+
+def _may_be_unseen(sides: Sides, results: list[Pair], position: int) -> bool:
+    side, other = sides[position], sides[1 - position]
+    makers = [side.record.makers[name] for pair in results for name in pair.names[position]]
+    is_computed = all(any(node.is_computed for node in nodes) for nodes in makers)
+    return not is_computed or bool(unshared_leaves(side, other))
+
+
+def _returned_as_it_is(
+    sides: Sides, results: list[Pair], frontiers: Sequence[Frontier], position: int
+) -> Unseen | None:
+    """Results that no op of this side computed, and that are no inputs of the other side."""
+    own, other = frontiers[position], frontiers[1 - position]
+    outputs = [x for pair in results for x in pair.outputs(position, sides.in_float64[position])]
+    largest = max(outputs, key=lambda output: output.item.size)
+    summary = summarize(largest.item)
+    if largest.text == "None" or not summary.peak:
+        # The program spells that out.
+        return None
+    if own.results:
+        # As `torch.from_numpy` and a move to the GPU leave it.
+        sources = [node for node in own.heights if not node.is_move]
+        if not sources or not all(n.is_leaf and n not in own.graph.twins for n in sources):
+            return None
+        if not any(leaf.summary.size == summary.size for leaf in sources):
+            return None
+    else:
+        # What is only read out to NumPy, or added up in Python, was computed in plain view.
+        known = (*own.graph.nodes, *other.graph.side.record.leaves)
+        if own.first() or any(node.summary.is_like(summary, FLOAT32.eps) for node in known):
+            return None
+        if largest.text and _has_the_start_of(own, other):
+            return None
+    return Unseen(position, narrowest(output.dtype for output in outputs).eps)
+
+
+def _brought_in(own: Frontier, other: Frontier, position: int) -> Unseen | None:
+    """An array from outside, where the other side has no weight or input but computes one."""
+    side, other_side = own.graph.side, other.graph.side
+    strays = unshared_leaves(side, other_side)
+    counts = Counter(leaf.summary.size for leaf in strays)
+    counts.subtract(leaf.summary.size for leaf in unshared_leaves(other_side, side))
+    shapes = {node.shape for node in other.heights if node.is_computed}
+    for leaf in strays:
+        if leaf not in own.heights or not counts[leaf.summary.size]:
+            continue
+        if all(axes_between(leaf.shape, shape) is None for shape in shapes):
+            continue
+        twins = [twin for twin in own.graph.twins.get(leaf, ()) if not twin.is_leaf]
+        # One that was made during the run may stand for a block in the middle of the model.
+        is_a_block = not leaf.is_held and _comes_from_shared(other, twins or other.first()[:1])
+        if is_a_block or (twins and _is_behind(twins, other)) or _is_all(own, other, leaf):
+            reader = next((node for node in own.graph.nodes if leaf in node.parents), None)
+            return Unseen(position, leaf.eps, reader, agrees=bool(twins))
+    return None
+
+
+def _start_of(frontier: Frontier) -> list[Node]:
+    """The inputs and weights of the op that is furthest from the results."""
+    computed = sorted(
+        (node for node in frontier.heights if node.is_computed),
+        key=lambda node: (-frontier.heights[node], node.index),
+    )
+    read = ([leaf for leaf in leaves_read_by(node) if leaf.is_telling] for node in computed)
+    return next(filter(None, read), [])
+
+
+def _has_the_start_of(own: Frontier, other: Frontier) -> bool:
+    twins = (twin for leaf in _start_of(other) for twin in other.graph.twins.get(leaf, ()))
+    return any(twin in own.heights for twin in twins)
+
+
+def _is_behind(twins: list[Node], other: Frontier) -> bool:
+    """Whether the other side computes them from its start, as it does not a table."""
+    return not ancestors(twins).isdisjoint(_start_of(other))
+
+
+def _is_all(own: Frontier, other: Frontier, leaf: Node) -> bool:
+    """Whether everything up to this array is out of sight."""
+    shares_work = any(n.is_computed and n in own.graph.twins for n in own.heights)
+    is_first = leaf in _start_of(own) or not _start_of(own)
+    return is_first and not shares_work and not _has_the_start_of(own, other)
+
+
+def _comes_from_shared(frontier: Frontier, nodes: list[Node]) -> bool:
+    behind = ancestors(source for node in nodes for source in sources_of(node))
+    return any(node.is_telling and node in frontier.graph.twins for node in behind)
+
+
+def about_unseen(sides: Sides, unseen: Unseen) -> str:
+    name, reader = sides[unseen.position].name, unseen.reader
+    if reader and reader.site:
+        what = f"the array that it reads at {short_place(reader.site.lines[0])} was"
+    else:
+        what = "its results were"
+    return (
+        f"edgewise cannot see into the {name}: {what} saved earlier, or computed outside of the "
+        "framework that it follows."
+    )
