@@ -36,9 +36,10 @@ def _with_ranking(
     are_logits = (p for p in differing if logits and not logits.ratios and p.name == logits.output)
     of_logits = next(are_logits, None)
     ranking = Ranking(sides, parting.frontiers, of_logits or result, of_logits is not None)
+    report = replace(report, notes=tuple(ranking.notes))
     if not ranking.modules:
         return report
-    report = replace(report, modules=ranking.modules, logits=logits, notes=tuple(ranking.notes))
+    report = replace(report, modules=ranking.modules, logits=logits)
     if not (nodes := ranking.worst_nodes):
         return report
     found = (suspects_at(side.name, [node]) for side, node in zip(sides, nodes, strict=True))

@@ -19,8 +19,7 @@ def rearrangements(frontiers: Sequence[Frontier], firsts: Sequence[Node]) -> lis
 
     None, unless the order is all that can set those two suspects apart.
     """
-    first, second = firsts
-    if (first.op, first.constants) != (second.op, second.constants):
+    if len({(x.op, x.summary.size, *x.constants.values()) for x in firsts}) > 1:
         return [[], []]
     if not all(map(_depends_on_order_alone, frontiers, firsts)):
         return [[], []]
@@ -44,7 +43,10 @@ def _depends_on_order_alone(frontier: Frontier, node: Node) -> bool:
     operands = [source for source in sources_of(node) if source.is_telling]
     is_sliced = any(source.summary.size != node.summary.size for source in operands)
     can_tell = not node.is_pointwise or len(operands) > 1 or is_sliced or node in frontier.results
-    return can_tell and all(source in frontier.graph.twins for source in operands)
+    twins = frontier.graph.twins
+    # A lookup that gives other values has other indices, and is no matter of order.
+    lookups = (parent for parent in node.parents if parent.is_move and len(parent.parents) > 1)
+    return can_tell and all(x in twins for x in (*operands, *lookups) if x.is_telling)
 
 
 def _where_order_changes(own: Frontier, other: Frontier, first: Node) -> list[Node]:
@@ -60,7 +62,7 @@ def _where_order_changes(own: Frontier, other: Frontier, first: Node) -> list[No
     while stack:
         for parent in stack.pop().parents:
             is_passed = is_reordered(parent) or (parent.is_move and parent not in own.graph.twins)
-            if is_passed and parent not in found:
+            if is_passed and parent.is_telling and parent not in found:
                 found[parent] = None
                 stack.append(parent)
     return sorted(found, key=lambda node: node.index)

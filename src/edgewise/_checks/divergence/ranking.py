@@ -86,10 +86,14 @@ class Ranking:
             why = "There is no room to keep the reference's activations, or ranks share them"
         else:
             why = "A trace holds no activations"
-        self.parts = sorted(self._grouped(self._estimated()), key=lambda part: -part.error)
+        self.parts = sorted(self._grouped(self._changes_of_weights()), key=lambda part: -part.error)
         self.notes.append(
-            f"{why}, so each module's error is estimated from how much the gap grows in it, at "
-            f"{thresholds.PROBES} elements. Only a module that stands out means something."
+            f"{why}, so the error that each module adds was not measured. "
+            + (
+                f"What stands for it is the change of its weights, at {thresholds.PROBES} elements."
+                if self.modules
+                else "The two differ in many places, and the first need not be the one that matters."
+            )
         )
 
     @property
@@ -167,14 +171,14 @@ class Ranking:
     def _credible(self, parts: list[Part]) -> list[Part]:
         """A scale that was moved from one layer into the next looks like a large error in both."""
         kept = [part for part in parts if (part.share or 0) <= thresholds.CANCELS]
-        if len(kept) < len(parts):
+        are_all_followed = all(part.share is not None for part in kept)
+        if are_all_followed and sum(part.size for part in kept) * thresholds.ACCOUNTS_FOR < 1:
+            return []
+        if len(parts) > len(kept) >= thresholds.SEVERAL_CAUSES:
             self.notes.append(
                 f"The ranking leaves out {len(parts) - len(kept)} of the modules, whose changes "
                 "mostly cancel each other, as when a scale is moved from one into the next."
             )
-        are_all_followed = all(part.share is not None for part in kept)
-        if are_all_followed and sum(part.size for part in kept) * thresholds.ACCOUNTS_FOR < 1:
-            return []
         return sorted(kept, key=lambda part: (part.share is None, -part.size))
 
     def _distance(self, position: int, values: Values) -> float:
@@ -190,19 +194,19 @@ class Ranking:
                 first, second = log_softmax(first), log_softmax(second)
             return norm_of(_finite(second - first).ravel())
 
-    def _estimated(self) -> dict[Node, float]:
-        gaps = {}
-        for node, counterpart in self.counterparts.items():
-            due = counterpart.summary.placed
-            gaps[node] = ratio(norm_of(node.summary.placed - due), norm_of(due) or math.inf)
+    def _changes_of_weights(self) -> dict[Node, float]:
+        """How the gap grows from array to array would blame the layers that only magnify it."""
         errors = {}
         for node, counterpart in self.counterparts.items():
-            if self._causes(1, node) or self._causes(0, counterpart):
-                inputs = (parent for each in self._region(node) for parent in each.parents)
-                before = max((gaps.get(parent, 0) for parent in inputs), default=0)
-                # Independent errors add up as their squares do.
-                errors[node] = math.sqrt(max(gaps[node] ** 2 - before**2, 0))
-        return {node: x for node, x in errors.items() if x > thresholds.LEAST_ADDED_ERROR}
+            versions = list(self._region(node))
+            for weight in (each for each in self._causes(0, counterpart) if each.is_leaf):
+                due = weight.summary.placed
+                alike = (each.summary.placed for each in versions if each.shape == weight.shape)
+                change = min((norm_of(own - due) for own in alike), default=0)
+                error = ratio(change, norm_of(due) or math.inf)
+                if error > errors.get(node, thresholds.LEAST_ADDED_ERROR):
+                    errors[node] = error
+        return errors
 
     def _region(self, node: Node) -> Iterator[Node]:
         """It, and what it is computed from since the last arrays that have counterparts."""

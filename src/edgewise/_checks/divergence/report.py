@@ -146,7 +146,7 @@ class ModuleGap:
         steps: The step of each JAX loop around it, outermost first.
         position: Its place among these modules in the order of the run, from 0.
         error: The norm of its output's error over that of the output, when it is given the
-            reference's input. Against a trace, this is an estimate.
+            reference's input. Against a trace, the relative change of its weights instead.
         share: How far that error alone moves the result, over how far the whole candidate moves
             it. None if that was not measured.
     """
@@ -307,15 +307,11 @@ def _about_logits(gap: LogitGap) -> Paragraph:
 
 
 def _about_modules(modules: Sequence[ModuleGap]) -> Iterator[Paragraph]:
-    text = (
-        f"They differ all along: {len(modules)} modules each add an error. Own error is how far "
-        "off a module's output is when its input is right."
-    )
-    has_shares = modules[0].share is not None
-    if has_shares:
+    text = f"They differ all along, in {len(modules)} modules."
+    if has_shares := modules[0].share is not None:
         text += (
-            " Share of gap is how far that alone moves the result, where the whole candidate "
-            "moves it by 100%."
+            " Own error is how far off a module's output is when its input is right. Share of gap "
+            "is how far that error alone moves the result, if the whole candidate moves it by 100%."
         )
     rows = [list(_COLUMNS)]
     for each in modules[:_MODULES_SHOWN]:

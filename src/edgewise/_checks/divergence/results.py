@@ -12,6 +12,7 @@ from edgewise._core.report import Unchecked, listed
 
 INDEX = re.compile(r"\[[-\d(), ]+\]|(?<=\.)\d+\b")
 _STRING_KEY = re.compile(r"\['(\w+)'\]")
+_STEP = re.compile(r"(?=[.\[])")
 _KEY_ENDS = ("']", '"]')
 _SHOWN = 12
 
@@ -150,7 +151,7 @@ def about_pairing(values: Sequence[Values], pairs: list[Pair]) -> list[str]:
         wanted, shape = values[0][first].item.shape, values[1][second].item.shape
         is_renamed = _spelling(first) != _spelling(second)
         if is_renamed and not _is_position(first) and not _is_position(second):
-            notes.append(f"The reference's {first} is compared with the candidate's {second}.")
+            notes.append(_about_renaming(first, second))
         if shape != wanted:
             axes = axes_between(shape, wanted) or ()
             how = (
@@ -160,7 +161,15 @@ def about_pairing(values: Sequence[Values], pairs: list[Pair]) -> list[str]:
                 f"In the candidate, {second} has shape {list(shape)}, and not {list(wanted)}. "
                 f"{how} for the comparison."
             )
-    return notes[:_SHOWN]
+    return list(dict.fromkeys(notes))[:_SHOWN]
+
+
+def _about_renaming(first: str, second: str) -> str:
+    """Without the end that their paths share, so that a renamed cache gets one note."""
+    firsts, seconds = (_STEP.split(name) for name in (first, second))
+    while min(len(firsts), len(seconds)) > 2 and firsts[-1] == seconds[-1]:
+        firsts, seconds = firsts[:-1], seconds[:-1]
+    return f"The reference's {''.join(firsts)} is compared with the candidate's {''.join(seconds)}."
 
 
 def structures(values: Sequence[Values]) -> str:

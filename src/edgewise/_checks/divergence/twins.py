@@ -168,7 +168,10 @@ class Search(Recorder):
         counts = (~np.isnan(probes)).sum(1)
         evidence = np.where(is_found, np.maximum(-np.log(chance * counts[:, None]), 0), 0).sum(1)
         is_whole = is_found.sum(1) == counts
-        evidence = np.where(is_whole, np.where(is_found, -np.log(chance), 0).sum(1), evidence)
+        # One row of a batch may be right to the last digit, while the other is found by chance.
+        is_rough = is_found & ~_holds(values, probes, thresholds.FLOAT64_NOISE * node.summary.rms)
+        telling = np.where(is_rough.any(1, keepdims=True), is_rough & ~is_exact, is_found)
+        evidence = np.where(is_whole, np.where(telling, -np.log(chance), 0).sum(1), evidence)
         for owner, has_all in zip(
             *(x[evidence > thresholds.EVIDENCE] for x in (owners, is_whole)), strict=True
         ):

@@ -297,6 +297,14 @@ class Judge:
             "too. The program magnifies small errors, or makes a close choice: compare an earlier "
             f"value{', or run both in float32' if self.eps > FLOAT32.eps else ''}"
         )
+        precisions = [side.record.precision for side in sides]
+        is_trace = not isinstance(sides.reference, LiveSide)
+        if blind and is_trace and precisions[0].eps < precisions[1].eps:
+            reason = (
+                f"rounding the weights to {precisions[1].name} can explain the difference, and "
+                "could hide a bug too, since a trace cannot be run again with rounded weights. "
+                "Save the trace with the model in that dtype"
+            )
         return self._undecided(max(left or blind, key=self.gaps.__getitem__), reason)
 
     def _is_noisy_update(self, pair: Pair) -> bool:
@@ -388,8 +396,8 @@ class Judge:
             )
         if summed := [name for p in self.pairs if p.has_checksums for name in p.names[0]]:
             self.notes.append(
-                f"The trace has checksums of {listed(summed)}, and those were compared. The "
-                "tolerance is for the other outputs."
+                f"The trace has only checksums of {listed(summed)}. Those were compared, and "
+                "give no tolerance."
             )
         each = tolerances(self.pairs, self.natives, noisy)
         rtol, atol = (

@@ -20,6 +20,7 @@ def setting_of(side: LiveSide) -> dict[str, Any]:
     devices = side.backend.devices
     accelerators = filter(None, (devices.accelerator_of(leaf.array) for leaf in side.record.leaves))
     return {
+        "precision": side.record.precision.name,
         "versions": {name: str(version) for name, version in found.items() if version},
         "device": next(map(devices.name_of, accelerators), f"the CPU ({platform.machine()})"),
     }
@@ -28,4 +29,4 @@ def setting_of(side: LiveSide) -> dict[str, Any]:
 def described(setting: dict[str, Any]) -> str:
     versions = setting["versions"].items()
     shown = (f"{name} {version}" for name, version in versions if name not in _SELDOM_MATTER)
-    return f"on {setting['device']} with {', '.join(shown)}"
+    return f"in {setting['precision']} on {setting['device']} with {', '.join(shown)}"
