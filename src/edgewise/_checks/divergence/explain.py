@@ -20,7 +20,7 @@ def explained(
     # A broadcast changes a total by some factor too, but by another on the next batch.
     if not any(cause.startswith(patterns.BROADCAST) for cause in found):
         found += patterns.of_outputs(worst, wide, allowed)
-    gap = gap_of(worst, wide)
+    gap = replace(gap_of(worst, wide), in_float64=True)
     report = DivergenceReport("different", parting.suspects, parting.agreed, gap, tuple(found))
     is_all_along = worst.role == "result" and differ_all_along(parting.frontiers)
     return _with_ranking(report, parting, differing) if is_all_along else report

@@ -21,15 +21,22 @@ _ARITHMETIC = ("add", "sub", "mul", "div")
 
 
 class Frontier:
-    def __init__(self, graph: Graph, results: Sequence[Node]) -> None:
-        """`results` made the outputs that differ."""
+    def __init__(self, graph: Graph, results: Sequence[Node], samples: set[Node]) -> None:
+        """`results` made the outputs that differ. The other side is given the `samples`."""
         # A result that went through NumPy may come from any op.
-        self.graph, self.results = graph, results
+        self.graph, self.results, self.samples = graph, results, samples
         self.heights = dict.fromkeys(results or graph.nodes, 0)
         for node in reversed(graph.nodes):
             for parent in node.parents if node in self.heights else ():
+                if parent in samples and parent not in results and node not in samples:
+                    # How they were drawn is on one side alone, and is no difference.
+                    continue
                 height = self.heights[node] + (not node.is_move)
                 self.heights[parent] = max(self.heights.get(parent, 0), height)
+
+    def has_sampled(self, leaf: Node) -> bool:
+        """Whether an array that the other side reads is a sample of this one's."""
+        return any(own.summary.is_like(leaf.summary, thresholds.NEAR_MISS) for own in self.samples)
 
     def cleared(self, *more: Collection[Node]) -> set[Node]:
         agreeing = [*self.graph.twins, *self.graph.within, *(n for nodes in more for n in nodes)]
@@ -164,11 +171,19 @@ class Frontier:
             agreed = self.graph.twins.keys() | self.holders
             nodes = [n for n in parents if (n not in agreed or n.is_move) and n not in found]
             found += nodes
-        return [node for node in found if node not in cleared][:1] if is_near else found
+        if not is_near:
+            return found
+        found = [node for node in found if node not in cleared]
+        # Of the embeddings of tokens and of positions, either may be the one with wrong indices.
+        return found[:2] if all(node.op == "embedding" for node in found[:2]) else found[:1]
 
 
 def frontiers_of(
-    sides: Sides, pairs: Sequence[Pair], shaken: Sequence[Record], floor: float
+    sides: Sides,
+    pairs: Sequence[Pair],
+    shaken: Sequence[Record],
+    floor: float,
+    samples: Sequence[set[Node]],
 ) -> list[Frontier]:
     """Of what leads to these outputs, with the twins among whole arrays found."""
     graphs = [Graph(side, run, floor) for side, run in zip(sides, shaken, strict=True)]
@@ -178,7 +193,7 @@ def frontiers_of(
         [node for pair in pairs for name in pair.names[i] for node in side.record.makers[name]]
         for i, side in enumerate(sides)
     )
-    return list(map(Frontier, graphs, makers))
+    return list(map(Frontier, graphs, makers, samples))
 
 
 def is_outer(node: Node) -> bool:

@@ -21,10 +21,15 @@ _MOST_MOVES = 2
 
 class Parting:
     def __init__(
-        self, sides: Sides, differing: list[Pair], shaken: Sequence[Record], floor: float
+        self,
+        sides: Sides,
+        differing: list[Pair],
+        shaken: Sequence[Record],
+        floor: float,
+        samples: Sequence[set[Node]],
     ) -> None:
         self.sides = sides
-        self.frontiers = frontiers_of(sides, differing, shaken, floor)
+        self.frontiers = frontiers_of(sides, differing, shaken, floor, samples)
         self.graphs = [frontier.graph for frontier in self.frontiers]
         if sides.on_any_rank(not self._part_in_whole_arrays()):
             self._search_for_pieces()

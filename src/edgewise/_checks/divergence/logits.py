@@ -57,13 +57,11 @@ def _holds_logits(sides: Sides, pair: Pair, is_any_head: bool) -> bool:
     if abs(total - 1) < thresholds.ordinary_gap(sides.eps) and _follows_a_log(sides, pair):
         return True
     for record, maker in _makers(sides, pair):
-        head = next((node for node in _last_steps(maker) if node.is_product), None)
-        if (
-            head
-            and head.shape[-1:] == values.shape[-1:]
-            and (is_any_head or _is_head(record, head))
-        ):
-            return True
+        *after, head = _last_steps(maker)
+        if head.is_product and head.shape[-1:] == values.shape[-1:]:
+            is_linear = all(node.is_move or node.op in ("add", "mul", "div") for node in after)
+            if (is_any_head and is_linear) or _is_head(record, head):
+                return True
     return False
 
 

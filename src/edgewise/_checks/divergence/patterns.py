@@ -129,11 +129,13 @@ def _relation_of_weights(first: Summary, second: Summary) -> tuple[float, float]
 def of_weights(frontiers: Sequence[Frontier], suspects: Sequence[list[Node]]) -> Iterator[str]:
     """Arrays from outside that go into the first suspects, and are not the same on both sides."""
     near, strays = [], []
-    for frontier, nodes in zip(frontiers, suspects, strict=True):
+    for frontier, other, nodes in zip(frontiers, frontiers[::-1], suspects, strict=True):
         graph = frontier.graph
-        near.append([leaf for node in nodes[:1] for leaf in leaves_read_by(node)])
+        read = (leaf for node in nodes[:1] for leaf in leaves_read_by(node))
+        near.append([leaf for leaf in read if not other.has_sampled(leaf)])
         behind = dict.fromkeys([*near[-1], *frontier.lead_up(nodes[: thresholds.NEARBY])])
-        strays.append([n for n in behind if n.is_leaf and n not in graph.twins | graph.within])
+        unshared = (n for n in behind if n.is_leaf and n not in graph.twins | graph.within)
+        strays.append([leaf for leaf in unshared if not other.has_sampled(leaf)])
     twins = frontiers[0].graph.twins
     # Only ops that stand opposite to each other should read the same.
     are_opposite = len({nodes[0].summary.size for nodes in suspects if nodes}) == 1

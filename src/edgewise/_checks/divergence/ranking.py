@@ -21,7 +21,7 @@ from edgewise._checks.divergence.frontier import Frontier
 from edgewise._checks.divergence.live import LiveSide
 from edgewise._checks.divergence.logits import log_softmax
 from edgewise._checks.divergence.pairs import Pair
-from edgewise._checks.divergence.record import Node, Values
+from edgewise._checks.divergence.record import Node, Values, leaves_read_by
 from edgewise._checks.divergence.recorder import ResultsOnly
 from edgewise._checks.divergence.report import ModuleGap
 from edgewise._checks.divergence.sides import Sides
@@ -54,8 +54,15 @@ def differ_all_along(frontiers: Sequence[Frontier]) -> bool:
     """Whether a side has several ops with other weights, or that round, or that are kernels."""
     for own in frontiers:
         cleared = own.cleared(own.holders)
-        causes = [n for n in own.heights if n not in cleared and _is_cause(own, n)]
-        if len({node.key or node.origin for node in causes}) >= thresholds.SEVERAL_CAUSES:
+        # A loop over layers has all their weights in one array.
+        causes = {
+            (cause.key or cause.origin, node.site.steps)
+            for node in own.heights
+            if node.site and node not in cleared and (not node.is_move or _is_cause(own, node))
+            for cause in (node, *leaves_read_by(node))
+            if _is_cause(own, cause)
+        }
+        if len(causes) >= thresholds.SEVERAL_CAUSES:
             return True
     return False
 
@@ -87,14 +94,10 @@ class Ranking:
         else:
             why = "A trace holds no activations"
         self.parts = sorted(self._grouped(self._changes_of_weights()), key=lambda part: -part.error)
-        self.notes.append(
-            f"{why}, so the error that each module adds was not measured. "
-            + (
-                f"What stands for it is the change of its weights, at {thresholds.PROBES} elements."
-                if self.modules
-                else "The two differ in many places, and the first need not be the one that matters."
-            )
-        )
+        rest = "The two differ in many places, and the first need not be the one that matters"
+        if self.modules:
+            rest = f"Own error is the change of its weights here, at {thresholds.PROBES} elements"
+        self.notes.append(f"{why}, so the error that each module adds was not measured. {rest}.")
 
     @property
     def modules(self) -> tuple[ModuleGap, ...]:
@@ -196,7 +199,7 @@ class Ranking:
 
     def _changes_of_weights(self) -> dict[Node, float]:
         """How the gap grows from array to array would blame the layers that only magnify it."""
-        errors = {}
+        errors: dict[Node, float] = {}
         for node, counterpart in self.counterparts.items():
             versions = list(self._region(node))
             for weight in (each for each in self._causes(0, counterpart) if each.is_leaf):

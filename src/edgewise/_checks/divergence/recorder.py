@@ -68,7 +68,10 @@ class Recorder:
             return
         for node in self.makers_of(view)[-1:]:
             if node.is_telling and len(node.views) < _MOST_VIEWS:
-                node.views += (View(op.site(), tuple(view.shape)),)
+                site = op.site()
+                # A linear layer reshapes its own result, within the one call.
+                if node.site and site.frames != node.site.frames:
+                    node.views += (View(site, tuple(view.shape)),)
 
     def look(self, node: Node, values: Callable[[], NDArray[Any]]) -> None:
         node.summary = summarize(values())

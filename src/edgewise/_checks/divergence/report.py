@@ -82,6 +82,7 @@ class Gap:
         atol: See `rtol`.
         typical: The magnitude of a typical element, masks aside.
         texts: For integers, Booleans and text, how each side's value is written.
+        in_float64: Whether these are the values of the runs in float64, or those as the two run.
     """
 
     output: str
@@ -93,6 +94,7 @@ class Gap:
     atol: float = 0.0
     typical: float = 0.0
     texts: tuple[str, str] | None = None
+    in_float64: bool = False
 
 
 @dataclass(frozen=True)
@@ -180,7 +182,7 @@ class DivergenceReport(Report):
         suspects: Each `Suspect`, likeliest first. For ``"compiler"``, the smallest span of lines
             that still parts, in order.
         agreed: The last array that both compute, as a `Suspect` on each side. Empty if none.
-        gap: The `Gap`: in float64 for ``"different"``, and otherwise as the two run.
+        gap: The `Gap`: as the two run, or for ``"different"`` in float64 if both can be seen.
         patterns: What fits the values seen, such as a constant factor or a weight that differs.
         unchecked: Each has `what` could not be compared, and the `reason`.
         notes: What else bears on the verdict.
@@ -274,7 +276,7 @@ class DivergenceReport(Report):
         if self.verdict != "different" and larger < gap.typical:
             share = percent(difference / gap.typical)
             size = f"a difference of {share} of a typical element, which is {gap.typical:.2g}"
-        yield f"{size}, with both run in float64" if self.verdict == "different" else size
+        yield f"{size}, with both run in float64" if gap.in_float64 else size
 
     def _about_tolerances(self, gap: Gap) -> Iterator[Paragraph]:
         tolerance = f"rtol={gap.rtol:g}, atol={gap.atol:g}"

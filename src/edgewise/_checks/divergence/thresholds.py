@@ -49,6 +49,8 @@ MOST_FOLLOWED = 32
 STANDS_OUT = 2
 # A module that alone would open this many times the whole gap is cancelled by another.
 CANCELS = 4
+# A change of a log-probability that is worth a note even if rounding explains it, in nats.
+TELLING_CHANGE = 0.2
 # A last layer with this many outputs, more than it has inputs, is taken to give logits.
 MANY_CLASSES = 1000
 

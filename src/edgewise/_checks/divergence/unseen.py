@@ -31,12 +31,12 @@ class Unseen(NamedTuple):
     agrees: bool = False
 
 
-def unseen_sides(sides: Sides, pairs: Sequence[Pair]) -> list[Unseen]:
+def unseen_sides(sides: Sides, pairs: Sequence[Pair], samples: Sequence[set[Node]]) -> list[Unseen]:
     results = [pair for pair in pairs if pair.role == "result"]
     if not results or not any(_may_be_unseen(sides, results, position) for position in (0, 1)):
         return []
     floor = thresholds.ordinary_gap(min(sides.eps, FLOAT32.eps))
-    frontiers = frontiers_of(sides, results, [side.record for side in sides], floor)
+    frontiers = frontiers_of(sides, results, [side.record for side in sides], floor, samples)
     found = (
         _returned_as_it_is(sides, results, frontiers, position)
         or _brought_in(frontiers[position], frontiers[1 - position], position)
@@ -88,7 +88,7 @@ def _brought_in(own: Frontier, other: Frontier, position: int) -> Unseen | None:
     counts.subtract(leaf.summary.size for leaf in unshared_leaves(other_side, side))
     shapes = {node.shape for node in other.heights if node.is_computed}
     for leaf in strays:
-        if leaf not in own.heights or not counts[leaf.summary.size]:
+        if leaf not in own.heights or not counts[leaf.summary.size] or other.has_sampled(leaf):
             continue
         if all(axes_between(leaf.shape, shape) is None for shape in shapes):
             continue
@@ -125,7 +125,8 @@ def _is_all(own: Frontier, other: Frontier, leaf: Node) -> bool:
     """Whether everything up to this array is out of sight."""
     shares_work = any(n.is_computed and n in own.graph.twins for n in own.heights)
     is_first = leaf in _start_of(own) or not _start_of(own)
-    return is_first and not shares_work and not _has_the_start_of(own, other)
+    is_shorter = max(own.heights.values()) < max(other.heights.values())
+    return is_first and is_shorter and not shares_work and not _has_the_start_of(own, other)
 
 
 def _comes_from_shared(frontier: Frontier, nodes: list[Node]) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from edgewise._checks.divergence import patterns, precision, thresholds
+from edgewise._checks.divergence.allowances import Allowances
 from edgewise._checks.divergence.compiled import smallest_span
 from edgewise._checks.divergence.draws import unshared_draws
 from edgewise._checks.divergence.explain import explained
@@ -15,14 +16,10 @@ from edgewise._checks.divergence.locate import Parting
 from edgewise._checks.divergence.logits import logit_gap
 from edgewise._checks.divergence.pairing import Pairing
 from edgewise._checks.divergence.pairs import Pair
-from edgewise._checks.divergence.record import Reading, Record, Values
-from edgewise._checks.divergence.recorder import Recorder
+from edgewise._checks.divergence.record import Values
 from edgewise._checks.divergence.report import DivergenceReport
-from edgewise._checks.divergence.rounding import common_reading, differ_only_in_ops, shaken_run
-from edgewise._checks.divergence.samples import handed_over
 from edgewise._checks.divergence.sides import Side, Sides
-from edgewise._checks.divergence.summary import fits_in
-from edgewise._checks.divergence.unseen import about_unseen, unseen_sides
+from edgewise._checks.divergence.unseen import about_unseen
 from edgewise._core.dtypes import BFLOAT16, FLOAT32
 from edgewise._core.report import Unchecked, listed, percent
 
@@ -39,46 +36,28 @@ class Judge:
         self.pairs, self.notes, self.unchecked = pairing.pairs, pairing.notes, pairing.unchecked
         self.extra_items = tuple(pairing.extra_items)
         self.natives, self.eps = sides.natives, sides.eps
-        # In float64, before any weight was rounded to match the other side.
-        self.exact = sides.in_float64
-        # For each pair: the gap in float64 that rounding explains, and the gap as the two run.
-        self.allowed = {pair: self._always_allowed(pair) for pair in self.pairs}
-        self.gaps = {pair: pair.gap(self.natives) for pair in self.pairs}
-        self.shaken: list[Record] = []
-        self.handed_over = [handed_over(*sides), handed_over(*sides[::-1])]
-        self.unseen = unseen_sides(sides, self.pairs)
+        self.allowances = Allowances(sides, self.pairs)
+        self.exact, self.allowed = self.allowances.exact, self.allowances.allowed
+        self.unseen = self.allowances.unseen
         self.notes += [about_unseen(sides, each) for each in self.unseen]
+        # For each pair, as the two run.
+        self.gaps = {pair: pair.gap(self.natives) for pair in self.pairs}
 
     def report(self) -> DivergenceReport:
         report = _first(self._in_float64, self._of_lengths, self._as_they_run)
         report = DivergenceReport("undecided") if report is None else report
         unchecked = (*report.unchecked, *self.unchecked)
-        logits = report.logits or logit_gap(self.sides, self.pairs, any(self.handed_over), False)
+        logits = report.logits or logit_gap(
+            self.sides, self.pairs, any(self.allowances.samples), False
+        )
+        is_large = logits is not None and logits.largest_change > thresholds.TELLING_CHANGE
+        if report.verdict == "same" and is_large and self.eps > FLOAT32.eps:
+            self.notes.append(
+                "Rounding to 16 bits explains that change of the log-probabilities, which does not "
+                "make it harmless. Large logits lose the most, so try the last layer in float32."
+            )
         notes = (*report.notes, *self.notes)
         return replace(report, unchecked=unchecked, notes=notes, logits=logits)
-
-    def _always_allowed(self, pair: Pair) -> float:
-        if pair.is_exact:
-            return 0
-        eps = max(min(self.eps, FLOAT32.eps), *(self._eps_on_export(pair, i) for i in (0, 1)))
-        return thresholds.ALWAYS_AGREE_EPS * eps + thresholds.FLOAT64_NOISE
-
-    def _eps_on_export(self, pair: Pair, position: int) -> float:
-        """A number that has left the framework may have been rounded on its way out."""
-        record, native = self.sides[position].record, self.natives[position]
-        for name in pair.names[position]:
-            output = record.values[name]
-            # Such as a learning rate, which no array went into.
-            is_pythons = bool(output.text) and output.text == native[name].text
-            if not (output.is_array or record.makers[name] or is_pythons):
-                return record.eps_of_exports
-            if is_pythons and fits_in(output.item, record.eps_of_exports):
-                return record.eps_of_exports
-        return 0
-
-    def _differing(self, times: float = 1) -> list[Pair]:
-        wide = self.sides.in_float64
-        return [pair for pair in self.pairs if pair.gap(wide) > times * self.allowed[pair]]
 
     @property
     def _worst(self) -> Pair:
@@ -88,16 +67,15 @@ class Judge:
 
     def _in_float64(self) -> DivergenceReport | None:
         sides = self.sides
-        if not sides.on_any_rank(bool(self._differing())):
+        if not sides.on_any_rank(bool(self.allowances.differing())):
             return None
         if (report := _first(self._unrepeatable, self._unshared_draws)) is not None:
             return report
-        self._read_alike()
-        if not sides.on_any_rank(bool(self._differing())):
+        self.allowances.read_alike()
+        if not sides.on_any_rank(bool(self.allowances.differing())):
             return None
-        self._allow_for_rounding()
-        self._allow_for_runs_as_they_are()
-        differing = self._differing()
+        self.allowances.measure()
+        differing = self.allowances.differing()
         if guessed := [pair for pair in differing if pair.is_guess]:
             differing = [pair for pair in differing if not pair.is_guess]
             self._leave_guesses(guessed, say_so=not differing)
@@ -111,40 +89,24 @@ class Judge:
             return self._out_of_sight(differing)
         if self.unseen:
             floor = thresholds.ordinary_gap(FLOAT32.eps)
-        parting = Parting(sides, differing, self.shaken, floor + thresholds.FLOAT64_NOISE / 10)
+        parting = Parting(
+            sides,
+            differing,
+            self.allowances.shaken,
+            floor + thresholds.FLOAT64_NOISE / 10,
+            self.allowances.samples,
+        )
         return self._different(differing, parting) if differing else None
 
     def _unshared_draws(self, compiled: Side | None = None) -> DivergenceReport | None:
-        report = unshared_draws(self.sides, set.union(*self.handed_over), compiled)
+        report = unshared_draws(self.sides, set.union(*self.allowances.samples), compiled)
         if report is None or not self.pairs:
             return report
         return replace(report, gap=gap_of(self._worst, self.natives))
 
-    def _own_error(self, pair: Pair, position: int) -> float:
-        """Of one side as it runs, against itself in float64."""
-        return pair.shift(position, self.exact[position], self.natives[position])
-
-    def _allow_for_runs_as_they_are(self) -> None:
-        """A value that comes from outside has all the rounding errors of the run that made it."""
-        are_inexact = [any(node.is_telling for node in own) for own in self.handed_over]
-        for pair in (pair for pair in self.pairs if not pair.is_exact):
-            errors = [self._own_error(pair, i) for i in (0, 1) if are_inexact[i]]
-            for each in self.unseen:
-                # The other side's own error is all there is to go by.
-                seen = self.sides[1 - each.position].record.precision.eps
-                error = max(self._own_error(pair, 1 - each.position), seen)
-                is_blank = len(self.unseen) > 1 and not each.agrees
-                errors.append(
-                    thresholds.ordinary_gap(each.eps) / thresholds.RESULT_MARGIN
-                    if is_blank
-                    else error * max(each.eps / seen, 1)
-                )
-            explained = thresholds.RESULT_MARGIN * max(errors, default=0)
-            self.allowed[pair] = max(self.allowed[pair], explained)
-
     def _out_of_sight(self, differing: list[Pair]) -> DivergenceReport:
         worst, wide = max(differing, key=self.gaps.__getitem__), self.sides.in_float64
-        errors = (self._own_error(worst, position) for position in (0, 1))
+        errors = (self.allowances.own_error(worst, position) for position in (0, 1))
         in_bfloat16 = max(*errors, self.eps) * BFLOAT16.eps / self.eps
         if not worst.is_exact and self.gaps[worst] <= min(in_bfloat16, thresholds.BLIND):
             reason = (
@@ -159,12 +121,12 @@ class Judge:
             "code, record it with `save_trace`. Otherwise compare earlier results, such as each "
             "layer's output."
         )
-        gap = gap_of(worst, wide)
+        gap = gap_of(worst, self.natives)
         return DivergenceReport("different", gap=gap, patterns=(*found, *self.extra_items, advice))
 
     def _leave_guesses(self, guessed: list[Pair], say_so: bool) -> None:
         left_out = set(guessed)
-        self.pairs = [pair for pair in self.pairs if pair not in left_out]
+        self.pairs[:] = [pair for pair in self.pairs if pair not in left_out]
         reason = (
             "these differ, but may not belong together. Their paths differ and their values before "
             "the call are all alike, so they were paired in order. Give the weights random values, "
@@ -229,47 +191,6 @@ class Judge:
             return False
         # Two runs that are each within half of the limit are within the limit of each other.
         return self._error(position, side.native) <= limit / 2
-
-    def _read_alike(self) -> None:
-        sides = self.sides
-        readings = [common_reading(*sides), common_reading(*sides[::-1])]
-        for position, (side, reading) in enumerate(zip(sides, readings, strict=True)):
-            if isinstance(side, LiveSide) and sides.on_any_rank(reading != Reading()):
-                record = side.in_float64(side.recorder(Recorder, reading))
-                # With rounded weights the program may take another way, to other outputs.
-                if all(p.is_in(position, side.native, record.values) for p in self.pairs):
-                    side.reading, side.record = reading, record
-
-    def _allow_for_rounding(self) -> None:
-        sides, always = self.sides, dict(self.allowed)
-        if not sides.on_any_rank(not self._is_beyond_rounding()):
-            self.shaken = [side.record for side in sides]
-            return
-        for seed in range(thresholds.MOST_TRIALS):
-            shaken, wide = (
-                [shaken_run(*sides, seed), shaken_run(*sides[::-1], seed)],
-                sides.in_float64,
-            )
-            self.shaken = self.shaken or shaken
-            for pair in self.pairs:
-                moved = sum(pair.shift(i, wide[i], run.values) for i, run in enumerate(shaken))
-                allowed = always[pair] + thresholds.RESULT_MARGIN * moved
-                self.allowed[pair] = max(self.allowed[pair], allowed)
-            is_doubtful = self._differing() and not self._differing(thresholds.DOUBTFUL)
-            if not sides.on_any_rank(bool(is_doubtful)):
-                break
-
-    def _is_beyond_rounding(self) -> bool:
-        """The runs as they are rounded each constant and each result, and may be trial enough."""
-        if not differ_only_in_ops(self.sides):
-            return False
-        for pair in self._differing():
-            moved = sum(pair.shift(i, self.exact[i], self.natives[i]) for i in (0, 1))
-            explained = self.allowed[pair] + thresholds.RESULT_MARGIN * moved
-            # A program that magnifies errors has no typical one, so a single trial says little.
-            if moved > thresholds.ordinary_gap(self.eps) or pair.gap(self.exact) <= explained:
-                return False
-        return True
 
     # The same in float64
 
