@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import takewhile
 
 from edgewise._checks.divergence.frontier import Frontier
-from edgewise._checks.divergence.record import Node
+from edgewise._checks.divergence.record import Node, sources_of
 from edgewise._core.layouts import axes_between
 
 _SEPARATOR = re.compile("[./]")
@@ -75,6 +75,9 @@ def _outputs(nodes: list[Node], modules: dict[Node, tuple[str, ...]]) -> list[No
 
 def _fit(first: Node, second: Node) -> bool:
     if first.is_leaf or second.is_leaf or not (first.is_telling and second.is_floating):
+        return False
+    if first.is_move and [source.is_leaf for source in sources_of(first)] == [True]:
+        # It is still a weight, such as one layer's row of a stack.
         return False
     is_real = "complex" not in first.dtype + second.dtype
     return is_real and axes_between(second.shape, first.shape) == tuple(range(len(second.shape)))

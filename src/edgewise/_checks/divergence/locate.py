@@ -13,6 +13,7 @@ from edgewise._checks.divergence.record import Node, Record
 from edgewise._checks.divergence.report import Suspect
 from edgewise._checks.divergence.sides import Sides
 from edgewise._checks.divergence.suspects import interleaved, suspects_at
+from edgewise._checks.divergence.trace.gathering import Gathering
 from edgewise._checks.divergence.twins import Search
 
 # How many lines that rearrange an operand may go before the other suspects.
@@ -62,10 +63,11 @@ class Parting:
     def _search_for_pieces(self) -> None:
         pieces = [frontier.pieces() for frontier in self.frontiers]
         for i, side in enumerate(self.sides):
-            # A trace has no arrays to search, though its own pieces can be found in the other's.
             if isinstance(side, LiveSide):
-                search = side.recorder(Search)
+                kind = Search if isinstance(self.sides[1 - i], LiveSide) else Gathering
+                search = side.recorder(kind)
                 side.in_float64(search.prepare(self.graphs[i], self.graphs[1 - i], pieces[1 - i]))
+                search.finish()
 
     @property
     def suspects(self) -> tuple[Suspect, ...]:

@@ -7,7 +7,7 @@ for the probes of each piece in the arrays of the other side.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -105,23 +105,34 @@ def _holds(ordered: Floats, wanted: Floats, tolerance: Floats | float) -> NDArra
     return np.less_equal(np.abs(ordered[at] - wanted), tolerance)
 
 
+def found_among(values: Floats, wanted: Floats, tolerance: float) -> NDArray[np.intp]:
+    """The positions in `wanted`. Both are sorted, and the smaller is looked up in the larger."""
+    if wanted.size <= values.size:
+        return np.flatnonzero(_holds(values, wanted, tolerance))
+    starts = np.searchsorted(wanted, values - tolerance)
+    stops = np.searchsorted(wanted, values + tolerance, "right")
+    hit = stops > starts
+    spans = dict.fromkeys(zip(starts[hit].tolist(), stops[hit].tolist(), strict=True))
+    return np.concatenate([np.arange(0), *(np.arange(*span) for span in spans)])
+
+
 class Search(Recorder):
     """Looks for the other side's pieces in each array."""
 
     asks_for_sites = False
 
-    def prepare(self, graph: Graph, other: Graph, pieces: Sequence[Node]) -> "Search":
+    def prepare(self, graph: Graph, other: Graph, pieces: Sequence[Node]) -> Self:
         self.graph, self.other, self.pieces = graph, other, pieces
         probes = np.array([piece.summary.probes for piece in pieces])
-        self._probes = probes.reshape(len(pieces), thresholds.LARGEST + thresholds.PROBES)
-        for row in self._probes:
+        self.probes = probes.reshape(len(pieces), thresholds.LARGEST + thresholds.PROBES)
+        for row in self.probes:
             # A value counts once, and not at all if it could be there by design.
             seen = set[float]()
             for i, value in enumerate(row.tolist()):
                 row[i] = np.nan if value in seen or is_round(value) else value
                 seen.add(value)
         self._noise = other.noise[[piece.index for piece in pieces]]
-        scouts = self._probes[:, _SCOUTS].ravel()
+        scouts = self.probes[:, _SCOUTS].ravel()
         order = np.argsort(scouts)[: np.count_nonzero(~np.isnan(scouts))]
         self._scouts, self._owners = scouts[order], order // len(_SCOUTS)
         shares = [noise / p.summary.rms for noise, p in zip(self._noise, pieces, strict=True)]
@@ -130,27 +141,27 @@ class Search(Recorder):
 
     def look(self, node: Node, values: Callable[[], NDArray[Any]]) -> None:
         if known := self._recorded(node):
-            self._search(known, values)
+            self.search(known, values)
 
     def look_at_leaf(self, node: Node, values: Callable[[], NDArray[Any]]) -> None:
         if (known := self._recorded(node)) and node.summary.size <= thresholds.SEARCHED_LEAF:
-            self._search(known, values)
+            self.search(known, values)
 
     def _recorded(self, node: Node) -> Node | None:
         known = self.graph.nodes[node.index] if node.index < len(self.graph.nodes) else None
         return known if known and (known.op, known.shape) == (node.op, node.shape) else None
 
-    def _search(self, node: Node, get_values: Callable[[], NDArray[Any]]) -> None:
+    def search(self, node: Node, get_values: Callable[[], NDArray[Any]]) -> None:
         if node in self.graph.twins or not node.is_telling or not self._scouts.size:
             return
         values = np.sort(ordinary(get_values()))
         noise = self.graph.noise[node.index]
         owners = np.unique(
-            self._owners[self._scouts_in(values, noise + self._share * node.summary.rms)]
+            self._owners[found_among(values, self._scouts, noise + self._share * node.summary.rms)]
         )
         if not owners.size:
             return
-        probes, tolerances = self._probes[owners], noise + self._noise[owners, None]
+        probes, tolerances = self.probes[owners], noise + self._noise[owners, None]
         at = np.searchsorted(values, probes - tolerances)
         is_found = _holds(values, probes, tolerances)
         # A match in all the digits of float64 says more than one within float32's rounding. So a
@@ -180,13 +191,5 @@ class Search(Recorder):
                 self.other.within[piece].append(node)
                 self.graph.holders[node].append(piece)
 
-    def _scouts_in(self, values: Floats, tolerance: float) -> NDArray[np.intp]:
-        """The smaller of the two is looked up in the larger."""
-        scouts = self._scouts
-        if scouts.size <= values.size:
-            return np.flatnonzero(_holds(values, scouts, tolerance))
-        starts = np.searchsorted(scouts, values - tolerance)
-        stops = np.searchsorted(scouts, values + tolerance, "right")
-        hit = stops > starts
-        spans = dict.fromkeys(zip(starts[hit].tolist(), stops[hit].tolist(), strict=True))
-        return np.concatenate([np.arange(0), *(np.arange(*span) for span in spans)])
+    def finish(self) -> None:
+        """After the run."""
