@@ -110,10 +110,8 @@ class _Twins:
                 self.read(tensor.resize_(wide.shape), to_write=True).copy_(wide)
             tensor.copy_(wide)
 
-    def is_computed(self, tensor: Tensor) -> bool:
-        """Whether `read` copies nothing. For a weight it would."""
-        is_kept = tensor.dtype == torch.float64
-        return _is_dense(tensor) and (is_kept or tensor.untyped_storage() in self._twins)
+    def has(self, tensor: Tensor) -> bool:
+        return _is_dense(tensor) and tensor.untyped_storage() in self._twins
 
     def forget(self, tensor: Tensor) -> None:
         if _is_dense(tensor):
@@ -246,8 +244,7 @@ class _Run:
         result = op.run()
         if self._meet_view and op.name not in _KEEP_THE_ORDER:
             for view in islice(tensors_in(result), 1):
-                if self.twins.is_computed(view):
-                    self._meet_view(op, self.twins.read(view))
+                self._meet_view(op, self.twins.read(view) if self.twins.has(view) else view)
         return result
 
     def _widened(self, op: Op) -> WideOp:

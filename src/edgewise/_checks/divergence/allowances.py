@@ -1,10 +1,8 @@
 """How large a gap in float64 each pair may have, and still be the same but for rounding."""
 
 from edgewise._checks.divergence import thresholds
-from edgewise._checks.divergence.live import LiveSide
 from edgewise._checks.divergence.pairs import Pair
 from edgewise._checks.divergence.record import Reading, Record
-from edgewise._checks.divergence.recorder import Recorder
 from edgewise._checks.divergence.rounding import common_reading, differ_only_in_ops, shaken_run
 from edgewise._checks.divergence.samples import handed_over
 from edgewise._checks.divergence.sides import Sides
@@ -53,13 +51,12 @@ class Allowances:
     def read_alike(self) -> None:
         """Where one side has a rounded copy of a weight, gives the other side that too."""
         sides = self.sides
-        readings = [common_reading(*sides), common_reading(*sides[::-1])]
-        for position, (side, reading) in enumerate(zip(sides, readings, strict=True)):
-            if isinstance(side, LiveSide) and sides.on_any_rank(reading != Reading()):
-                record = side.in_float64(side.recorder(Recorder, reading))
-                # With rounded weights the program may take another way, to other outputs.
-                if all(p.is_in(position, side.native, record.values) for p in self.pairs):
-                    side.reading, side.record = reading, record
+        for position, (side, other) in enumerate([sides, sides[::-1]]):
+            reading = common_reading(side, other)
+            record = side.run_rounded(reading) if sides.on_any_rank(reading != Reading()) else None
+            # With rounded weights the program may take another way, to other outputs.
+            if record and all(p.is_in(position, side.native, record.values) for p in self.pairs):
+                side.reading, side.record = record.reading, record
 
     def measure(self) -> None:
         self._allow_for_rounding()

@@ -1,7 +1,7 @@
 """Runs both programs as they are and in float64, and hands them over to be compared."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -138,7 +138,8 @@ def _compared(sides: Sides) -> DivergenceReport:
     try:
         _record(sides)
         report = Judge(sides).report()
-        report = replace(report, notes=(*report.notes, *_about_trace(sides)))
+        if isinstance(sides.reference, SavedSide):
+            report = _with_settings(report, sides.reference, live(sides)[0])
     except (Misuse, MemoryError):
         raise
     except NoFloat64 as error:
@@ -171,7 +172,13 @@ def _record(sides: Sides) -> None:
             keep_choices(side)
 
 
-def _about_trace(sides: Sides) -> Iterator[str]:
-    if isinstance(trace := sides.reference, SavedSide):
-        here = described(setting_of(live(sides)[0]))
-        yield f"The trace {trace.path.name} was saved {trace.setting}. The candidate ran {here}."
+def _with_settings(
+    report: DivergenceReport, trace: SavedSide, candidate: LiveSide
+) -> DivergenceReport:
+    then, now = trace.setting, setting_of(candidate)
+    note = f"{trace.path.name} was saved {described(then)}. The candidate ran {described(now)}."
+    found = report.patterns
+    if then["precision"] != now["precision"]:
+        dtypes = f"computes in {now['precision']}, and the trace was saved in {then['precision']}"
+        found = (f"The candidate {dtypes}.", *found)
+    return replace(report, patterns=found, notes=(*report.notes, f"The trace {note}"))

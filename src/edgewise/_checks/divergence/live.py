@@ -12,7 +12,7 @@ from edgewise._checks.divergence.recorder import Choices, Recorder
 from edgewise._checks.divergence.sides import Name, Side, Sides
 from edgewise._checks.divergence.summary import Summary, as_real
 from edgewise._core.backend import Backend
-from edgewise._core.call import Call
+from edgewise._core.call import Call, Misuse
 from edgewise._core.loss import Grad
 from edgewise._core.memory import require_float64
 from edgewise._core.ops import Observer
@@ -42,7 +42,10 @@ class LiveSide(Side):
         """As it is, or for an observer op by op."""
 
         def run() -> Outputs:
-            outputs = self.backend.run(self.journal, self.grad, observer)
+            try:
+                outputs = self.backend.run(self.journal, self.grad, observer)
+            except Misuse as error:
+                raise Misuse(f"in the {self.name}: {error}") from None
             self.unchecked = outputs.unchecked
             return outputs
 
@@ -54,6 +57,9 @@ class LiveSide(Side):
 
     def run_uncompiled(self) -> Values:
         return self.run(methodcaller("run")) if self.journal.is_compiled else self.native
+
+    def run_rounded(self, reading: Reading) -> Record:
+        return self.in_float64(self.recorder(Recorder, reading))
 
     def run_shaken(self, reading: Reading) -> Record:
         recorder = self.recorder(Recorder, reading)

@@ -77,7 +77,9 @@ def _moves_before(nodes: list[Node]) -> list[Node]:
                 parent, parents=(parent,), kind="move", summary=NOTHING, constants={}
             )
             found += [
-                replace(template, op=view.site.op, site=view.site, shape=view.shape)
+                replace(
+                    template, op=view.site.op, origin=node.origin, site=view.site, shape=view.shape
+                )
                 for view in parent.views
             ]
         found += [node] if node.is_move else []

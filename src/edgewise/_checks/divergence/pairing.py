@@ -59,7 +59,7 @@ class Pairing:
     def _changes(self, role: Role) -> Changes | SavedChanges:
         reference, candidate = self.sides.reference, live(self.sides)[-1]
         if isinstance(reference, SavedSide):
-            return SavedChanges(reference.record.values, reference.changes, candidate, role)
+            return SavedChanges(reference.record, reference.changes, candidate, role)
         return Changes(live(self.sides), role)
 
     def _leave(self, names: list[str], reason: str) -> None:

@@ -56,7 +56,7 @@ class Node:
     # The op's operands that are single numbers from the source, by position.
     constants: dict[int, float] = field(default_factory=dict)
     site: Site | None = None
-    views: tuple[View, ...] = ()
+    views: list[View] = field(default_factory=list)
     # Of a leaf: the summary before any `Reading`, and if the call holds it, the array and its name.
     key: object = None
     is_held: bool = False

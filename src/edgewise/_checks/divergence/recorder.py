@@ -1,7 +1,7 @@
 """The observer of a run in float64, which makes its `Record`."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -43,6 +43,7 @@ class Recorder:
         self.known: dict[tuple[int, str], Summary] = {}
         self.choices: Choices = {}
         self._counts = Counter[str]()
+        self._views_of_leaves = defaultdict[int, list[View]](list)
         self._leaves: dict[int, Node] = {}
 
     def __call__(self, op: WideOp) -> Any:
@@ -66,12 +67,18 @@ class Recorder:
     def meet_view(self, op: Op, view: Any) -> None:
         if not self.asks_for_sites or op.is_backward:
             return
-        for node in self.makers_of(view)[-1:]:
-            if node.is_telling and len(node.views) < _MOST_VIEWS:
-                site = op.site()
-                # A linear layer reshapes its own result, within the one call.
-                if node.site and site.frames != node.site.frames:
-                    node.views += (View(site, tuple(view.shape)),)
+        if makers := self.makers_of(view):
+            views, own = makers[-1].views, makers[-1].site
+        elif op.name != "t" and self.journal.is_old(whole := self.flow.whole(self.journal, view)):
+            # Every linear layer transposes its weight, which is no choice of the program's.
+            views, own = self._views_of_leaves[id(whole)], None
+        else:
+            return
+        if len(views) < _MOST_VIEWS and self.arrays.is_floating(view):
+            site = op.site()
+            # A linear layer reshapes its own result, within the one call.
+            if own is None or site.frames != own.frames:
+                views.append(View(site, tuple(view.shape)))
 
     def look(self, node: Node, values: Callable[[], NDArray[Any]]) -> None:
         node.summary = summarize(values())
@@ -107,6 +114,7 @@ class Recorder:
         self.nodes.append(leaf)
         if is_held:
             leaf.is_held, leaf.array, self._leaves[id(array)] = True, array, leaf
+            leaf.views = self._views_of_leaves[id(array)]
         self.look_at_leaf(leaf, lambda: host(array))
         return leaf
 
@@ -178,6 +186,7 @@ class Recorder:
                 parents=tuple(dict.fromkeys(parents)),
                 shape=tuple(getattr(output, "shape", ())),
                 dtype=dtype,
+                views=[],
             )
             self.nodes.append(node)
             self._makers.set(output, node.index + 1)

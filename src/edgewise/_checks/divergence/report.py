@@ -273,7 +273,9 @@ class DivergenceReport(Report):
             return
         larger = max(abs(gap.reference), abs(gap.candidate))
         size = f"a relative difference of {percent(difference / larger)}"
-        if self.verdict != "different" and larger < gap.typical:
+        # A far smaller element that both compute accurately is measured against itself.
+        is_beside_typical = gap.size * gap.typical < 2 * difference
+        if larger < gap.typical and (self.verdict != "different" or is_beside_typical):
             share = percent(difference / gap.typical)
             size = f"a difference of {share} of a typical element, which is {gap.typical:.2g}"
         yield f"{size}, with both run in float64" if gap.in_float64 else size
@@ -314,6 +316,7 @@ def _about_modules(modules: Sequence[ModuleGap]) -> Iterator[Paragraph]:
         text += (
             " Own error is how far off a module's output is when its input is right. Share of gap "
             "is how far that error alone moves the result, if the whole candidate moves it by 100%."
+            " Shares need not add up to that."
         )
     rows = [list(_COLUMNS)]
     for each in modules[:_MODULES_SHOWN]:

@@ -60,7 +60,7 @@ def shaken_run(side: Side, other: Side, seed: int) -> Record:
     computed = _by_size(other.record.nodes)
     own = [] if _have_equal_sums(own, theirs) else own
     own = [n for n in own if not _has_copy(n, computed) and not _is_changed(n, own, theirs)]
-    shaken: dict[object, float] = {leaf.key: _shake(leaf.eps) for leaf in own}
+    shaken: dict[object, float] = {leaf.key: shake_for(leaf.eps) for leaf in own}
     known = other.record.constants
     for value, given in side.record.constants.items():
         is_settled = value in known or value in side.reading.constants
@@ -70,32 +70,6 @@ def shaken_run(side: Side, other: Side, seed: int) -> Record:
     if not Sides(side, other).on_any_rank(bool(moves or side.record.has_kernels)):
         return side.record
     return side.run_shaken(replace(side.reading, seed=seed, shaken=shaken))
-
-
-def readings_for_any_partner(side: Side) -> list[Reading]:
-    """A trace cannot know what the other side will lack, so these move every leaf and constant.
-
-    The first moves none by more than float32 rounds it. A second is for those in 16 bits.
-    """
-    record = side.record
-    own: dict[object, float] = {
-        leaf.key: leaf.eps
-        for leaf in record.leaves
-        if leaf.dtype in PRECISIONS and not _is_exact(leaf)
-    }
-    least = min(FLOAT32.eps, record.precision.eps)
-    own |= {value: max(given.eps, least) for value, given in record.constants.items()}
-    fine = Reading(seed=0, shaken={key: _shake(min(eps, FLOAT32.eps)) for key, eps in own.items()})
-    coarse = Reading(seed=0, shaken={key: _shake(eps) for key, eps in own.items()})
-    return [fine, coarse] if is_in_16_bits(coarse) else [fine]
-
-
-def is_in_16_bits(reading: Reading) -> bool:
-    """Whether it moves something by more than float32 could have rounded it."""
-    moved = (
-        x for key, x in reading.shaken.items() if not (isinstance(key, float) and is_round(key))
-    )
-    return max(moved, default=0) > FLOAT32.eps
 
 
 def differ_only_in_ops(sides: Sides) -> bool:
@@ -131,7 +105,7 @@ def _may_jump(node: Node) -> bool:
 def unshared_leaves(side: Side, other: Side) -> list[Node]:
     """The leaves that may have been rounded, and that the other side does not have."""
     theirs = _by_size(other.record.leaves)
-    leaves = {n.key: n for n in side.record.leaves if n.dtype in PRECISIONS and not _is_exact(n)}
+    leaves = {n.key: n for n in side.record.leaves if n.dtype in PRECISIONS and not is_exact(n)}
     return [leaf for leaf in leaves.values() if not _has_copy(leaf, theirs)]
 
 
@@ -151,7 +125,7 @@ def _is_changed(leaf: Node, own: list[Node], theirs: list[Node]) -> bool:
     return False
 
 
-def _is_exact(leaf: Node) -> bool:
+def is_exact(leaf: Node) -> bool:
     return all(value == round(value) for value in leaf.summary.probes.tolist())
 
 
@@ -183,5 +157,5 @@ def _is_rounded_copy(leaf: Node, copy: Node) -> bool:
     )
 
 
-def _shake(eps: float) -> float:
+def shake_for(eps: float) -> float:
     return eps * (thresholds.SHAKE_EPS_IN_16_BITS if eps > FLOAT32.eps else thresholds.SHAKE_EPS)

@@ -29,6 +29,10 @@ class Side(ABC):
         """In its own dtypes, op by op."""
 
     @abstractmethod
+    def run_rounded(self, reading: Reading) -> Record | None:
+        """In float64, with at least those leaves rounded. None if it cannot."""
+
+    @abstractmethod
     def run_shaken(self, reading: Reading) -> Record:
         """In float64, with leaves and constants moved by at least as much as `reading` says."""
 

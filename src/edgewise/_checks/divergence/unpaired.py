@@ -81,7 +81,7 @@ class Unpaired:
         return {id(leaf.array): leaf.index for leaf in self.side.record.leaves[::-1] if leaf.name}
 
     @cached_property
-    def _only_read(self) -> dict[Hashable, Any]:
+    def only_read(self) -> dict[Hashable, Any]:
         """The arrays that the run read and that have no such output: by id and by path."""
         found: dict[Hashable, Any] = {}
         for leaf in self.side.record.leaves:
@@ -93,7 +93,7 @@ class Unpaired:
     @cached_property
     def _only_read_by_signature(self) -> dict[Signature | None, Any]:
         telling = (leaf for leaf in self.side.record.leaves if leaf.is_telling)
-        arrays = (leaf.array for leaf in telling if id(leaf.array) in self._only_read)
+        arrays = (leaf.array for leaf in telling if id(leaf.array) in self.only_read)
         return {weights.signature_of(self.rounded(array)): array for array in arrays}
 
     @cached_property
@@ -109,8 +109,8 @@ class Unpaired:
 
     def read_array(self, other: "Unpaired", name: str, by_signature: bool) -> Any:
         """This side's array for an output of the other, if the run read it and left it alone."""
-        array = self._only_read.get(id(other.outputs[name].source))
-        named = self._only_read.get(name.removeprefix(GRADIENT_OF))
+        array = self.only_read.get(id(other.outputs[name].source))
+        named = self.only_read.get(name.removeprefix(GRADIENT_OF))
         if array is None and named is not None:
             is_equal = weights.signature_of(self.rounded(named)) == other.signature(name)
             array = named if is_equal else None

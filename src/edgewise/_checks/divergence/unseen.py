@@ -4,6 +4,7 @@ Such a side has no arrays to match, so the other side's first line would look li
 the two part. Nor does it become any more exact in float64.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,8 +15,8 @@ from edgewise._checks.divergence.pairs import Pair
 from edgewise._checks.divergence.record import Node, ancestors, leaves_read_by, sources_of
 from edgewise._checks.divergence.rounding import unshared_leaves
 from edgewise._checks.divergence.sides import Sides
-from edgewise._checks.divergence.summary import summarize
-from edgewise._core.dtypes import FLOAT32, narrowest
+from edgewise._checks.divergence.summary import Summary, fits_in, is_round, summarize
+from edgewise._core.dtypes import BFLOAT16, FLOAT16, FLOAT32, narrowest
 from edgewise._core.layouts import axes_between
 from edgewise._core.location import short_place
 
@@ -77,7 +78,14 @@ def _returned_as_it_is(
             return None
         if largest.text and _has_the_start_of(own, other):
             return None
-    return Unseen(position, narrowest(output.dtype for output in outputs).eps)
+    return Unseen(position, _eps_of(summary, narrowest(output.dtype for output in outputs).eps))
+
+
+def _eps_of(summary: Summary, of_dtype: float) -> float:
+    """Values that were computed in 16 bits may have been upcast since."""
+    values = [value for value in summary.probes.tolist() if not is_round(value)]
+    narrow = (p.eps for p in (BFLOAT16, FLOAT16, FLOAT32) if all(fits_in(x, p.eps) for x in values))
+    return max(of_dtype, next(narrow, 0)) if len(set(values)) > 2 else of_dtype
 
 
 def _brought_in(own: Frontier, other: Frontier, position: int) -> Unseen | None:
@@ -95,9 +103,9 @@ def _brought_in(own: Frontier, other: Frontier, position: int) -> Unseen | None:
         twins = [twin for twin in own.graph.twins.get(leaf, ()) if not twin.is_leaf]
         # One that was made during the run may stand for a block in the middle of the model.
         is_a_block = not leaf.is_held and _comes_from_shared(other, twins or other.first()[:1])
-        if is_a_block or (twins and _is_behind(twins, other)) or _is_all(own, other, leaf):
+        if (is_a_block or _is_all(own, other, leaf)) and not _is_gathered(own, leaf):
             reader = next((node for node in own.graph.nodes if leaf in node.parents), None)
-            return Unseen(position, leaf.eps, reader, agrees=bool(twins))
+            return Unseen(position, _eps_of(leaf.summary, leaf.eps), reader, agrees=bool(twins))
     return None
 
 
@@ -116,17 +124,28 @@ def _has_the_start_of(own: Frontier, other: Frontier) -> bool:
     return any(twin in own.heights for twin in twins)
 
 
-def _is_behind(twins: list[Node], other: Frontier) -> bool:
-    """Whether the other side computes them from its start, as it does not a table."""
-    return not ancestors(twins).isdisjoint(_start_of(other))
-
-
 def _is_all(own: Frontier, other: Frontier, leaf: Node) -> bool:
     """Whether everything up to this array is out of sight."""
-    shares_work = any(n.is_computed and n in own.graph.twins for n in own.heights)
+    depth = own.heights[leaf]
+    if max(own.heights.values()) > max(other.heights.values()):
+        return False
+    hidden = [node for node in other.heights if other.heights[node] >= depth and node.is_computed]
     is_first = leaf in _start_of(own) or not _start_of(own)
-    is_shorter = max(own.heights.values()) < max(other.heights.values())
-    return is_first and is_shorter and not shares_work and not _has_the_start_of(own, other)
+    if not is_first or not hidden or _has_the_start_of(own, other):
+        return False
+    shared = (n for n in own.heights if n.is_leaf and n.is_telling and n is not leaf)
+    # Beside other inputs it may be a table of positions, which no layer goes into.
+    return not any(node in own.graph.twins for node in shared) or any(map(_is_layer, hidden))
+
+
+def _is_layer(node: Node) -> bool:
+    return node.is_product and sum(source.is_telling for source in sources_of(node)) > 1
+
+
+def _is_gathered(own: Frontier, leaf: Node) -> bool:
+    """Whether it is made of single numbers that this side computed, and read into Python."""
+    numbers = (n.summary.peak for n in own.graph.nodes if n.is_computed and n.summary.size == 1)
+    return any(math.isclose(peak, leaf.summary.peak, rel_tol=leaf.eps) for peak in numbers)
 
 
 def _comes_from_shared(frontier: Frontier, nodes: list[Node]) -> bool:

@@ -18,6 +18,7 @@ from edgewise._checks.divergence.pairing import Pairing
 from edgewise._checks.divergence.pairs import Pair
 from edgewise._checks.divergence.record import Values
 from edgewise._checks.divergence.report import DivergenceReport
+from edgewise._checks.divergence.rounding import unshared_leaves
 from edgewise._checks.divergence.sides import Side, Sides
 from edgewise._checks.divergence.unseen import about_unseen
 from edgewise._core.dtypes import BFLOAT16, FLOAT32
@@ -218,14 +219,6 @@ class Judge:
             "too. The program magnifies small errors, or makes a close choice: compare an earlier "
             f"value{', or run both in float32' if self.eps > FLOAT32.eps else ''}"
         )
-        precisions = [side.record.precision for side in sides]
-        is_trace = not isinstance(sides.reference, LiveSide)
-        if blind and is_trace and precisions[0].eps < precisions[1].eps:
-            reason = (
-                f"rounding the weights to {precisions[1].name} can explain the difference, and "
-                "could hide a bug too, since a trace cannot be run again with rounded weights. "
-                "Save the trace with the model in that dtype"
-            )
         return self._undecided(max(left or blind, key=self.gaps.__getitem__), reason)
 
     def _is_noisy_update(self, pair: Pair) -> bool:
@@ -293,9 +286,28 @@ class Judge:
                 return worst.shift(i, self.exact[i], values) > 2 * least
 
             may_be = gap.size > far and side.reading.rounded and not sides.communicate
+            # A trace is rounded whole, which says nothing about the dtypes that it has.
+            may_be = may_be and not sides[1 - i].reading.rounded
             if may_be and (report := precision.by_weights(side, sides[1 - i], parts)) is not None:
                 return replace(report, gap=gap)
         return None
+
+    def _why_rounding_hides(self) -> tuple[str, str]:
+        """The cause, and any advice."""
+        sides = self.sides
+        if self.unseen:
+            return "That side cannot run in float64", ""
+        if kernels := [item.what for side in sides for item in side.record.kernels]:
+            return f"{listed(kernels)} cannot run in float64", ""
+        for side, other in (sides[::-1], sides):
+            if leaves := [leaf for leaf in unshared_leaves(side, other) if leaf.eps > FLOAT32.eps]:
+                names = listed(list(map(patterns.name_of, leaves)))
+                return (
+                    f"The {side.name} has {names} in {leaves[0].dtype}, with no exact counterpart "
+                    "on the other side",
+                    " To count that rounding as a difference too, cast both sides to float32.",
+                )
+        return "Some rounded numbers have no exact counterpart on the other side", ""
 
     def _same(self, noisy: Collection[Pair]) -> DivergenceReport:
         if noisy:
@@ -306,19 +318,16 @@ class Judge:
             )
         hidden = max((self.allowed[pair] for pair in self.pairs if not pair.is_exact), default=0)
         if hidden > thresholds.WORTH_A_NOTE:
-            kernels = [item.what for side in self.sides for item in side.record.kernels]
-            cause = "Some rounded numbers have no exact counterpart on the other side"
-            if self.unseen or kernels:
-                cause = f"{'That side' if self.unseen else listed(kernels)} cannot run in float64"
+            cause, advice = self._why_rounding_hides()
             # A gap is measured against an element and a typical one together.
             size = percent(2 * min(hidden, thresholds.BLIND))
             self.notes.append(
-                f"{cause}. That could hide a bug that changes values by up to {size}."
+                f"{cause}. That could hide a bug that changes values by up to {size}.{advice}"
             )
         if summed := [name for p in self.pairs if p.has_checksums for name in p.names[0]]:
             self.notes.append(
-                f"The trace has only checksums of {listed(summed)}. Those were compared, and "
-                "give no tolerance."
+                f"The trace has only checksums of {listed(summed)}. Those were compared. They "
+                "give no tolerance, and can hide a bug in elements far smaller than the others."
             )
         each = tolerances(self.pairs, self.natives, noisy)
         rtol, atol = (

@@ -1,6 +1,5 @@
 """Turns the graph and the outputs of a run into plain data and arrays, and back."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,7 @@ from numpy.typing import NDArray
 
 from edgewise._checks.divergence import thresholds
 from edgewise._checks.divergence.record import Node, View
-from edgewise._checks.divergence.summary import Floats, Summary
+from edgewise._checks.divergence.summary import NOTHING, Floats, Summary
 from edgewise._core.location import GivenSite, Location, SavedLine, Site
 
 # The fields of a node that are stored as they are.
@@ -47,26 +46,28 @@ def encode_graph(nodes: list[Node]) -> dict[str, Any]:
     }
 
 
-def decode_graph(graph: dict[str, Any]) -> list[Node]:
+def decode_graph(graph: dict[str, Any], summaries: Floats) -> list[Node]:
+    """A node that a further run did not have gets no op, and so matches none."""
     lines = [SavedLine(*line) for line in graph["lines"]]
 
     def site_of(op: str, numbers: list[int], module: str, steps: list[int]) -> Site:
         return GivenSite(op, (), module, tuple(steps), tuple(lines[number] for number in numbers))
 
     nodes: list[Node] = []
-    for each, row in zip(graph["nodes"], graph["summaries"], strict=True):
+    for each, row in zip(graph["nodes"], summaries, strict=True):
         node = Node(
             index=len(nodes),
             origin=tuple(each["origin"]) if each["origin"] else None,
             parents=tuple(nodes[index] for index in each["parents"]),
             shape=tuple(each["shape"]),
-            summary=_summary_of(row),
+            summary=NOTHING if np.isnan(row[0]) else _summary_of(row),
             constants=dict(each["constants"]),
             is_held=each["is_held"],
             site=site_of(*each["site"]) if each["site"] else None,
-            views=tuple(View(site_of(*site), tuple(shape)) for site, shape in each["views"]),
+            views=[View(site_of(*site), tuple(shape)) for site, shape in each["views"]],
             **{name: each[name] for name in _PLAIN},
         )
+        node.op = "?" if node.summary is NOTHING else node.op
         node.key = node.summary.key if node.is_leaf else None
         nodes.append(node)
     return nodes
@@ -85,11 +86,9 @@ def encode_summaries(nodes: list[Node], again: list[Node]) -> Floats:
     return rows
 
 
-def with_summaries(nodes: list[Node], rows: Floats) -> list[Node]:
-    return [
-        replace(node, op="another") if np.isnan(row[0]) else replace(node, summary=_summary_of(row))
-        for node, row in zip(nodes, rows, strict=True)
-    ]
+def shifted_summaries(nodes: list[Node], before: Floats, after: Floats) -> Floats:
+    """Those of `nodes`, changed as much as `after` is from `before`."""
+    return np.asarray(encode_summaries(nodes, nodes) + (after - before))
 
 
 def _summary_of(row: Floats) -> Summary:
@@ -107,3 +106,22 @@ def encode_array(values: NDArray[Any]) -> Any:
 
 def decode_array(encoded: Any) -> NDArray[Any]:
     return encoded if isinstance(encoded, np.ndarray) else np.array(encoded[1], encoded[0])
+
+
+def encode_shift(before: NDArray[Any], after: NDArray[Any], is_rough: bool) -> list[Any]:
+    """The difference in float32, or roughly in its upper 16 bits."""
+    with np.errstate(all="ignore"):
+        shift = np.subtract(after, before, dtype=np.float64)
+        shift = np.where(np.isnan(shift) & ~np.isfinite(before), 0, shift)
+        # As shares of the largest, since float32 lacks the range of float64.
+        unit = float(np.max(abs(shift), initial=0, where=np.isfinite(shift))) or 1.0
+    shares = np.asarray(shift / unit, np.float32)
+    kept = np.asarray(shares.view(np.uint32) >> 16, np.uint16) if is_rough else shares
+    return [unit, encode_array(kept)]
+
+
+def decode_shift(encoded: list[Any]) -> Floats:
+    unit, shares = encoded[0], decode_array(encoded[1])
+    if shares.dtype == np.uint16:
+        shares = np.asarray(shares.astype(np.uint32) << 16).view(np.float32)
+    return np.asarray(unit * shares.astype(np.float64))

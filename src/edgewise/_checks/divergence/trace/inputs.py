@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from edgewise._checks.divergence.summary import as_real
 from edgewise._checks.divergence.trace.checksums import checksums
 from edgewise._core.backend import array_types, backend_named
 from edgewise._core.compare import norm_of
-from edgewise._core.dtypes import PRECISIONS, narrowest
+from edgewise._core.dtypes import FLOAT32, PRECISIONS, narrowest
+from edgewise._core.outputs import digest_of
 from edgewise._core.places import place_name
 
 # By the name of each array, number or text among the arguments: what a trace keeps of it.
@@ -37,7 +39,9 @@ def _inputs_in(
     """Other objects, such as models, are left out. Their insides change from release to release."""
     parts: list[tuple[str, Any]] = []
     if isinstance(value, bool | int | float | str):
-        yield name, {"text": repr(value)[:_LONGEST_TEXT]}
+        text = repr(value).removesuffix(".0")
+        end = f"… ({int(digest_of(text)):x})" if text[_LONGEST_TEXT:] else ""
+        yield name, {"text": text[:_LONGEST_TEXT] + end}
     elif array := _as_array(value):
         yield name, array
     elif isinstance(value, Mapping):
@@ -46,6 +50,8 @@ def _inputs_in(
         parts = [(f"[{position}]", item) for position, item in enumerate(value)]
     elif is_dataclass(value) and not callable(value):
         parts = [(f".{each.name}", getattr(value, each.name, None)) for each in fields(value)]
+    elif isinstance(value, SimpleNamespace):
+        parts = [(f".{key}", item) for key, item in vars(value).items()]
     for step, part in parts if id(value) not in holders else ():
         yield from _inputs_in(name + step, part, (*holders, id(value)))
 
@@ -58,11 +64,14 @@ def _as_array(value: Any) -> dict[str, Any] | None:
         values, dtype = arrays.dense(value), arrays.dtype_of(value)
     else:
         return None
-    flat = np.nan_to_num(as_real(values).astype(np.float64).ravel(), posinf=0, neginf=0)
+    whole = as_real(values).astype(np.float64).ravel()
+    flat = np.where(np.isfinite(whole), whole, 0)
+    others = np.nan_to_num(whole, nan=1, posinf=2, neginf=3) - flat
     return {
         "shape": list(values.shape),
         "dtype": dtype,
         "checksums": checksums(flat, _CHECKSUMS).tolist(),
+        "not_finite": checksums(others, _CHECKSUMS).tolist(),
         "size": norm_of(flat) / (flat.size or 1) ** 0.5,
     }
 
@@ -91,7 +100,10 @@ def _described(each: dict[str, Any]) -> str:
 
 def _are_alike(old: dict[str, Any], new: dict[str, Any]) -> bool:
     """An input may be rounded to another dtype, and another machine computes other last digits."""
-    dtypes = [each["dtype"] for each in (old, new) if each["dtype"] in PRECISIONS]
-    share = thresholds.ordinary_gap(narrowest(dtypes).eps) if dtypes else 0
-    tolerance = (min(share, thresholds.NEAR_MISS) + thresholds.FLOAT64_NOISE) * old["size"]
-    return bool(np.allclose(old["checksums"], new["checksums"], 0, tolerance))
+    dtypes = {old["dtype"], new["dtype"]}
+    share = thresholds.FLOAT64_NOISE
+    if dtypes & PRECISIONS.keys():
+        share = thresholds.ordinary_gap(FLOAT32.eps)
+        share += 2 * narrowest(dtypes).eps if len(dtypes) > 1 else 0
+    are_close = np.allclose(old["checksums"], new["checksums"], 0, share * old["size"])
+    return bool(are_close and np.allclose(old["not_finite"], new["not_finite"]))

@@ -6,21 +6,25 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from edgewise._checks.divergence.live import LiveSide
 from edgewise._checks.divergence.reconcile import reconcile
 from edgewise._checks.divergence.record import Record, Values
 from edgewise._checks.divergence.recorder import Recorder
-from edgewise._checks.divergence.rounding import readings_for_any_partner
 from edgewise._checks.divergence.samples import keep_choices
 from edgewise._checks.divergence.sides import Sides
 from edgewise._checks.divergence.trace import archive
-from edgewise._checks.divergence.trace.changes import CHECKSUMS, SavedChange, describe_changes
+from edgewise._checks.divergence.trace.changes import SavedChange, describe_changes
 from edgewise._checks.divergence.trace.checksums import checksums
-from edgewise._checks.divergence.trace.encoding import encode_array, encode_graph, encode_summaries
+from edgewise._checks.divergence.trace.encoding import (
+    encode_array,
+    encode_graph,
+    encode_shift,
+    encode_summaries,
+)
 from edgewise._checks.divergence.trace.inputs import keyword_inputs, positional_inputs
+from edgewise._checks.divergence.trace.readings import rounded_readings, shaken_readings
 from edgewise._checks.divergence.trace.versions import setting_of
 from edgewise._core.backend import backend_for
 from edgewise._core.call import Misuse, describe_call
@@ -99,10 +103,14 @@ def save_trace(
         "changes": changes,
         "again": _differing(native, _stored(side.run_again(), changes)),
         "uncompiled": _differing(native, _stored(side.run_uncompiled(), changes)),
-        "shaken": [
-            _shaken(record, wide, side.run_shaken(reading), changes)
-            for reading in readings_for_any_partner(side)
-        ],
+        "shaken": {
+            extent: _further(record, wide, side.run_shaken(reading), changes, is_rough=True)
+            for extent, reading in shaken_readings(record).items()
+        },
+        "rounded": {
+            dtype: _further(record, wide, side.run_rounded(reading), changes, is_rough=False)
+            for dtype, reading in rounded_readings(record).items()
+        },
         "graph": encode_graph(record.nodes),
         "constants": [[value, given.name] for value, given in record.constants.items()],
         "kernels": list(map(astuple, record.kernels)),
@@ -129,8 +137,8 @@ def _writable(path: str | os.PathLike[str]) -> Path:
 
 
 def _stored(values: Values, changes: dict[str, SavedChange]) -> dict[str, NDArray[Any]]:
-    summed = {name for name, change in changes.items() if change.has_checksums}
-    return {n: checksums(x.item, CHECKSUMS) if n in summed else x.item for n, x in values.items()}
+    counts = {name: change.checksums for name, change in changes.items()}
+    return {n: checksums(x.item, counts[n]) if counts.get(n) else x.item for n, x in values.items()}
 
 
 def _encoded(values: Values, stored: dict[str, NDArray[Any]], name: str) -> dict[str, Any]:
@@ -147,17 +155,18 @@ def _differing(first: dict[str, NDArray[Any]], again: dict[str, NDArray[Any]]) -
     }
 
 
-def _shaken(
-    record: Record, wide: dict[str, NDArray[Any]], run: Record, changes: dict[str, SavedChange]
+def _further(
+    record: Record,
+    wide: dict[str, NDArray[Any]],
+    run: Record,
+    changes: dict[str, SavedChange],
+    is_rough: bool,
 ) -> dict[str, Any]:
-    """How far each output has moved, which needs few digits."""
-    moved, stored = {}, _stored(run.values, changes)
-    for name, values in wide.items():
-        if name in stored and stored[name].shape == values.shape:
-            with np.errstate(all="ignore"):
-                shift = np.subtract(stored[name], values, dtype=np.float64)
-                shift = np.where(np.isnan(shift) & ~np.isfinite(values), 0, shift)
-                # As a share of the largest, since float32 lacks the range of float64.
-                unit = float(np.max(abs(shift), initial=0, where=np.isfinite(shift))) or 1.0
-            moved[name] = [unit, encode_array(np.asarray(shift / unit, np.float32))]
+    """Another run in float64, as how far each output has moved."""
+    stored = _stored(run.values, changes)
+    moved = {
+        name: encode_shift(values, stored[name], is_rough)
+        for name, values in wide.items()
+        if name in stored and stored[name].shape == values.shape
+    }
     return {"moved": moved, "summaries": encode_summaries(record.nodes, run.nodes)}

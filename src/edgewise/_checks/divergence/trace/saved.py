@@ -7,13 +7,17 @@ from typing import Any
 import numpy as np
 
 from edgewise._checks.divergence.record import Reading, Record, Values
-from edgewise._checks.divergence.rounding import is_in_16_bits
 from edgewise._checks.divergence.sides import Side
 from edgewise._checks.divergence.trace import archive
 from edgewise._checks.divergence.trace.changes import SavedChange
-from edgewise._checks.divergence.trace.encoding import decode_array, decode_graph, with_summaries
+from edgewise._checks.divergence.trace.encoding import (
+    decode_array,
+    decode_graph,
+    decode_shift,
+    shifted_summaries,
+)
 from edgewise._checks.divergence.trace.inputs import Inputs, difference_between
-from edgewise._checks.divergence.trace.versions import described
+from edgewise._checks.divergence.trace.readings import extent_of, roundable
 from edgewise._core.dtypes import PRECISIONS
 from edgewise._core.loss import Grad, loss_for
 from edgewise._core.outputs import Output
@@ -28,7 +32,8 @@ class SavedSide(Side):
             self._decode(document)
 
     def _decode(self, document: dict[str, Any]) -> None:
-        outputs, nodes = document["outputs"], decode_graph(document["graph"])
+        outputs, self._graph = document["outputs"], document["graph"]
+        nodes = decode_graph(self._graph, self._graph["summaries"])
         self.native = {name: _output(each, "native") for name, each in outputs.items()}
         self.record = Record(
             nodes,
@@ -39,14 +44,14 @@ class SavedSide(Side):
             [Unchecked(*each) for each in document["kernels"]],
         )
         self.changes = {
-            name: SavedChange(tuple(shape), has_checksums, signature and tuple(signature), digest)
-            for name, (shape, has_checksums, signature, digest) in document["changes"].items()
+            name: SavedChange(tuple(shape), count, signature and tuple(signature), digest)
+            for name, (shape, count, signature, digest) in document["changes"].items()
         }
         self._again, self._uncompiled = (self._with(document[x]) for x in ("again", "uncompiled"))
-        self._shaken = [self._moved(each) for each in document["shaken"]]
+        self._shaken, self._rounded = document["shaken"], document["rounded"]
         self.unchecked = [Unchecked(*each) for each in document["unchecked"]]
         self.framework: str = document["framework"]
-        self.setting = described(document)
+        self.setting = {name: document[name] for name in ("versions", "device", "precision")}
         self._grad, self._loss_shape = document["grad"], document["loss_shape"]
         self._inputs: dict[str, Inputs] = {x: document["inputs"][x] for x in ("args", "kwargs")}
         self._why_runs_differ: str = document["why_runs_differ"]
@@ -61,13 +66,19 @@ class SavedSide(Side):
                 values[name] = self.native[name]._replace(item=decode_array(encoded))
         return values
 
-    def _moved(self, run: dict[str, Any]) -> Record:
-        values = {}
-        for name, (unit, shares) in run["moved"].items():
-            output, shift = self.record.values[name], unit * decode_array(shares).astype(np.float64)
-            values[name] = output._replace(item=output.item + shift) if shift.any() else output
-        nodes = with_summaries(self.record.nodes, run["summaries"])
-        return replace(self.record, nodes=nodes, values=values)
+    def _moved(self, run: dict[str, Any], reading: Reading) -> Record:
+        """The present record, moved as far as that run is from the plain one."""
+        values, record = {}, self.record
+        for name, encoded in run["moved"].items():
+            output, shift = record.values[name], decode_shift(encoded)
+            item = (output.item + shift).astype(output.item.dtype) if shift.any() else output.item
+            values[name] = output._replace(item=item)
+        rows = run["summaries"]
+        if self.reading.rounded:
+            rows = shifted_summaries(record.nodes, self._graph["summaries"], rows)
+        nodes = decode_graph(self._graph, rows)
+        makers = {name: [nodes[x.index] for x in own] for name, own in record.makers.items()}
+        return replace(record, nodes=nodes, reading=reading, values=values, makers=makers)
 
     def require_inputs(self, kind: str, given: Inputs) -> None:
         """`kind` is ``"args"`` or ``"kwargs"``."""
@@ -82,6 +93,8 @@ class SavedSide(Side):
         loss = loss_for(grad, is_random=True)
         if loss and not self._grad:
             raise ValueError(f"{self.path} has no gradients: save it with grad, or leave grad out")
+        if self._grad is True and callable(grad):
+            raise ValueError(f"{self.path} was saved with grad=True, so pass no function for grad")
         if self._grad == "function" and not callable(grad):
             raise ValueError(f"{self.path} was saved with a function for grad: pass that here too")
         if loss := loss or loss_for(self._grad, is_random=True):
@@ -95,8 +108,24 @@ class SavedSide(Side):
     def run_uncompiled(self) -> Values:
         return self._uncompiled
 
+    def run_rounded(self, reading: Reading) -> Record | None:
+        dtypes = set(reading.rounded.values())
+        if len(dtypes) > 1 or not dtypes & self._rounded.keys():
+            return None
+        (dtype,) = dtypes
+        leaves = roundable(self.record, dtype)
+        run = self._rounded[dtype]
+        record = self._moved(run, Reading({leaf.key: dtype for leaf in leaves}))
+        # The candidate may keep some of them in float32, and then rounds those in its turn.
+        for leaf in leaves:
+            record.nodes[leaf.index].dtype = dtype
+        return None if np.isnan(run["summaries"][:, 0]).any() else record
+
     def run_shaken(self, reading: Reading) -> Record:
-        return replace(self._shaken[-1 if is_in_16_bits(reading) else 0], reading=reading)
+        if (run := self._shaken.get(extent_of(reading))) is None:
+            # Only the leaves that were rounded for this comparison are in 16 bits.
+            run = self._rounded[next(iter(self.reading.rounded.values()))]
+        return self._moved(run, reading)
 
     def not_repeatable(self, what: str) -> Unchecked:
         return Unchecked(what, self._why_runs_differ)

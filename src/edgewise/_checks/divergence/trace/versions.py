@@ -29,4 +29,4 @@ def setting_of(side: LiveSide) -> dict[str, Any]:
 def described(setting: dict[str, Any]) -> str:
     versions = setting["versions"].items()
     shown = (f"{name} {version}" for name, version in versions if name not in _SELDOM_MATTER)
-    return f"in {setting['precision']} on {setting['device']} with {', '.join(shown)}"
+    return f"on {setting['device']} with {', '.join(shown)}"
