@@ -43,6 +43,9 @@ def edited(item: Any, edit: Callable[[NDArray[Any]], NDArray[Any]]) -> Any:
     if is_floating(item) and not is_plain(item):
         return item
     values = torch.as_tensor(edit(host(item)).copy())
+    if item.is_quantized:
+        # It takes only float32 that is laid out as it is itself.
+        values = torch.empty_strided(item.shape, item.stride(), dtype=torch.float32).copy_(values)
     # A kernel may rely on the strides that its operand had.
     return torch.empty_like(item).copy_(values)
 

@@ -78,6 +78,9 @@ class Stream(compat.DispatchMode):
     ) -> Any:
         with Unprofiled():
             kwargs, schema = kwargs or {}, compat.schema(func)
+            if schema.name == "local_scalar_dense" and not isinstance(args[0], Tensor):
+                # TorchScript reads a constant so on its first call, and a mode gets it unwrapped.
+                return args[0]
             has_wrappers = any(map(compat.is_wrapper, types))
             if schema.namespace == "aten" and not has_wrappers:
                 if schema.name in _SCATTERS and self._scatters_into_new_zeros(schema, args[0]):

@@ -99,9 +99,9 @@ class Allowances:
 
     def _allow_for_runs_as_they_are(self) -> None:
         """A value that comes from outside has all the rounding errors of the run that made it."""
-        are_inexact = [any(node.is_telling for node in own) for own in self.samples]
+        has_inexact_samples = any(node.is_telling for own in self.samples for node in own)
         for pair in (pair for pair in self.pairs if not pair.is_exact):
-            errors = [self.own_error(pair, i) for i in (0, 1) if are_inexact[i]]
+            errors = [self.own_error(pair, i) for i in (0, 1) if has_inexact_samples]
             for each in self.unseen:
                 # The other side's own error is all there is to go by.
                 seen = self.sides[1 - each.position].record.precision.eps

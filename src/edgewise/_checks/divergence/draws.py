@@ -7,9 +7,15 @@ from edgewise._checks.divergence.record import Node, ancestors
 from edgewise._checks.divergence.report import DivergenceReport, Suspect
 from edgewise._checks.divergence.sides import Side, Sides
 from edgewise._checks.divergence.suspects import interleaved, suspects_at
+from edgewise._core.dtypes import FLOAT32
 from edgewise._core.report import Unchecked
 
 _MAY_BE_DROPOUT = re.compile("bernoulli|dropout|attention|rnn")
+_SORTS = ("sort", "topk", "top_k")
+_TIES = (
+    ". If you have done so, logits that are tied in 16 bits were sorted another way in float64: "
+    "compare in float32, or pass the recorded results as `lambda: recorded`"
+)
 _SEEDS = (
     "The same seed is not enough: another device, compiled code and fused attention each draw "
     "their own"
@@ -33,6 +39,8 @@ def unshared_draws(
         suspects.append(suspects_at(side.name, alone))
         for first in suspects[-1][:1]:
             advice = _advice(alone[0], do_both_draw=bool(others))
+            is_sorted = any(node.op in _SORTS for node in ancestors(alone[:1]))
+            advice += _TIES if is_sorted and side.record.precision.eps > FLOAT32.eps else ""
             reason = f"the {side.name} draws random numbers that the other side lacks. {advice}"
             unchecked.append(Unchecked(f"`{first.op}` on line {first.lineno}", reason))
     if not sides.on_any_rank(bool(unchecked)):

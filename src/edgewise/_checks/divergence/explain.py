@@ -33,8 +33,10 @@ def _with_ranking(
     logits = logit_gap(sides, differing, is_sampled=False, is_any_head=True)
     # Tokens and other integers tell too little, and a cache is not what the model is for.
     result = min(differing, key=lambda pair: pair.is_exact)
-    are_logits = (p for p in differing if logits and not logits.ratios and p.name == logits.output)
-    of_logits = next(are_logits, None)
+    is_last_axis = logits is not None and not logits.ratios and logits.axis == -1
+    of_logits = next(
+        (p for p in differing if logits and is_last_axis and p.name == logits.output), None
+    )
     ranking = Ranking(sides, parting.frontiers, of_logits or result, of_logits is not None)
     report = replace(report, notes=tuple(ranking.notes))
     if not ranking.modules:
@@ -42,6 +44,6 @@ def _with_ranking(
     report = replace(report, modules=ranking.modules, logits=logits)
     if not (nodes := ranking.worst_nodes):
         return report
-    found = (suspects_at(side.name, [node]) for side, node in zip(sides, nodes, strict=True))
+    found = (suspects_at(side.name, own) for side, own in zip(sides, nodes, strict=True))
     # What was seen at the first difference is beside the point.
     return replace(report, suspects=interleaved(*found), agreed=(), patterns=())

@@ -27,7 +27,8 @@ def logit_gap(
     results = [p for p in pairs if p.role == "result" and not p.is_exact]
     results = [pair for pair in results if not pair.has_text(sides.natives)]
     if found := [pair for pair in results if _holds_logits(sides, pair, is_any_head)]:
-        return _of_logits(*_as_one_list(sides, found))
+        (name, steps), axis = _as_one_list(sides, found), _class_axis(sides, found[0])
+        return _of_logits(name, steps, axis)
     if found := [pair for pair in results if _holds_log_probs(sides, pair, is_sampled)]:
         return _of_log_probs(*_as_one_list(sides, found))
     return None
@@ -65,10 +66,26 @@ def _holds_logits(sides: Sides, pair: Pair, is_any_head: bool) -> bool:
     return False
 
 
+def _passes_on(node: Node) -> bool:
+    return node.is_pointwise or node.is_move or node.kind == "select"
+
+
+def _class_axis(sides: Sides, pair: Pair) -> int:
+    """Convolutions and `cross_entropy` have the classes before the positions."""
+    shape = pair.outputs(0, sides.reference.native)[0].item.shape
+    heads = [_last_steps(maker)[-1] for _, maker in _makers(sides, pair)]
+    for head in heads if len(shape) > 2 else ():
+        if head.op == "convolution" or head.op.startswith("upsample"):
+            return 1
+        if head.is_product and shape[-1] != head.shape[-1] == shape[1]:
+            return 1
+    return -1
+
+
 def _last_steps(node: Node) -> list[Node]:
     """Back from a result, for as long as each op has just one computed operand."""
     steps = [node]
-    while len(steps) <= _LAST_STEPS and (steps[-1].is_pointwise or steps[-1].is_move):
+    while len(steps) <= _LAST_STEPS and _passes_on(steps[-1]):
         computed = [source for source in sources_of(steps[-1]) if source.is_computed]
         # A generation stacks the results of one line.
         if not computed or (len(computed) > 1 and not steps[-1].is_move):
@@ -133,10 +150,10 @@ def log_softmax(logits: Floats) -> Floats:
         return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
 
 
-def _of_logits(name: str, steps: list[tuple[Floats, Floats]]) -> LogitGap | None:
+def _of_logits(name: str, steps: list[tuple[Floats, Floats]], axis: int) -> LogitGap | None:
     largest, divergence, agreeing, count = 0.0, 0.0, 0, 0
     for step in steps:
-        rows = [logits.reshape(-1, logits.shape[-1]) for logits in step]
+        rows = [np.moveaxis(x, axis, -1).reshape(-1, x.shape[axis]) for x in step]
         at_once = math.ceil(PIECE / rows[0].shape[1])
         for start in range(0, len(rows[0]), at_once):
             first, second = (log_softmax(each[start : start + at_once]) for each in rows)
@@ -153,6 +170,7 @@ def _of_logits(name: str, steps: list[tuple[Floats, Floats]]) -> LogitGap | None
         output=name,
         largest_change=largest,
         count=count,
+        axis=axis,
         top_agreement=agreeing / count,
         kl_divergence=max(divergence / count, 0.0),
     )

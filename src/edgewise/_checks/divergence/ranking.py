@@ -21,12 +21,12 @@ from edgewise._checks.divergence.frontier import Frontier
 from edgewise._checks.divergence.live import LiveSide
 from edgewise._checks.divergence.logits import log_softmax
 from edgewise._checks.divergence.pairs import Pair
-from edgewise._checks.divergence.record import Node, Values, leaves_read_by
+from edgewise._checks.divergence.record import Node, Values, leaves_read_by, sources_of
 from edgewise._checks.divergence.recorder import ResultsOnly
 from edgewise._checks.divergence.report import ModuleGap
 from edgewise._checks.divergence.sides import Sides
 from edgewise._core.compare import Comparison, norm_of, ratio
-from edgewise._core.memory import has_room_on_host
+from edgewise._core.memory import has_room_on_host, in_units, tolerating_failure
 from edgewise._core.ops import WideOp
 
 Edit = Callable[[NDArray[Any]], NDArray[Any]]
@@ -40,6 +40,8 @@ _BYTES_KEPT = 8
 class Part:
     """A module, or else a weight or a line, with the candidate's arrays that it computes."""
 
+    # The op that the report shows for it.
+    start: Node
     weights: tuple[str, ...]
     nodes: list[Node] = field(default_factory=list)
     error: float = 0.0
@@ -70,9 +72,13 @@ def differ_all_along(frontiers: Sequence[Frontier]) -> bool:
 def _is_cause(frontier: Frontier, node: Node) -> bool:
     if node.is_leaf:
         is_shared = node in frontier.graph.twins or node in frontier.graph.within
-        return node.is_telling and not is_shared and node not in frontier.graph.holders
+        # The codes of a quantised weight and the mask of a pruned one are whole numbers.
+        is_table = node.summary.size > thresholds.PROBES and node.summary.low != node.summary.high
+        is_weight = node.is_telling or (is_table and node.is_held)
+        return is_weight and not is_shared and node not in frontier.graph.holders
     is_rounded = node.dtype.startswith("float8") or any(word in node.op for word in _ROUNDING)
-    return node.is_kernel or is_rounded
+    is_cut = node.kind == "cast" and "int" in node.dtype and any(p.is_telling for p in node.parents)
+    return node.is_kernel or is_rounded or is_cut
 
 
 class Ranking:
@@ -84,20 +90,30 @@ class Ranking:
         self.counterparts = counterparts(frontiers)
         self._paired = {*self.counterparts, *self.counterparts.values()}
         self.notes: list[str] = []
+        self.parts: list[Part] = []
         reference, candidate = sides
         needed = _BYTES_KEPT * sum(node.summary.size for node in self.counterparts)
-        if isinstance(reference, LiveSide) and isinstance(candidate, LiveSide):
-            if has_room_on_host(needed) and not sides.communicate:
-                self.parts = self._measured(reference, candidate)
-                return
-            why = "There is no room to keep the reference's activations, or ranks share them"
+        if not (isinstance(reference, LiveSide) and isinstance(candidate, LiveSide)):
+            self._rank_by_weights("A trace holds no activations")
+        elif sides.communicate:
+            self._rank_by_weights("The ranks exchange activations")
+        elif not has_room_on_host(needed):
+            self._rank_by_weights(f"The activations would take {in_units(needed)} on the host")
         else:
-            why = "A trace holds no activations"
-        self.parts = sorted(self._grouped(self._changes_of_weights()), key=lambda part: -part.error)
-        rest = "The two differ in many places, and the first need not be the one that matters"
+            # A program may refuse values that it would never have computed.
+            with tolerating_failure():
+                self.parts = self._measured(reference, candidate)
+
+    def _rank_by_weights(self, why: str) -> None:
+        self.parts = sorted(self._grouped(self._changes_of_weights()), key=lambda x: -x.error)
+        sentences = [f"{why}, so the error that each module adds was not measured."]
         if self.modules:
-            rest = f"Own error is the change of its weights here, at {thresholds.PROBES} elements"
-        self.notes.append(f"{why}, so the error that each module adds was not measured. {rest}.")
+            sentences.append("Own error is here the relative change of a sample of its weights.")
+        if not self.worst_nodes:
+            sentences.append(
+                "The first place where the two differ may not be the one that matters."
+            )
+        self.notes.append(" ".join(sentences))
 
     @property
     def modules(self) -> tuple[ModuleGap, ...]:
@@ -117,18 +133,19 @@ class Ranking:
                 share=part.share,
             )
             for part in self.parts
-            if (site := part.nodes[0].site)
+            if (site := part.start.site)
         )
 
     @property
-    def worst_nodes(self) -> tuple[Node, Node] | None:
-        """On each side, unless the first module that differs is about as bad."""
+    def worst_nodes(self) -> list[list[Node]] | None:
+        """For each side, unless the first module that differs is about as bad."""
         if not self.modules:
             return None
         worst, first = self.parts[0], min(self.parts, key=lambda part: part.nodes[0].index)
         if (first.share or 0 if worst.share else first.error) * thresholds.STANDS_OUT > worst.size:
             return None
-        return self.counterparts[worst.nodes[0]], worst.nodes[0]
+        counterpart = self.counterparts.get(worst.start)
+        return [[counterpart] if counterpart else [], [worst.start]]
 
     def _measured(self, reference: LiveSide, candidate: LiveSide) -> list[Part]:
         kept: dict[Node, NDArray[Any]] = {}
@@ -201,13 +218,22 @@ class Ranking:
         """How the gap grows from array to array would blame the layers that only magnify it."""
         errors: dict[Node, float] = {}
         for node, counterpart in self.counterparts.items():
-            versions = list(self._region(node))
-            for weight in (each for each in self._causes(0, counterpart) if each.is_leaf):
+            if not self._causes(1, node) and not self._causes(0, counterpart):
+                continue
+            operands = sources_of(counterpart), sources_of(node)
+            shapes = [[source.shape for source in own] for own in operands]
+            is_plain = all(
+                x.is_leaf or x.is_move or x is counterpart for x in self._region(counterpart)
+            )
+            if node.op != counterpart.op or shapes[0] != shapes[1] or not is_plain:
+                # Weights that were folded, merged or packed cannot be compared one by one.
+                return {}
+            for weight, version in zip(*operands, strict=True):
+                if weight.is_leaf and not version.is_telling and weight.is_telling:
+                    return {}
                 due = weight.summary.placed
-                alike = (each.summary.placed for each in versions if each.shape == weight.shape)
-                change = min((norm_of(own - due) for own in alike), default=0)
-                error = ratio(change, norm_of(due) or math.inf)
-                if error > errors.get(node, thresholds.LEAST_ADDED_ERROR):
+                error = ratio(norm_of(version.summary.placed - due), norm_of(due) or math.inf)
+                if weight.is_leaf and error > errors.get(node, thresholds.LEAST_ADDED_ERROR):
                     errors[node] = error
         return errors
 
@@ -224,15 +250,26 @@ class Ranking:
     def _causes(self, position: int, node: Node) -> list[Node]:
         return [each for each in self._region(node) if _is_cause(self.frontiers[position], each)]
 
+    def _names_of_causes(self, position: int, node: Node) -> tuple[str, ...]:
+        return tuple(sorted(leaf.name for leaf in self._causes(position, node) if leaf.name))
+
+    def _start_of(self, node: Node) -> Node:
+        """It, unless its error may come from an earlier layer that has no counterpart."""
+        own = node.site.module if node.site else ""
+        layers = (x for x in self._region(node) if x.is_product or "attention" in x.op)
+        earlier = [x for x in layers if x.site and not f"{x.site.module}.".startswith(f"{own}.")]
+        return min(earlier, key=lambda x: x.index, default=node) if own else node
+
     def _grouped(self, errors: dict[Node, float]) -> list[Part]:
-        groups = defaultdict[object, Part]()
+        groups: dict[object, Part] = {}
         for node in sorted(errors, key=lambda node: node.index):
-            causes = self._causes(1, node) + self._causes(0, self.counterparts[node])
-            names = [leaf.name for leaf in causes if leaf.name]
-            own = tuple(leaf.name for leaf in self._causes(1, node) if leaf.name) or tuple(names)
-            site = node.site
-            key = own or (site and site.lines[0]), site and (site.module, site.steps)
-            part = groups.setdefault(key, Part(tuple(sorted(own))))
+            names = self._names_of_causes(1, node) or self._names_of_causes(
+                0, self.counterparts[node]
+            )
+            if (start := self._start_of(node)) is not node:
+                names = ()
+            key = start.site and (names or start.site.lines[0], start.site.module, start.site.steps)
+            part = groups.setdefault(key, Part(start, names))
             part.nodes.append(node)
             part.error = max(part.error, errors[node])
         return list(groups.values())

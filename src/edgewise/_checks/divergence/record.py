@@ -73,7 +73,7 @@ class Node:
 
     @property
     def is_floating(self) -> bool:
-        return self.dtype.startswith(("float", "bfloat", "complex"))
+        return self.dtype.startswith(("float", "bfloat", "complex", "qint", "quint"))
 
     @property
     def eps(self) -> float:

@@ -119,10 +119,11 @@ class LogitGap:
     """What the difference does to the model's predictions, as the two run.
 
     Attributes:
-        output: The result that was read as logits over its last axis, or as the log-probabilities
-            of sampled tokens or actions.
+        output: The result that was read as logits, or as the log-probabilities of sampled tokens
+            or actions.
         largest_change: Of any log-probability, in nats.
         count: How many positions or samples there are.
+        axis: For logits, the one that holds the classes.
         top_agreement: For logits, the share of positions at which the top choice is the same.
         kl_divergence: For logits, KL(reference, candidate) in nats, averaged over the positions.
         ratios: For samples, the smallest and the largest ``exp(candidate - reference)``.
@@ -131,6 +132,7 @@ class LogitGap:
     output: str
     largest_change: float
     count: int
+    axis: int = -1
     top_agreement: float | None = None
     kl_divergence: float | None = None
     ratios: tuple[float, float] | None = None
@@ -165,12 +167,13 @@ class ModuleGap:
     @property
     def name(self) -> str:
         """As the report calls it."""
-        place = self.module or short_place(Location(self.filename, self.lineno))
-        step = f" at loop step {', '.join(map(str, self.steps))}" if self.steps else ""
-        weights = [weight for weight in self.weights if not weight.startswith(f"{self.module}.")]
-        if self.weights and self.module and not weights:
-            return listed(self.weights) + step if len(self.weights) == 1 else place + step
-        return f"{listed(weights)} in {place}{step}" if weights else place + step
+        line = short_place(Location(self.filename, self.lineno))
+        if self.module:
+            is_its_own = len(self.weights) == 1 and self.weights[0].startswith(f"{self.module}.")
+            name = self.weights[0] if is_its_own else self.module
+        else:
+            name = f"{listed(self.weights)} at {line}" if self.weights else line
+        return f"{name}, loop step {', '.join(map(str, self.steps))}" if self.steps else name
 
 
 @dataclass(frozen=True)
@@ -301,7 +304,7 @@ def _about_logits(gap: LogitGap) -> Paragraph:
         return Paragraph(f"If {gap.output} holds log-probabilities:", lines)
     agreeing = round((gap.top_agreement or 0) * gap.count)
     return Paragraph(
-        f"If {gap.output} holds logits:",
+        f"If {gap.output} holds logits{'' if gap.axis == -1 else f' along axis {gap.axis}'}:",
         (
             f"the top choice agrees at {agreeing:,} of {count(gap.count, 'position')}",
             change,

@@ -88,7 +88,8 @@ def handed_over(side: Side, other: Side) -> set[Node]:
     for node in other.record.nodes:
         if node not in drawn and not node.is_computed:
             given[node.summary.size].append(node)
-    stack = [n for n in sampled if any(_is_copy(n, copy) for copy in given[n.summary.size])]
+    eps = side.record.precision.eps
+    stack = [n for n in sampled if any(_is_copy(n, copy, eps) for copy in given[n.summary.size])]
     stack += _read_step_by_step(choices_in(side.record), other)
     found = set[Node]()
     while stack:
@@ -98,12 +99,12 @@ def handed_over(side: Side, other: Side) -> set[Node]:
     return found
 
 
-def _is_copy(sample: Node, copy: Node) -> bool:
+def _is_copy(sample: Node, copy: Node, eps: float) -> bool:
     first, second = sample.summary, copy.summary
     if first.low == first.high and not (sample.is_telling or sample.op in _CHOOSE):
         return False
     # The copy was sampled as the program runs, and has the rounding errors of that run.
-    tolerance = thresholds.ordinary_gap(copy.eps) if sample.is_telling else 0
+    tolerance = thresholds.ordinary_gap(max(eps, copy.eps)) if sample.is_telling else 0
     if not first.is_like(second, tolerance):
         return False
     is_in_order = np.allclose(first.placed, second.placed, 0, tolerance * first.peak)

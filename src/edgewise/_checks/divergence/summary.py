@@ -19,7 +19,7 @@ from edgewise._core.compare import SMALLEST_MASK, mask_level, sum_of_squares
 
 Floats = NDArray[np.float64]
 
-_NUMERIC = ("float", "bfloat", "complex", "int", "uint", "bool")
+_NUMERIC = ("float", "bfloat", "complex", "int", "uint", "bool", "qint", "quint")
 # Sums are taken in pieces that stay in the processor's cache.
 _PIECE = 2**15
 

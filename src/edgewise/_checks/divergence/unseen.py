@@ -69,7 +69,7 @@ def _returned_as_it_is(
         sources = [node for node in own.heights if not node.is_move]
         if not sources or not all(n.is_leaf and n not in own.graph.twins for n in sources):
             return None
-        if not any(leaf.summary.size == summary.size for leaf in sources):
+        if not any(x.summary.size == summary.size and not _is_gathered(own, x) for x in sources):
             return None
     else:
         # What is only read out to NumPy, or added up in Python, was computed in plain view.
