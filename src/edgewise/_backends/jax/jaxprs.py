@@ -13,7 +13,7 @@ _CALLS = {"jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_cal
 # These do more with their jaxpr, though its operands may have the shapes of theirs.
 _NO_CALLS = ("scan", "cond", "shard_map", "pallas", "reduce", "scatter", "select_and", "sort")
 # Code that runs as it was declared, and that a walk cannot enter.
-FOREIGN = {"pure_callback", "io_callback", "ffi_call", "pallas_call"}
+FOREIGN = {"pure_callback", "io_callback", "ffi_call", "pallas_call", "call_exported"}
 PRINTS = {"debug_print", "debug_callback"}
 
 

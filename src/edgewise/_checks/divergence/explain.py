@@ -8,7 +8,8 @@ from edgewise._checks.divergence.gaps import gap_of
 from edgewise._checks.divergence.locate import Parting
 from edgewise._checks.divergence.logits import logit_gap
 from edgewise._checks.divergence.pairs import Pair
-from edgewise._checks.divergence.ranking import Ranking, differ_all_along
+from edgewise._checks.divergence.ranking.parts import differ_all_along
+from edgewise._checks.divergence.ranking.rank import Ranking
 from edgewise._checks.divergence.report import DivergenceReport
 from edgewise._checks.divergence.suspects import interleaved, suspects_at
 

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from edgewise._checks.divergence.live import LiveSide, live
-from edgewise._checks.divergence.ports import start_candidate
+from edgewise._checks.divergence.ports import require_pairable, start_candidate
 from edgewise._checks.divergence.recorder import Recorder
 from edgewise._checks.divergence.report import DivergenceReport
-from edgewise._checks.divergence.results import pair_results
 from edgewise._checks.divergence.samples import choices_in, keep_choices
 from edgewise._checks.divergence.sides import Side, Sides
 from edgewise._checks.divergence.trace.inputs import keyword_inputs, positional_inputs
@@ -134,7 +133,7 @@ def _started_candidate(call: Call, loss: Grad, reference: Side, backend: Backend
 
 def _compared(sides: Sides) -> DivergenceReport:
     """Each has run as it is."""
-    pair_results(sides.natives)
+    require_pairable(sides)
     try:
         _record(sides)
         report = Judge(sides).report()

@@ -15,7 +15,8 @@ from edgewise._checks.divergence.results import (
     structures,
 )
 from edgewise._checks.divergence.sides import Sides
-from edgewise._checks.divergence.trace.changes import ROLES, SavedChanges
+from edgewise._checks.divergence.trace.changes import ROLES
+from edgewise._checks.divergence.trace.pairing import SavedChanges
 from edgewise._checks.divergence.trace.saved import SavedSide
 from edgewise._core.call import Misuse
 from edgewise._core.compare import Comparison
@@ -59,7 +60,7 @@ class Pairing:
     def _changes(self, role: Role) -> Changes | SavedChanges:
         reference, candidate = self.sides.reference, live(self.sides)[-1]
         if isinstance(reference, SavedSide):
-            return SavedChanges(reference.record, reference.changes, candidate, role)
+            return SavedChanges(reference, candidate, role)
         return Changes(live(self.sides), role)
 
     def _leave(self, names: list[str], reason: str) -> None:

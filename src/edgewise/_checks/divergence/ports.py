@@ -4,9 +4,13 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from edgewise._checks.divergence.live import LiveSide
+from edgewise._checks.divergence.results import pair_results
+from edgewise._checks.divergence.sides import Sides
 from edgewise._core.backend import Backend, array_types, backend_named
-from edgewise._core.call import Call, CannotUndo
+from edgewise._core.call import Call, CannotUndo, Misuse
 from edgewise._core.places import reached_from
 from edgewise._core.report import is_out_of_memory, quoted_error
 
@@ -40,12 +44,27 @@ def start_candidate(
     return side
 
 
+def require_pairable(sides: Sides) -> None:
+    try:
+        pair_results(sides.natives)
+    except Misuse as error:
+        mixed = [s.name for s in sides if any("other framework" in x.reason for x in s.unchecked)]
+        if not mixed:
+            raise
+        raise Misuse(
+            f"the {mixed[0]} uses both JAX and PyTorch, and only one can be followed. Let each "
+            "side take and return the arrays of its own framework, and pass the candidate's with "
+            "candidate_args"
+        ) from error
+
+
 def _ported_to(call: Call, reference: Any) -> str | None:
-    """The framework that only the candidate uses, if the arguments are of the other one."""
+    """The framework that only the candidate uses, if the arguments are arrays of another kind."""
     kinds = array_types()
     arguments = list(reached_from((call.args, call.kwargs)))
     given = {name for name, kind in kinds.items() if any(isinstance(x, kind) for x in arguments)}
-    for name in kinds.keys() - given if given else ():
+    has_arrays = given or any(isinstance(item, np.ndarray) for item in arguments)
+    for name in sorted(kinds.keys() - given) if has_arrays else ():
         if _uses(call.fn, name) and not _uses(reference, name):
             return name
     return None

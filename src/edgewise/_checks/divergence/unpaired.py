@@ -68,13 +68,14 @@ class Unpaired:
     def grouped(self, key: Callable[[str], Hashable]) -> dict[Hashable, list[str]]:
         """Each group is in the order in which the run first read the weights."""
         groups = defaultdict(list)
-        for name in sorted(self.outputs, key=self._first_read):
+        for name in self.in_order_of_reading():
             if (own := key(name)) is not None and own != "":
                 groups[own].append(name)
         return groups
 
-    def _first_read(self, name: str) -> int:
-        return self._leaf_numbers.get(id(self.outputs[name].source), 0)
+    def in_order_of_reading(self) -> list[str]:
+        numbers = self._leaf_numbers
+        return sorted(self.outputs, key=lambda name: numbers.get(id(self.outputs[name].source), 0))
 
     @cached_property
     def _leaf_numbers(self) -> dict[int, int]:
@@ -91,7 +92,7 @@ class Unpaired:
         return found
 
     @cached_property
-    def _only_read_by_signature(self) -> dict[Signature | None, Any]:
+    def only_read_by_signature(self) -> dict[Signature | None, Any]:
         telling = (leaf for leaf in self.side.record.leaves if leaf.is_telling)
         arrays = (leaf.array for leaf in telling if id(leaf.array) in self.only_read)
         return {weights.signature_of(self.rounded(array)): array for array in arrays}
@@ -115,7 +116,7 @@ class Unpaired:
             is_equal = weights.signature_of(self.rounded(named)) == other.signature(name)
             array = named if is_equal else None
         if array is None and by_signature:
-            return self._only_read_by_signature.get(other.signature(name))
+            return self.only_read_by_signature.get(other.signature(name))
         return array
 
     def old_value(self, name: str, is_exact: bool) -> OldValue | None:
