@@ -1,7 +1,10 @@
 """What the tests of find_divergence ask of a report."""
 
+import copy
+
 import numpy as np
 import torch
+from torch import nn
 
 from tests.cases.casebook import marked_lines
 
@@ -36,3 +39,21 @@ def assert_parts_in(report, function, side="candidate", most=1):
 def assert_pattern(report, text):
     assert report.verdict == "different", str(report)
     assert any(text in pattern for pattern in report.patterns), str(report)
+
+
+def mlp(seed=0, width=32, activation=nn.GELU):
+    """Its linear layers are 0, 2, 4 and 6."""
+    torch.manual_seed(seed)
+    layers = [layer for _ in range(4) for layer in (nn.Linear(width, width), activation())]
+    return nn.Sequential(*layers[:-1])
+
+
+def quantised(model, ruined=None):
+    """To 8 bits, and the layer with that name to three levels."""
+    result = copy.deepcopy(model)
+    for name, layer in result.named_modules():
+        if isinstance(layer, nn.Linear):
+            weight = layer.weight.detach()
+            scale = weight.abs().amax(1, keepdim=True) / (1 if name == ruined else 127)
+            weight.copy_((weight / scale).round() * scale)
+    return result

@@ -1,6 +1,8 @@
 """Arguments, the pairing of results, and errors."""
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import torch
 
@@ -87,3 +89,34 @@ def test_a_result_that_cannot_be_opened_is_not_the_same():
 
     report = find_divergence(lazy, lazy, normal(3))
     assert (report.verdict, report.ok) == ("undecided", False)
+
+
+def test_a_port_that_converts_its_arguments_needs_no_framework():
+    x = normal(5, 7)
+    assert_same(find_divergence(torch.sin, lambda x: jnp.sin(jnp.asarray(x.numpy(force=True))), x))
+    ported = jnp.asarray(x.tolist())
+    assert_same(find_divergence(jnp.sin, lambda x: torch.tensor(np.asarray(x)).sin(), ported))
+
+
+@pytest.mark.parametrize(
+    ("reference", "candidate", "convert"),
+    [
+        (torch.sin, lambda x: jnp.sin(x), torch.tensor),
+        (torch.sin, jax.jit(lambda x: x), torch.tensor),
+        (jnp.sin, torch.nn.Tanh(), jnp.asarray),
+    ],
+    ids=["jax", "jitted", "module"],
+)
+def test_a_port_that_fails_on_the_arguments_is_told_to_pass_its_own(reference, candidate, convert):
+    with pytest.raises(TypeError, match=r"failed on the reference's arguments.*candidate_args=\["):
+        find_divergence(reference, candidate, convert([0.5, 0.7]))
+
+
+def test_a_renamed_container_gets_one_note():
+    def outputs(name):
+        return lambda x: {name: [{"keys": x.sin() * k, "values": x.cos() * k} for k in (2, 3)]}
+
+    report = find_divergence(outputs("past"), outputs("cache"), normal(3))
+    assert report.notes == (
+        "The reference's result ['past'] is compared with the candidate's result ['cache'].",
+    )

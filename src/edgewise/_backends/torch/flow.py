@@ -7,18 +7,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from edgewise._backends.torch import compat
+from edgewise._backends.torch import compat, kernels
 from edgewise._backends.torch.arrays import host, is_floating, is_plain
 from edgewise._backends.torch.float64 import WideOp
 from edgewise._backends.torch.journal import TorchJournal
 
-# These take only the shape of their first operand, or overwrite it.
-_IGNORE_THE_FIRST = {"copy", "fill", "zero", "normal", "uniform", "bernoulli", "random"}
+# These ignore what their first operand held, and so does a sampler that works in place.
+_OVERWRITE = ("copy", "fill", "zero")
 
 
 def positions_read(op: WideOp) -> range:
     is_template = op.name.endswith("_like") or op.name.startswith("new_")
-    return range(is_template or (op.name in _IGNORE_THE_FIRST and bool(op.written)), len(op.read))
+    overwrites = op.name in _OVERWRITE or kernels.kernel_of(op.schema).is_sampler
+    return range(is_template or (overwrites and bool(op.written)), len(op.read))
 
 
 def whole(journal: TorchJournal, item: Any) -> Any:

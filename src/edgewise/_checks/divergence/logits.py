@@ -16,6 +16,7 @@ from edgewise._checks.divergence.summary import Floats
 from edgewise._core.compare import PIECE
 
 _HEAD = re.compile("logit|head|classifier|unembed", re.IGNORECASE)
+_ASSIGNS_LOGITS = re.compile(r"\w*logits\w* =")
 # How many ops may follow a head or a logarithm: a bias, a temperature, a cap, a mask.
 _LAST_STEPS = 5
 
@@ -98,7 +99,7 @@ def _is_head(record: Record, product: Node) -> bool:
     """By its name, or since it has an output for each row of an embedding, or very many."""
     if product.site and _HEAD.search(re.split("[./]", product.site.module)[-1]):
         return True
-    if product.site and "logits" in product.site.lines[0].source:
+    if product.site and _ASSIGNS_LOGITS.match(product.site.lines[0].source):
         return True
     width = product.shape[-1]
     lookups = (node for node in record.nodes if node.op in ("embedding", "gather", "index"))

@@ -96,13 +96,14 @@ def _brought_in(own: Frontier, other: Frontier, position: int) -> Unseen | None:
     counts.subtract(leaf.summary.size for leaf in unshared_leaves(other_side, side))
     shapes = {node.shape for node in other.heights if node.is_computed}
     for leaf in strays:
-        if leaf not in own.heights or not counts[leaf.summary.size] or other.has_sampled(leaf):
+        if leaf not in own.heights or not any(counts.values()) or other.has_sampled(leaf):
             continue
         if all(axes_between(leaf.shape, shape) is None for shape in shapes):
             continue
         twins = [twin for twin in own.graph.twins.get(leaf, ()) if not twin.is_leaf]
         # One that was made during the run may stand for a block in the middle of the model.
-        is_a_block = not leaf.is_held and _comes_from_shared(other, twins or other.first()[:1])
+        is_new = not leaf.is_held and counts[leaf.summary.size] > 0
+        is_a_block = is_new and _comes_from_shared(other, twins or other.first()[:1])
         if (is_a_block or _is_all(own, other, leaf)) and not _is_gathered(own, leaf):
             reader = next((node for node in own.graph.nodes if leaf in node.parents), None)
             return Unseen(position, _eps_of(leaf.summary, leaf.eps), reader, agrees=bool(twins))

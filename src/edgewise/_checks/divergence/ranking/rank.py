@@ -93,7 +93,8 @@ class Ranking:
         worst, first = self.parts[0], min(self.parts, key=lambda part: part.nodes[0].index)
         # If others were followed to the result and the first was not, its own error is smaller.
         of_first = first.error if worst.share is None else first.share or 0
-        if of_first * thresholds.STANDS_OUT > worst.size:
+        # An error as large as the output is no approximation: those are other weights altogether.
+        if of_first * thresholds.STANDS_OUT > worst.size or first.error > 1:
             return None
         counterpart = self.counterparts.get(worst.start)
         return [[counterpart] if counterpart else [], [worst.start]]
