@@ -7,7 +7,7 @@ import torch
 import transformers
 from transformers.models.cohere.modeling_cohere import CohereLayerNorm
 
-from edgewise import find_divergence
+from edgewise import find_divergence, save_trace
 from tests.stacks import pairs
 
 HAS_FLAX = hasattr(transformers, "FlaxGPT2LMHeadModel")
@@ -107,3 +107,46 @@ def test_another_epsilon_is_shown_in_a_layer_norm_of_several_lines():
     report = with_epsilon(1e-2)
     constants = {value for suspect in report.suspects for value in suspect.constants}
     assert {fused.eps, 1e-2} <= constants, str(report)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_a_sampled_generation_against_its_scoring_pass(name):
+    model, batch = pairs.built(name, torch.float32)
+    prompt = batch["input_ids"][:, :4]
+
+    def log_probs(logits, tokens):
+        return logits.log_softmax(-1).gather(2, tokens[:, 4:, None])
+
+    def rollout():
+        torch.manual_seed(0)
+        options = {"output_scores": True, "return_dict_in_generate": True, "pad_token_id": 0}
+        options |= {"max_new_tokens": 4, "do_sample": True, "temperature": 0.7, "top_k": 0}
+        result = model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
+        return log_probs(torch.stack(result.scores, 1), result.sequences), result.sequences
+
+    def compare(temperature):
+        return find_divergence(
+            lambda: rollout()[0],
+            lambda: log_probs(model(tokens).logits[:, 3:-1] / temperature, tokens),
+        )
+
+    tokens = rollout()[1]
+    assert compare(0.7).ok, str(compare(0.7))
+    assert "self.temperature" in compare(1.0).suspects[1].source
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "bert"])
+def test_the_ruined_layer_of_a_quantised_copy_is_named_live_and_from_a_trace(name, tmp_path):
+    model, batch = pairs.built(name, torch.float32)
+    narrow = copy.deepcopy(model)
+    weights = {path: x for path, x in narrow.named_parameters() if x.ndim == 2}
+    ruined = a_matrix_of(1, weights)
+    for path, weight in weights.items():
+        step = weight.abs().max() / (1 if path == ruined else 127)
+        weight.copy_((weight / step).round() * step)
+    save_trace(tmp_path / "model.trace", model, kwargs=batch)
+    assert find_divergence(tmp_path / "model.trace", model, kwargs=batch).ok
+    for reference in (model, tmp_path / "model.trace"):
+        report = find_divergence(reference, narrow, kwargs=batch)
+        assert report.modules[0].weights == (ruined,), str(report)
+        assert report.logits.largest_change > 0

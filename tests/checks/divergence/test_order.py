@@ -108,3 +108,27 @@ def test_a_mask_that_broadcasts_is_called_so_and_not_a_factor():
     report = find_divergence(lambda: loss(mask), lambda: loss(mask[:, None]))
     assert_pattern(report, "pairs every element with every other, and has shape [30, 30]")
     assert "constant factor" not in str(report)
+
+
+@pytest.mark.parametrize(
+    "masked",
+    [lambda x, keep: torch.where(keep, x, 0), lambda x, keep: x.masked_fill(~keep, 0)],
+    ids=["where", "masked_fill"],
+)
+def test_a_selection_that_broadcasts(masked):
+    x, keep = normal(6), torch.arange(6) < 4
+    pair = lambda: masked(x, keep).exp().sum(), lambda: masked(x, keep[:, None]).exp().sum()
+    assert_pattern(find_divergence(*pair), "A broadcast")
+
+
+def test_a_view_before_another_operation_is_listed():
+    weight = normal(8, 12, seed=1)
+
+    def patches(images):
+        rows = images.view(2, 4, 12)  # <- here
+        return (rows @ weight.T).mT.flatten(1)
+
+    def reference(images):
+        return F.conv2d(images, weight.view(8, 3, 2, 2), stride=2).flatten(1)
+
+    assert_parts_in(find_divergence(reference, patches, normal(2, 3, 4, 4)), patches, most=3)

@@ -203,3 +203,29 @@ def test_a_language_model_in_bfloat16_is_the_same_and_its_change_is_given():
 
 def test_hidden_states_are_not_read_as_logits():
     assert find_divergence(mlp(), mlp(activation=nn.ReLU), normal(8, 32)).logits is None
+
+
+def test_a_module_that_overflows_is_first():
+    changed = quantised(mlp())
+    changed[4].weight.data[3, 5] = math.nan
+    report = find_divergence(mlp(), changed, normal(8, 32))
+    assert (report.modules[0].error, report.suspects[0].module) == (math.inf, "4")
+    assert "NaN or inf  4.weight" in str(report)
+    assert len(ElementTree.fromstring(report._repr_html_()).findall("svg/rect")) == 4
+
+
+def test_a_fused_activation_is_no_error_of_its_layer():
+    class Fused(nn.Module):
+        def __init__(self, layer):
+            super().__init__()
+            self.weight, self.bias = layer.weight, layer.bias
+
+        def forward(self, x):
+            return (x[:, None] * self.weight).sum(2).add(self.bias).clamp(min=0)
+
+    model = nn.Sequential(*mlp(activation=nn.ReLU), nn.ReLU())
+    narrow = nn.Sequential()
+    for name in LAYERS:
+        narrow.add_module(name, Fused(quantised(model).get_submodule(name)))
+    report = find_divergence(model, narrow, normal(8, 32))
+    assert [each_module.error < 0.02 for each_module in report.modules] == [True] * 4

@@ -17,7 +17,6 @@ from edgewise._checks.divergence.twins import Graph
 
 # How many ops before the first suspect, and after it, may be suspects too.
 _LEAD_UP, _FOLLOWING = 6, 5
-_ARITHMETIC = ("add", "sub", "mul", "div")
 
 
 class Frontier:
@@ -102,12 +101,13 @@ class Frontier:
     def broadcasts(self) -> list[Node]:
         """Ops that pair each element with every other, where the other side has far fewer pairs."""
         cleared = self.cleared()
-        return [
-            node
-            for node, pieces in self.graph.holders.items()
-            if is_outer(node) and node in self.heights and node not in cleared
-            if sum(piece.summary.size for piece in pieces) ** 2 <= node.summary.size
-        ]
+        found = []
+        for holder, pieces in self.graph.holders.items():
+            if sum(piece.summary.size for piece in pieces) ** 2 <= holder.summary.size:
+                # The values of a selection are not searched, so it shows in the op after it.
+                selections = (x for x in holder.parents if x.kind == "select")
+                found += filter(is_outer, (*selections, holder))
+        return [node for node in found if node in self.heights and node not in cleared]
 
     @cached_property
     def holders(self) -> set[Node]:
@@ -197,9 +197,11 @@ def frontiers_of(
 
 
 def is_outer(node: Node) -> bool:
-    """Whether it is arithmetic between a column and a row of one length."""
-    squares = [parent.summary.size**2 for parent in node.parents]
-    return node.op in _ARITHMETIC and squares == [node.summary.size] * 2 and node.summary.size > 1
+    """Whether it combines a column and a row of one length into a square, or a batch of those."""
+    lengths = [length for length in node.shape if length > 1 and node.shape.count(length) > 1]
+    sizes = [parent.summary.size for parent in node.parents]
+    is_elementwise = node.is_pointwise or node.kind == "select"
+    return is_elementwise and any(sizes.count(node.summary.size // n) > 1 for n in lengths)
 
 
 def _computed(node: Node) -> list[Node]:

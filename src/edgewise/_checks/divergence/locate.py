@@ -7,7 +7,7 @@ from itertools import product
 from edgewise._checks.divergence import patterns
 from edgewise._checks.divergence.frontier import frontiers_of
 from edgewise._checks.divergence.live import LiveSide
-from edgewise._checks.divergence.order import rearrangements, text_of
+from edgewise._checks.divergence.order import own_views, rearrangements, text_of
 from edgewise._checks.divergence.pairs import Pair
 from edgewise._checks.divergence.record import Node, Record
 from edgewise._checks.divergence.report import Suspect
@@ -35,21 +35,22 @@ class Parting:
         if sides.on_any_rank(not self._part_in_whole_arrays()):
             self._search_for_pieces()
         self.nodes = [own.suspects(other) for own, other in (self.frontiers, self.frontiers[::-1])]
-        self.kernels = [self._kernel_at(nodes[:1]) for nodes in self.nodes]
+        self.kernels = [nodes[0] if nodes and nodes[0].is_kernel else None for nodes in self.nodes]
         self.moves: list[list[Node]] = [[], []]
         if all(self.nodes):
             self._add_rearrangements([nodes[0] for nodes in self.nodes])
-
-    def _kernel_at(self, nodes: list[Node]) -> Node | None:
-        return next((node for node in nodes if node.is_kernel), None)
 
     def _add_rearrangements(self, firsts: list[Node]) -> None:
         moves = rearrangements(self.frontiers, firsts)
         # Two lines that read differently may also differ in an argument, such as an axis.
         is_one_line = text_of(firsts[0]) == text_of(firsts[1])
+        if any(moves):
+            place = 0 if is_one_line else 1
+            self.moves = moves if is_one_line else self.moves
+        else:
+            place, moves = 2, [views[:1] for views in own_views(firsts)]
         for nodes, own in zip(self.nodes, moves, strict=True):
-            nodes[not is_one_line : not is_one_line] = own[:_MOST_MOVES]
-        self.moves = moves if is_one_line else self.moves
+            nodes[place:place] = own[:_MOST_MOVES]
 
     def _part_in_whole_arrays(self) -> bool:
         """Whether the frontiers lead straight to two versions of one array that disagree.

@@ -13,6 +13,8 @@ from edgewise._checks.divergence.frontier import Frontier
 from edgewise._checks.divergence.record import Node, sources_of
 from edgewise._checks.divergence.summary import NOTHING
 
+_REORDER = ("view", "transpose", "permute")
+
 
 def rearrangements(frontiers: Sequence[Frontier], firsts: Sequence[Node]) -> list[list[Node]]:
     """For each side, the lines that arrange the operands of its first suspect in their own way.
@@ -27,6 +29,16 @@ def rearrangements(frontiers: Sequence[Frontier], firsts: Sequence[Node]) -> lis
         _moves_before(_where_order_changes(own, other, node))
         for own, other, node in zip(frontiers, frontiers[::-1], firsts, strict=True)
     ]
+    return _on_one_side(moves, firsts)
+
+
+def own_views(firsts: Sequence[Node]) -> list[list[Node]]:
+    """For each side, the reshapes of its first suspect's operands that the other side lacks."""
+    moves = _on_one_side([_moves_before([node]) for node in firsts], firsts)
+    return [[node for node in own if node.op in _REORDER] for own in moves]
+
+
+def _on_one_side(moves: list[list[Node]], firsts: Sequence[Node]) -> list[list[Node]]:
     texts = [{text_of(node) for node in (*own, x)} for own, x in zip(moves, firsts, strict=True)]
     return [
         [node for node in own if text_of(node) not in theirs]

@@ -323,10 +323,11 @@ def _about_modules(modules: Sequence[ModuleGap]) -> Iterator[Paragraph]:
         )
     rows = [list(_COLUMNS)]
     for each in modules[:_MODULES_SHOWN]:
-        rows.append([percent(each.error), "" if each.share is None else percent(each.share)])
+        error = percent(each.error) if math.isfinite(each.error) else "NaN or inf"
+        rows.append([error, "" if each.share is None else percent(each.share)])
         rows[-1].append(each.name)
     lines = [
-        f"{error:<11}{share:<14}{name}" if has_shares else f"{error:<11}{name}"
+        f"{error:<12}{share:<14}{name}" if has_shares else f"{error:<12}{name}"
         for error, share, name in rows
     ]
     if rest := len(modules[_MODULES_SHOWN:]):

@@ -10,9 +10,11 @@ from itertools import takewhile
 
 from edgewise._checks.divergence.frontier import Frontier
 from edgewise._checks.divergence.record import Node, sources_of
+from edgewise._core.compare import norm_of
 from edgewise._core.layouts import axes_between
 
 _SEPARATOR = re.compile("[./]")
+_MOST_FUSED = 2
 
 
 def counterparts(frontiers: Sequence[Frontier]) -> dict[Node, Node]:
@@ -39,11 +41,26 @@ def counterparts(frontiers: Sequence[Frontier]) -> dict[Node, Node]:
     if len(frontiers[0].results) == len(frontiers[1].results):
         pairs += zip(frontiers[0].results, frontiers[1].results, strict=True)
     found = {second: first for first, second in reversed(pairs) if _fit(first, second)}
-    taken = set(found.values())
+    taken, readers = set(found.values()), defaultdict[Node, list[Node]](list)
+    for node in nodes[0]:
+        for parent in node.parents:
+            readers[parent].append(node)
     for first, second in _in_order([_outputs(own, modules) for own in nodes], modules.__getitem__):
         if first not in taken and _fit(first, second):
-            found.setdefault(second, first)
+            found.setdefault(second, _with_fused(first, second, readers, taken))
     return found
+
+
+def _with_fused(
+    first: Node, second: Node, readers: dict[Node, list[Node]], taken: set[Node]
+) -> Node:
+    """A module of the candidate may include the batch norm and the activation that follow it."""
+    chain = [first]
+    while len(following := readers[chain[-1]]) == 1 and len(chain) <= _MOST_FUSED:
+        if following[0].is_product or following[0] in taken or not _fit(following[0], second):
+            break
+        chain += following
+    return min(chain, key=lambda node: norm_of(node.summary.placed - second.summary.placed))
 
 
 def _modules_of(nodes: list[Node]) -> dict[Node, tuple[str, ...]]:

@@ -73,9 +73,7 @@ class Attribution:
                 continue
             operands = sources_of(counterpart), sources_of(node)
             shapes = [[source.shape for source in own] for own in operands]
-            is_plain = all(
-                x.is_leaf or x.is_move or x is counterpart for x in self._region(counterpart)
-            )
+            is_plain = not any(x.is_computed for x in list(self._region(counterpart))[1:])
             if node.op != counterpart.op or shapes[0] != shapes[1] or not is_plain:
                 # Weights that were folded, merged or packed cannot be compared one by one.
                 return {}

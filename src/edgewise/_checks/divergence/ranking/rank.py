@@ -129,6 +129,9 @@ class Ranking:
         parts = self.attribution.grouped(errors)
         if len(parts) < thresholds.SEVERAL_CAUSES:
             return []
+        if math.isinf(parts[0].error):
+            # Beside a NaN or an overflow, no other error has a share.
+            return parts
         # A head's error is small beside its logits, and nothing damps it, so the last always runs.
         last = max(parts, key=lambda part: part.nodes[-1].index)
         followed = [last, *(part for part in parts if part is not last)][: thresholds.MOST_FOLLOWED]

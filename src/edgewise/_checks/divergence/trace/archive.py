@@ -4,6 +4,7 @@ import io
 import json
 import os
 import secrets
+import shutil
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -38,6 +39,8 @@ def write(path: Path, document: dict[str, Any]) -> None:
                 archive.writestr(_DOCUMENT, text)
             file.flush()
             os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
