@@ -150,3 +150,19 @@ def test_the_ruined_layer_of_a_quantised_copy_is_named_live_and_from_a_trace(nam
         report = find_divergence(reference, narrow, kwargs=batch)
         assert report.modules[0].weights == (ruined,), str(report)
         assert report.logits.largest_change > 0
+
+
+def test_a_causal_softmax_does_not_hide_a_small_bug_before_it():
+    """With 16 heads in the batch, its sums and its largest values hardly depend on its scores."""
+
+    def llama(activation):
+        torch.manual_seed(1)
+        sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64}
+        sizes |= {"num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.1}
+        config = transformers.LlamaConfig(
+            **sizes, use_cache=False, hidden_act=activation, attn_implementation="eager"
+        )
+        return transformers.LlamaForCausalLM(config).eval()
+
+    report = find_divergence(llama("gelu"), llama("gelu_pytorch_tanh"), torch.randint(64, (8, 16)))
+    assert report.suspects[0].module == "model.layers.0.mlp.act_fn", str(report)

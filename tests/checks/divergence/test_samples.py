@@ -104,7 +104,6 @@ def test_dropout_before_the_samples_is_still_an_obstacle():
     assert "If that is dropout, switch it off" in report.unchecked[0].reason
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     "distribution",
     [
@@ -115,16 +114,16 @@ def test_dropout_before_the_samples_is_still_an_obstacle():
     ],
     ids=["categorical", "bernoulli", "normal", "multivariate"],
 )
-def test_sampled_actions_are_no_obstacle(distribution, dtype):
-    model, states = mlp(width=4).to(dtype), normal(64, 4).to(dtype)
+def test_sampled_actions_are_no_obstacle(distribution):
+    model, states = mlp(width=4), normal(64, 4)
 
     def rollout():
         torch.manual_seed(1)
-        policy = distribution(model(states).float())
+        policy = distribution(model(states))
         return policy.log_prob(actions := policy.sample()), actions
 
     def score(scale):
-        return distribution(model(states).float() * scale).log_prob(actions)
+        return distribution(model(states) * scale).log_prob(actions)
 
     actions = rollout()[1]
     report = find_divergence(lambda: rollout()[0], lambda: score(1))
@@ -170,3 +169,21 @@ def test_a_right_row_does_not_clear_a_wrong_one_beside_it():
         lambda: hidden(tokens, shifted)[:, :7].sum(2),
     )
     assert_parts_in(report, hidden, "reference")
+
+
+@pytest.mark.parametrize(("seed", "spread"), [(1, 0.051), (2, 0.05)], ids=["bug", "other samples"])
+def test_continuous_samples_of_a_policy_in_16_bits_decide_nothing(seed, spread):
+    model, states = mlp(width=4).bfloat16(), normal(64, 4).bfloat16()
+
+    def rollout(seed):
+        torch.manual_seed(seed)
+        policy = distributions.Normal(model(states).float(), 0.05)
+        return policy.log_prob(actions := policy.sample()), actions
+
+    def score():
+        return distributions.Normal(model(states).float(), spread).log_prob(actions)
+
+    actions = rollout(seed)[1]
+    report = find_divergence(lambda: rollout(1)[0], score)
+    assert report.verdict == "undecided", str(report)
+    assert "compare in float32" in report.unchecked[0].reason

@@ -11,10 +11,13 @@ from edgewise._core.dtypes import FLOAT32
 from edgewise._core.report import Unchecked
 
 _MAY_BE_DROPOUT = re.compile("bernoulli|dropout|attention|rnn")
-_SORTS = ("sort", "topk", "top_k")
-_TIES = (
-    ". If you have done so, logits that are tied in 16 bits were sorted another way in float64: "
-    "compare in float32, or pass the recorded results as `lambda: recorded`"
+_SET_THE_SEED = (
+    "If they decide samples that the other side scores, set the seed inside the function, so that "
+    "each call samples the same ones, and score those. Otherwise pass the same draws to both"
+)
+_IN_16_BITS = (
+    ". If you have done that, 16 bits may be the cause, since float64 then sorts tied logits "
+    "another way and gives other continuous samples: compare in float32"
 )
 _SEEDS = (
     "The same seed is not enough: another device, compiled code and fused attention each draw "
@@ -39,8 +42,8 @@ def unshared_draws(
         suspects.append(suspects_at(side.name, alone))
         for first in suspects[-1][:1]:
             advice = _advice(alone[0], do_both_draw=bool(others))
-            is_sorted = any(node.op in _SORTS for node in ancestors(alone[:1]))
-            advice += _TIES if is_sorted and side.record.precision.eps > FLOAT32.eps else ""
+            is_narrow = side.record.precision.eps > FLOAT32.eps
+            advice += _IN_16_BITS if is_narrow and advice == _SET_THE_SEED else ""
             reason = f"the {side.name} draws random numbers that the other side lacks. {advice}"
             unchecked.append(Unchecked(f"`{first.op}` on line {first.lineno}", reason))
     if not sides.on_any_rank(bool(unchecked)):
@@ -54,11 +57,7 @@ def _advice(draw: Node, do_both_draw: bool) -> str:
     elif do_both_draw:
         advice = "Draw them once, and pass them to both"
     else:
-        advice = (
-            "If they decide samples that the other side scores, set the seed inside the function, "
-            "so that each call samples the same ones, and score those. Otherwise pass the same "
-            "draws to both"
-        )
+        advice = _SET_THE_SEED
     return f"{advice}. {_SEEDS}" if do_both_draw else advice
 
 

@@ -144,8 +144,6 @@ def _compared(sides: Sides) -> DivergenceReport:
     except NoFloat64 as error:
         report = DivergenceReport("undecided", unchecked=error.unchecked)
     except Exception as error:
-        if os.environ.get("EW_DEBUG"):
-            raise
         # Both have just run, so this is no fault of theirs.
         unchecked = Unchecked("the comparison", could_not_follow(error))
         report = DivergenceReport("undecided", unchecked=(unchecked,))

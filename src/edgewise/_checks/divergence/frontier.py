@@ -101,7 +101,7 @@ class Frontier:
     def broadcasts(self) -> list[Node]:
         """Ops that pair each element with every other, where the other side has far fewer pairs."""
         cleared = self.cleared()
-        found = []
+        found: list[Node] = []
         for holder, pieces in self.graph.holders.items():
             if sum(piece.summary.size for piece in pieces) ** 2 <= holder.summary.size:
                 # The values of a selection are not searched, so it shows in the op after it.

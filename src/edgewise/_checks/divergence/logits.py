@@ -14,6 +14,7 @@ from edgewise._checks.divergence.results import INDEX
 from edgewise._checks.divergence.sides import Sides
 from edgewise._checks.divergence.summary import Floats
 from edgewise._core.compare import PIECE
+from edgewise._core.dtypes import narrowest
 
 _HEAD = re.compile("logit|head|classifier|unembed", re.IGNORECASE)
 _ASSIGNS_LOGITS = re.compile(r"\w*logits\w* =")
@@ -49,15 +50,17 @@ def _makers(sides: Sides, pair: Pair) -> list[tuple[Record, Node]]:
 
 
 def _holds_logits(sides: Sides, pair: Pair, is_any_head: bool) -> bool:
-    values = pair.outputs(0, sides.reference.native)[0].item
+    output = pair.outputs(0, sides.reference.native)[0]
+    values = output.item
     if not values.size or not values.ndim or values.shape[-1] < 2:
         return False
     if "logit" in pair.name.lower():
         return True
-    with np.errstate(all="ignore"):
-        total = np.exp(values[(0,) * (values.ndim - 1)]).sum()
-    if abs(total - 1) < thresholds.ordinary_gap(sides.eps) and _follows_a_log(sides, pair):
-        return True
+    if _follows_a_log(sides, pair):
+        with np.errstate(all="ignore"):
+            totals = np.exp(values).sum(-1, dtype=np.float64)
+        if np.allclose(totals, 1, 0, thresholds.ordinary_gap(narrowest([output.dtype]).eps) / 4):
+            return True
     for record, maker in _makers(sides, pair):
         *after, head = _last_steps(maker)
         if head.is_product and head.shape[-1:] == values.shape[-1:]:

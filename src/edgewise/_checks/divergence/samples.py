@@ -19,6 +19,7 @@ from edgewise._checks.divergence.record import Node, Record, sources_of
 from edgewise._checks.divergence.recorder import Choices, Recorder
 from edgewise._checks.divergence.sides import Side
 from edgewise._checks.divergence.summary import probed_places
+from edgewise._core.dtypes import FLOAT32, TF32
 from edgewise._core.ops import Op
 
 # These ops take one of several. All but the first do so at random if noise was added before.
@@ -88,8 +89,12 @@ def handed_over(side: Side, other: Side) -> set[Node]:
     for node in other.record.nodes:
         if node not in drawn and not node.is_computed:
             given[node.summary.size].append(node)
-    eps = side.record.precision.eps
-    stack = [n for n in sampled if any(_is_copy(n, copy, eps) for copy in given[n.summary.size])]
+    # The copy has the rounding errors of the run that sampled it. Those of 16 bits are so large
+    # that other samples could pass for it.
+    tolerance = TF32.eps * 4 if side.about_tf32 else thresholds.ordinary_gap(FLOAT32.eps)
+    stack = [
+        n for n in sampled if any(_is_copy(n, copy, tolerance) for copy in given[n.summary.size])
+    ]
     stack += _read_step_by_step(choices_in(side.record), other)
     found = set[Node]()
     while stack:
@@ -99,12 +104,11 @@ def handed_over(side: Side, other: Side) -> set[Node]:
     return found
 
 
-def _is_copy(sample: Node, copy: Node, eps: float) -> bool:
+def _is_copy(sample: Node, copy: Node, tolerance: float) -> bool:
     first, second = sample.summary, copy.summary
     if first.low == first.high and not (sample.is_telling or sample.op in _CHOOSE):
         return False
-    # The copy was sampled as the program runs, and has the rounding errors of that run.
-    tolerance = thresholds.ordinary_gap(max(eps, copy.eps)) if sample.is_telling else 0
+    tolerance = tolerance if sample.is_telling else 0
     if not first.is_like(second, tolerance):
         return False
     is_in_order = np.allclose(first.placed, second.placed, 0, tolerance * first.peak)

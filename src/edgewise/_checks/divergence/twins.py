@@ -71,8 +71,22 @@ class Graph:
         for node in self.nodes:
             if node.is_telling or node.is_leaf:
                 found = other.like(self.features[node.index], self.tolerances[node.index])
-                if found := [twin for twin in found if twin.is_telling or node.is_leaf]:
+                if not node.is_leaf:
+                    found = [x for x in found if x.is_telling and not self._is_off(node, other, x)]
+                if found:
                     self.twins[node] = found
+
+    def _is_off(self, node: Node, other: "Graph", theirs: Node) -> bool:
+        """Whether two arrays in one order differ by more than rounding, though their sums agree.
+
+        Each row of a softmax has the sum 1, and under a causal mask its largest values are 1 too.
+        """
+        if node.shape != theirs.shape:
+            return False
+        apart = np.abs(node.summary.placed - theirs.summary.placed)
+        noise = self.noise[node.index] + other.noise[theirs.index]
+        is_in_order = apart.max() <= thresholds.NEAR_MISS * node.summary.rms
+        return bool(is_in_order and np.mean(apart > 2 * noise) > 1 / 4)
 
     def is_near_miss(self, node: Node, other: "Graph", theirs: Node) -> bool:
         """Whether two arrays are plainly meant to be the same, and yet differ in most places."""
