@@ -12,14 +12,8 @@ from edgewise.display import show_source, show_table
 
 if TYPE_CHECKING:
     from edgewise._checks.divergence.find import find_divergence
-    from edgewise._checks.divergence.report import (
-        DivergenceReport,
-        Gap,
-        LogitGap,
-        ModuleGap,
-        Suspect,
-        Tolerance,
-    )
+    from edgewise._checks.divergence.findings import Gap, LogitGap, ModuleGap, Suspect, Tolerance
+    from edgewise._checks.divergence.report import DivergenceReport
     from edgewise._checks.divergence.trace.save import save_trace
     from edgewise._checks.grad.check import check_grad
     from edgewise._checks.grad.report import (
@@ -98,14 +92,8 @@ __version__ = "0.1.0"
 _LOADED_ON_USE = {
     "_core.report": ["Report", "ReportError", "Unchecked"],
     "_checks.divergence.find": ["find_divergence"],
-    "_checks.divergence.report": [
-        "DivergenceReport",
-        "Gap",
-        "LogitGap",
-        "ModuleGap",
-        "Suspect",
-        "Tolerance",
-    ],
+    "_checks.divergence.findings": ["Gap", "LogitGap", "ModuleGap", "Suspect", "Tolerance"],
+    "_checks.divergence.report": ["DivergenceReport"],
     "_checks.divergence.trace.save": ["save_trace"],
     "_checks.grad.check": ["check_grad"],
     "_checks.grad.report": [

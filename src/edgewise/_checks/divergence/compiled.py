@@ -5,10 +5,10 @@ from collections.abc import Callable
 from functools import cache, partial
 from itertools import groupby
 
+from edgewise._checks.divergence.findings import Suspect
 from edgewise._checks.divergence.interfaces import Spans
 from edgewise._checks.divergence.live import LiveSide
 from edgewise._checks.divergence.record import Values
-from edgewise._checks.divergence.report import Suspect
 from edgewise._checks.divergence.suspects import suspect_at
 from edgewise._core.backend import framework_module
 

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Collection
 
+from edgewise._checks.divergence.findings import Suspect
 from edgewise._checks.divergence.record import Node, ancestors
-from edgewise._checks.divergence.report import DivergenceReport, Suspect
+from edgewise._checks.divergence.report import DivergenceReport
 from edgewise._checks.divergence.sides import Side, Sides
 from edgewise._checks.divergence.suspects import interleaved, suspects_at
 from edgewise._core.dtypes import FLOAT32

@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from edgewise._checks.divergence.findings import Gap, Tolerance
 from edgewise._checks.divergence.pairs import Pair
 from edgewise._checks.divergence.record import Values
-from edgewise._checks.divergence.report import Gap, Tolerance
 from edgewise._core import compare
 
 # `rtol` may be this many times larger, if that leaves no need for an `atol`.

@@ -5,12 +5,12 @@ from dataclasses import replace
 from itertools import product
 
 from edgewise._checks.divergence import patterns
+from edgewise._checks.divergence.findings import Suspect
 from edgewise._checks.divergence.frontier import frontiers_of
 from edgewise._checks.divergence.live import LiveSide
 from edgewise._checks.divergence.order import own_views, rearrangements, text_of
 from edgewise._checks.divergence.pairs import Pair
 from edgewise._checks.divergence.record import Node, Record
-from edgewise._checks.divergence.report import Suspect
 from edgewise._checks.divergence.sides import Sides
 from edgewise._checks.divergence.suspects import interleaved, suspects_at
 from edgewise._checks.divergence.trace.gathering import Gathering

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from edgewise._checks.divergence import thresholds
+from edgewise._checks.divergence.findings import LogitGap
 from edgewise._checks.divergence.pairs import Pair
 from edgewise._checks.divergence.record import Node, Record, leaves_read_by, sources_of
-from edgewise._checks.divergence.report import LogitGap
 from edgewise._checks.divergence.results import INDEX
 from edgewise._checks.divergence.sides import Sides
 from edgewise._checks.divergence.summary import Floats

@@ -4,11 +4,12 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 
+from edgewise._checks.divergence.findings import Suspect
 from edgewise._checks.divergence.live import LiveSide
 from edgewise._checks.divergence.patterns import name_of
 from edgewise._checks.divergence.record import Reading, Values, sources_of
 from edgewise._checks.divergence.recorder import ResultsOnly
-from edgewise._checks.divergence.report import DivergenceReport, Suspect
+from edgewise._checks.divergence.report import DivergenceReport
 from edgewise._checks.divergence.sides import Side
 from edgewise._checks.divergence.suspects import suspects_at
 from edgewise._checks.precision.audit import Audit

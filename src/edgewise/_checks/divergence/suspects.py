@@ -5,8 +5,8 @@ from dataclasses import replace
 from itertools import zip_longest
 
 from edgewise._checks.divergence import thresholds
+from edgewise._checks.divergence.findings import Suspect
 from edgewise._checks.divergence.record import Node
-from edgewise._checks.divergence.report import Suspect
 from edgewise._checks.divergence.sides import Name
 from edgewise._core.location import Location, Site
 

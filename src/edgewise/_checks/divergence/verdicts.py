@@ -48,9 +48,8 @@ class Judge:
         report = _first(self._in_float64, self._of_lengths, self._as_they_run)
         report = DivergenceReport("undecided") if report is None else report
         unchecked = (*report.unchecked, *self.unchecked)
-        logits = report.logits or logit_gap(
-            self.sides, self.pairs, any(self.allowances.samples), False
-        )
+        is_sampled = any(self.allowances.samples)
+        logits = report.logits or logit_gap(self.sides, self.pairs, is_sampled, is_any_head=False)
         is_large = logits is not None and logits.largest_change > thresholds.TELLING_CHANGE
         if report.verdict == "same" and is_large and self.eps > FLOAT32.eps:
             self.notes.append(

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgewise._checks.divergence import thresholds
+from edgewise._checks.divergence.findings import ModuleGap
 from edgewise._checks.divergence.frontier import Frontier
 from edgewise._checks.divergence.live import LiveSide
 from edgewise._checks.divergence.logits import log_softmax
@@ -21,7 +22,6 @@ from edgewise._checks.divergence.pairs import Pair
 from edgewise._checks.divergence.ranking.editing import run_edited
 from edgewise._checks.divergence.ranking.parts import Attribution, Part
 from edgewise._checks.divergence.record import Node, Values
-from edgewise._checks.divergence.report import ModuleGap
 from edgewise._checks.divergence.sides import Sides
 from edgewise._core.compare import Comparison, norm_of, ratio
 from edgewise._core.memory import has_room_on_host, in_units, tolerating_failure
