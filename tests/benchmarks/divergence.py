@@ -1,6 +1,8 @@
 """The cost of find_divergence, in eager float32 runs of both sides."""
 
 import copy
+import tempfile
+from pathlib import Path
 
 import torch
 
@@ -51,6 +53,31 @@ def costs(width, length):
         ]
 
 
+def further_costs(width, length, folder):
+    model, ids = gpt2("sdpa", width, length)
+    narrow, path = copy.deepcopy(model), Path(folder, "model.trace")
+    for name, weight in narrow.transformer.h.named_parameters():
+        if weight.ndim == 2:
+            step = weight.abs().max() / (3 if name == "3.mlp.c_fc.weight" else 127)
+            weight.copy_((weight / step).round() * step)
+
+    def compare():
+        assert ew.find_divergence(path, model, ids).ok
+
+    def rank():
+        assert ew.find_divergence(model, narrow, ids).modules[0].module == f"{FAULT}.c_fc"
+
+    calls = {
+        "Saving a trace": lambda: ew.save_trace(path, model, ids),
+        "Comparing with that trace": compare,
+        "Ranking 24 quantised layers": rank,
+    }
+    for name, call in calls.items():
+        times = medians(3, own=call) | medians(15, plain=lambda: (model(ids), model(ids)))
+        runs = times["own"] / times["plain"]
+        yield [f"{width}, {length}", name, f"{times['own']:.1f} s", f"{runs:.0f}"]
+
+
 def chain(steps):
     def program(x, last):
         for _ in range(steps):
@@ -73,7 +100,10 @@ def run():
     ]
     few, many = (peak_growth(__name__, f"chain({steps})") / 2**20 for steps in (5, 50))
     memory = [f"{few:.0f} MiB", f"{many:.0f} MiB", verdict(many < 1.25 * few)]
+    with tempfile.TemporaryDirectory() as folder:
+        further = list(further_costs(512, 128, folder))
     return [
         (header, [*costs(64, 32), *costs(512, 128)]),
+        (["Width, tokens", "Task", "Time", "Runs of both"], further),
         (["Memory, 10 operations", "100 operations", "Does not grow"], [memory]),
     ]

@@ -187,3 +187,11 @@ def test_continuous_samples_of_a_policy_in_16_bits_decide_nothing(seed, spread):
     report = find_divergence(lambda: rollout(1)[0], score)
     assert report.verdict == "undecided", str(report)
     assert "compare in float32" in report.unchecked[0].reason
+
+
+def test_a_layer_that_was_not_dropped_this_time_gets_a_note():
+    report = find_divergence(
+        torch.sin, lambda x: x if torch.rand(()) < 1e-6 else x.sin(), normal(5)
+    )
+    assert_same(report)
+    assert "Only the candidate draws random numbers" in report.notes[0]

@@ -149,3 +149,17 @@ def test_torchscript_that_has_never_run():
         return x.sin() / 4
 
     assert_same(find_divergence(fn, torch.jit.trace(fn, normal(5), check_trace=False), normal(5)))
+
+
+def test_a_merged_weight_is_in_plain_view():
+    base, first, second = normal(16, 16), normal(16, 4, seed=1), normal(4, 16, seed=2)
+    merged = base + 2 * first @ second
+
+    def candidate(x):
+        return x @ merged  # <- here
+
+    report = find_divergence(
+        lambda x: x @ (base + first @ second), candidate, normal(5, 16, seed=3)
+    )
+    assert_parts_in(report, candidate)
+    assert "cannot see" not in str(report)

@@ -1,7 +1,7 @@
 """Finds the random numbers that reach an output, and that the other side does not have."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from edgewise._checks.divergence.findings import Suspect
 from edgewise._checks.divergence.record import Node, ancestors
@@ -9,6 +9,7 @@ from edgewise._checks.divergence.report import DivergenceReport
 from edgewise._checks.divergence.sides import Side, Sides
 from edgewise._checks.divergence.suspects import interleaved, suspects_at
 from edgewise._core.dtypes import FLOAT32
+from edgewise._core.location import short_place
 from edgewise._core.report import Unchecked
 
 _MAY_BE_DROPOUT = re.compile("bernoulli|dropout|attention|rnn")
@@ -50,6 +51,18 @@ def unshared_draws(
     if not sides.on_any_rank(bool(unchecked)):
         return None
     return DivergenceReport("undecided", interleaved(*suspects), unchecked=tuple(unchecked))
+
+
+def about_idle_draws(sides: Sides, handed_over: Collection[Node]) -> Iterator[str]:
+    """For two that agree. A layer that is dropped at random may have been kept this time."""
+    for side, other in (sides, sides[::-1]):
+        draws = [node for node in side.record.nodes if node.drawn_by and _varies(node)]
+        if not any(node.drawn_by for node in other.record.nodes):
+            for site in [x.site for x in draws if x not in handed_over and x.site][:1]:
+                yield (
+                    f"Only the {side.name} draws random numbers, at {short_place(site.lines[0])}. "
+                    "They made no difference in this call, but may in another."
+                )
 
 
 def _advice(draw: Node, do_both_draw: bool) -> str:

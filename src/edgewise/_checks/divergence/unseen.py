@@ -134,9 +134,20 @@ def _is_all(own: Frontier, other: Frontier, leaf: Node) -> bool:
     is_first = leaf in _start_of(own) or not _start_of(own)
     if not is_first or not hidden or _has_the_start_of(own, other):
         return False
+    if _is_merged_weight(own, leaf, hidden):
+        return False
     shared = (n for n in own.heights if n.is_leaf and n.is_telling and n is not leaf)
     # Beside other inputs it may be a table of positions, which no layer goes into.
     return not any(node in own.graph.twins for node in shared) or any(map(_is_layer, hidden))
+
+
+def _is_merged_weight(own: Frontier, leaf: Node, hidden: list[Node]) -> bool:
+    """Whether it is a layer's second operand, which the other side computes from no argument."""
+    if any(node.name.startswith("argument") for node in ancestors(hidden)):
+        return False
+    layers = (node for node in own.heights if node.is_product)
+    matrices = ([x for x in sources_of(layer) if len(x.shape) > 1] for layer in layers)
+    return any(leaf in operands[1:] for operands in matrices)
 
 
 def _is_layer(node: Node) -> bool:

@@ -8,7 +8,7 @@ from functools import partial
 from edgewise._checks.divergence import patterns, precision, thresholds
 from edgewise._checks.divergence.allowances import Allowances
 from edgewise._checks.divergence.compiled import smallest_span
-from edgewise._checks.divergence.draws import unshared_draws
+from edgewise._checks.divergence.draws import about_idle_draws, unshared_draws
 from edgewise._checks.divergence.explain import explained
 from edgewise._checks.divergence.gaps import gap_of, tolerances
 from edgewise._checks.divergence.live import LiveSide
@@ -328,6 +328,7 @@ class Judge:
                 f"The trace has only checksums of {listed(summed)}. Those were compared. They "
                 "give no tolerance, and can hide a bug in elements far smaller than the others."
             )
+        self.notes += about_idle_draws(self.sides, set.union(*self.allowances.samples))
         each = tolerances(self.pairs, self.natives, noisy)
         rtol, atol = (
             max((getattr(t, name) for t in each), default=0.0) for name in ("rtol", "atol")
