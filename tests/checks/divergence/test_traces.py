@@ -199,3 +199,13 @@ def test_weights_that_cannot_be_compared_are_not_ranked(compare):
     report = compare(mlp(), scaled_afterwards(mlp()), normal(6, 32))
     assert (report.verdict, report.modules) == ("different", ())
     assert "may not be the one that matters" in str(report.notes)
+
+
+def test_a_program_that_fails_on_rounded_inputs_can_be_saved(compare):
+    matrix = torch.tensor([[1.0, 0.9999], [0.9999, 1.0]])
+    assert_same(compare(torch.linalg.cholesky, torch.linalg.cholesky, matrix))
+
+
+def test_a_table_that_overflows_float16_can_be_saved(compare):
+    x = jnp.linspace(0.1, 3e9, 40)
+    assert_same(compare(jnp.log, jnp.log, x))

@@ -41,6 +41,9 @@ def find_divergence(
     layouts, fusions, loops, dtypes and frameworks, and there is no tolerance to choose. Every value
     that they return or change is compared, or is listed in ``unchecked``. Changes are restored.
 
+    The reference may be a trace from another machine, and one side may score what the other
+    samples. If they differ in many layers, as a quantised copy does, the report ranks those.
+
     Args:
         reference: The function, model or training step that you trust. It may be compiled. Or the
             path of a file that `save_trace` wrote.

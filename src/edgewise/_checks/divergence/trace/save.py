@@ -3,14 +3,16 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import astuple
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from edgewise._checks.divergence.live import LiveSide
 from edgewise._checks.divergence.reconcile import reconcile
-from edgewise._checks.divergence.record import Record, Values
+from edgewise._checks.divergence.record import Reading, Record, Values
 from edgewise._checks.divergence.recorder import Recorder
 from edgewise._checks.divergence.samples import keep_choices
 from edgewise._checks.divergence.sides import Sides
@@ -29,7 +31,7 @@ from edgewise._checks.divergence.trace.versions import setting_of
 from edgewise._core.backend import backend_for
 from edgewise._core.call import Misuse, describe_call
 from edgewise._core.loss import loss_for
-from edgewise._core.memory import require_room_for_results
+from edgewise._core.memory import require_room_for_results, tolerating_failure
 
 
 def save_trace(
@@ -43,9 +45,9 @@ def save_trace(
     """Record a call in one file, which `find_divergence` takes in place of the reference.
 
     Use it when the two programs cannot run in one process: before and after an upgrade, or on two
-    machines. The file holds the results, a short summary of every array on the way, the text of
-    each line that computes, and the versions. It holds no pickle, no activations and no weights.
-    Whatever the call changes is restored.
+    machines. The file holds the results, the text of each line that computes, and the versions. Of
+    each activation and weight it has only a summary, and of gradients and changed arrays only
+    checksums, unless those are tiny. It holds no pickle. Whatever the call changes is restored.
 
     Args:
         path: The file to write. One that is there is replaced, once the new one is complete.
@@ -84,6 +86,7 @@ def save_trace(
         raise Misuse("nothing to save: expected fn to return arrays or to change some")
     changes = describe_changes(side)
     native, wide = (_stored(values, changes) for values in (side.native, record.values))
+    further = partial(_further_runs, record, changes)
     document = {
         **setting_of(side),
         "framework": side.backend.name,
@@ -103,14 +106,8 @@ def save_trace(
         "changes": changes,
         "again": _differing(native, _stored(side.run_again(), changes)),
         "uncompiled": _differing(native, _stored(side.run_uncompiled(), changes)),
-        "shaken": {
-            extent: _further(record, wide, side.run_shaken(reading), changes, is_rough=True)
-            for extent, reading in shaken_readings(record).items()
-        },
-        "rounded": {
-            dtype: _further(record, wide, side.run_rounded(reading), changes, is_rough=False)
-            for dtype, reading in rounded_readings(record).items()
-        },
+        "shaken": further(side.run_shaken, shaken_readings(record), is_rough=True),
+        "rounded": further(side.run_rounded, rounded_readings(record), is_rough=False),
         "graph": encode_graph(record.nodes),
         "constants": [[value, given.name] for value, given in record.constants.items()],
         "kernels": list(map(astuple, record.kernels)),
@@ -155,18 +152,24 @@ def _differing(first: dict[str, NDArray[Any]], again: dict[str, NDArray[Any]]) -
     }
 
 
-def _further(
+def _further_runs(
     record: Record,
-    wide: dict[str, NDArray[Any]],
-    run: Record,
     changes: dict[str, SavedChange],
+    run_with: Callable[[Reading], Record],
+    readings: dict[str, Reading],
     is_rough: bool,
 ) -> dict[str, Any]:
-    """Another run in float64, as how far each output has moved."""
-    stored = _stored(run.values, changes)
-    moved = {
-        name: encode_shift(values, stored[name], is_rough)
-        for name, values in wide.items()
-        if name in stored and stored[name].shape == values.shape
-    }
-    return {"moved": moved, "summaries": encode_summaries(record.nodes, run.nodes)}
+    """Each is stored as how far it has moved the outputs from those of the plain run."""
+    found, before = {}, _stored(record.values, changes)
+    for key, reading in readings.items():
+        # A rounded matrix may not be positive definite, and a mask may overflow float16.
+        with tolerating_failure(), np.errstate(all="ignore"):
+            run = run_with(reading)
+            after = _stored(run.values, changes)
+            moved = {
+                name: encode_shift(values, after[name], is_rough)
+                for name, values in before.items()
+                if name in after and after[name].shape == values.shape
+            }
+            found[key] = {"moved": moved, "summaries": encode_summaries(record.nodes, run.nodes)}
+    return found

@@ -122,9 +122,12 @@ class SavedSide(Side):
         return None if np.isnan(run["summaries"][:, 0]).any() else record
 
     def run_shaken(self, reading: Reading) -> Record:
-        if (run := self._shaken.get(extent_of(reading))) is None:
-            # Only the leaves that were rounded for this comparison are in 16 bits.
-            run = self._rounded[next(iter(self.reading.rounded.values()))]
+        run = self._shaken.get(extent_of(reading))
+        # If only the rounding for this comparison made leaves 16-bit, it serves as the shaking.
+        for dtype in self.reading.rounded.values():
+            run = run or self._rounded[dtype]
+        if run is None:
+            raise RuntimeError("the traced program failed when its inputs were rounded another way")
         return self._moved(run, reading)
 
     def not_repeatable(self, what: str) -> Unchecked:
