@@ -57,7 +57,8 @@ def save_trace(
         kwargs: Keyword arguments for `fn`.
         framework: ``"jax"`` or ``"torch"``, for when the arguments do not show it.
 
-    >>> import pathlib, tempfile, torch
+    >>> import pathlib, tempfile
+    >>> import torch
     >>> from edgewise import find_divergence, save_trace
     >>> def before(x):
     ...     return torch.nn.functional.gelu(x.sin()).cumsum(0)
