@@ -1,5 +1,7 @@
 """A diagnostic follows one framework, and restores what the call changes in the other one too."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -133,3 +135,46 @@ def test_what_a_tensor_knows_besides_its_values_is_restored():
     assert (torch.is_grad_enabled(), table.weight.requires_grad) == (True, True)
     assert table.weight.grad.to_dense().equal(before)
     assert torch.autograd.grad(held, weight)[0].tolist() == [2, 2]
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+def nested(layout):
+    return torch.nested.nested_tensor([torch.zeros(2), torch.zeros(3)], layout=layout)
+
+
+ZEROS = {
+    "plain": lambda: torch.zeros(2),
+    "complex": lambda: torch.zeros(2, dtype=torch.complex64).conj(),
+    "subclass": lambda: torch.zeros(2).as_subclass(Subclass),
+    "nested": lambda: nested(torch.strided),
+    "jagged": lambda: nested(torch.jagged),
+}
+
+
+@needs_all_layouts
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("kind", ZEROS)
+def test_a_jax_step_that_flips_only_the_signs_of_zeros_is_undone(kind):
+    zeros = ZEROS[kind]()
+
+    def signs():
+        values = zeros.values() if zeros.is_nested else zeros.real
+        return values.signbit().tolist()
+
+    def step(x):
+        zeros.mul_(-1)
+        return jnp.sin(x)
+
+    before = signs()
+    assert find_nonfinite(lambda x: x + zeros.dim(), jnp.ones(2)).ok
+    assert "what fn changes in PyTorch" in find_nonfinite(step, jnp.ones(2)).unchecked[0].what
+    assert signs() == before
+
+
+@pytest.mark.parametrize("build", [nn.LazyLinear, partial(nn.Linear, 2, device="meta")])
+def test_a_jax_step_may_refer_to_a_model_that_has_no_weights_yet(build):
+    model = build(2)
+    assert find_nonfinite(lambda x: x + len(list(model.parameters())), jnp.ones(2)).ok

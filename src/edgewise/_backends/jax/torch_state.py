@@ -5,6 +5,7 @@ each tensor is copied as soon as it is found.
 """
 
 import sys
+from functools import partial
 from typing import Any
 
 from edgewise._core.backend import backend_named
@@ -14,61 +15,32 @@ from edgewise._core.undo.journal import Journal
 _OLDEST_TORCH = "2.11"
 
 
-class _CopiedTensor:
-    """It copies only the tensor's own elements, since the storage of a batch may be a dataset."""
-
-    def __init__(self, tensor: Any) -> None:
-        backend: Any = backend_named("torch")
-        self.saved = backend.SavedTensor(tensor)
-        # An expanded tensor cannot be written to, but its distinct elements can.
-        self._elements = self._values = None
-        if self.saved.storage:
-            distinct = tuple(slice(None if step else 1) for step in tensor.stride())
-            self._elements = tensor.data[distinct]
-            self._values = self._elements.to("cpu", copy=True)
-
-    def has_changed(self) -> bool:
-        saved = self.saved
-        has_other_gradient = saved.has_grad and saved.tensor.grad is not saved.grad
-        return bool(saved.is_rebound or has_other_gradient or self._was_written())
-
-    def restore(self) -> None:
-        if self._elements is not None and self._was_written():
-            with sys.modules["torch"].inference_mode(self._elements.is_inference()):
-                self._elements.copy_(self._values)
-        self.saved.restore()
-
-    def _was_written(self) -> bool:
-        if self._elements is None or self._values is None:
-            return False
-        now, before = self._elements.cpu(), self._values
-        return not (now.equal(before) or ((now == before) | (now.isnan() & before.isnan())).all())
-
-
 class TorchState:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
-        self._tensors: dict[int, _CopiedTensor] = {}
+        # The PyTorch backend's `CopiedTensor` for each tensor, by id.
+        self._tensors: dict[int, Any] = {}
         self._has_default_generators = False
 
     def save(self, found: list[Any]) -> list[Any]:
-        """Saves the tensors and generators among `found`, and returns the tensors' gradients."""
+        """Saves the tensors and generators among `found`, and returns what those lead to."""
         if not (torch := sys.modules.get("torch")):
             return []
         if not self._has_default_generators:
             self._has_default_generators = True
-            # It is no generator, but a run must start with it and leave it in the same way.
+            # Grad mode is no generator, but a run must start with it and leave it in the same way.
             self._journal.add_generator(torch.is_grad_enabled, torch.set_grad_enabled)
             found = [torch.default_generator, *torch.cuda.default_generators, *found]
-        gradients = []
+        further = []
         for item in found:
             if type(item) is torch.Generator:
                 self._journal.add_generator(item.get_state, item.set_state)
             elif _can_be_saved(torch, item) and self._is_due(item):
-                self._journal.require_room(item, _bytes_in(torch, item))
-                self._tensors[id(item)] = _CopiedTensor(item)
-                gradients.append(self._tensors[id(item)].saved.grad)
-        return gradients
+                backend: Any = backend_named("torch")
+                copied = backend.CopiedTensor(item, partial(self._journal.require_room, item))
+                self._tensors[id(item)] = copied
+                further += copied.further
+        return further
 
     def _is_due(self, tensor: Any) -> bool:
         return id(tensor) not in self._tensors and self._journal.is_named(tensor)
@@ -84,11 +56,5 @@ class TorchState:
             each.saved.restore_grad()
 
 
-def _bytes_in(torch: Any, tensor: Any) -> int:
-    return int(tensor.nbytes) if tensor.layout == torch.strided else 0
-
-
 def _can_be_saved(torch: Any, item: Any) -> bool:
-    if type(item) not in (torch.Tensor, torch.nn.Parameter):
-        return False
-    return bool(torch.__version__ >= _OLDEST_TORCH and not (item.is_meta or item.is_nested))
+    return issubclass(type(item), torch.Tensor) and bool(torch.__version__ >= _OLDEST_TORCH)
