@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from scipy.spatial.distance import cdist
 
 from edgewise import find_nonfinite, find_precision_loss, find_promotions
 from edgewise._checks.nonfinite.advice import ADVICE
@@ -123,3 +124,13 @@ def test_pytorch_code_that_only_mentions_jax_is_pytorch_code():
         return jax.tree.map(torch.tanh, [x]) if x.ndim else jnp.tanh(x)
 
     assert find_nonfinite(step, torch.ones(2)).ok
+
+
+def test_a_function_of_a_compiled_extension_is_not_taken_for_state_or_for_the_origin():
+    def fn(x):
+        cdist([[0.0]], [[1.0]])
+        return x * torch.tensor(torch.nan)
+
+    report = find_nonfinite(fn, torch.ones(2))
+    assert "fill value" in report.origin.advice
+    assert not report.notes

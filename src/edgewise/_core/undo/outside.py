@@ -21,6 +21,7 @@ _OPAQUE = (
     *(array.array, pickle.Pickler, subprocess.Popen, threading.Event),
     *(weakref.WeakKeyDictionary, weakref.WeakValueDictionary),
 )
+_PYBIND11_RECORD = "pybind11_detail_function_record"
 
 
 class OutsideState:
@@ -83,8 +84,9 @@ def _has_hidden_state(kind: type) -> bool:
     own = traits(kind)
     if kind in _OPAQUE or str(kind.__module__).partition(".")[0] in _CONNECTIONS:
         return True
-    # A descriptor is a part of its class, and holds no state.
-    return own.is_extension and not own.is_left_alone and not hasattr(kind, "__get__")
+    # A descriptor is a part of its class, and pybind11's record is a part of its function.
+    is_part_of_code = hasattr(kind, "__get__") or kind.__name__.startswith(_PYBIND11_RECORD)
+    return own.is_extension and not own.is_left_alone and not is_part_of_code
 
 
 def _last_name(place: Place) -> str:
