@@ -87,6 +87,12 @@ def test_raises_needs_the_type_and_the_message(block, seen):
         block()
 
 
+def test_a_quoted_message_has_no_color_codes(capsys):
+    with raises(ValueError, "failed"):
+        raise ValueError("load \x1b[1mfailed\x1b[0m")
+    assert capsys.readouterr().out.endswith("\nload failed\n")
+
+
 def test_raises_does_not_swallow_a_false_claim():
     with pytest.raises(ClaimError, match="Inner"), raises(AssertionError, "Inner"):
         claim("Inner.", False)

@@ -17,6 +17,7 @@ from edgewise._limits import limits
 
 __all__ = ["ClaimError", "claim", "raises", "warns"]
 
+_COLOR_CODE = re.compile(r"\x1b\[[\d;]*m")
 _QUOTED_LINES = 4
 _QUOTED_WIDTH = 400
 
@@ -139,7 +140,7 @@ def _matches(event: object, expected: type[Exception], match: str) -> bool:
 
 
 def _show_quoting(text: str, site: CallSite, event: object) -> None:
-    whole = str(event).strip()
+    whole = _COLOR_CODE.sub("", str(event)).strip()
     start = "\n".join(whole.splitlines()[:_QUOTED_LINES])[:_QUOTED_WIDTH]
     quote = start if start == whole else f"{start} …"
     _Claim(text, site.lineno, site.source, check=site.source, quote=quote).show()
