@@ -9,6 +9,7 @@ import os
 import re
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -168,6 +169,12 @@ def live_frames() -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def current_stack() -> list[Frame]:
+    """Where each frame is now, from the caller outward. The live frames move on."""
+    frames = traceback.walk_stack(sys._getframe(1))
+    return [Frame(frame.f_code, frame.f_lasti) for frame, _ in frames]
 
 
 def users_frames(frames: Iterable[Frame]) -> tuple[Frame, ...]:

@@ -32,8 +32,7 @@ def new_values(journal: Journal) -> Iterator[tuple[Place, Any, Any]]:
         for step, value in now.parts():
             if not step or id(value) in stand_ins or (step in before and before[step] is value):
                 continue
-            # torch.compile marks the tensors that it saves with their dynamic dimensions.
-            if step.startswith("._dynamo_") and journal.is_array(old.item):
+            if step.startswith(journal.compiler_attributes) and journal.is_array(old.item):
                 continue
             # A value that has only moved is no new one, but the object now holds another there.
             is_in_place = journal.keeps_all_values and step != _SOME_ITEM and not is_shared

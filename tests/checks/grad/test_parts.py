@@ -9,7 +9,7 @@ import pytest
 from edgewise._checks.grad import probes, vectors
 from edgewise._checks.grad.distances import Exact
 from edgewise._checks.grad.in_jax.vectors import ArraySpace
-from edgewise._checks.grad.point import Point, Rule, Weights
+from edgewise._checks.grad.point import Autodiff, Point, Weights
 from edgewise._checks.grad.probes import Inputs
 from edgewise._checks.grad.vectors import lay_out
 from edgewise._limits import devices_of
@@ -62,7 +62,7 @@ def test_a_derivative_in_parts_is_that_of_the_whole_and_makes_no_copy(uncached):
             return [gradient]
 
     point = Point(Program(), "reverse", inputs.space, [leaf], inputs.x, np.array([], int))
-    rule, terms = Rule(point, Weights(np.ones(1))), gradient * direction.unscaled(leaf)
+    rule, terms = Autodiff(point, Weights(np.ones(1))), gradient * direction.unscaled(leaf)
     assert most_bytes_in(lambda: rule.sum_and_norm(direction)) < gradient.nbytes / 2
     assert rule.sum_and_norm(direction) == pytest.approx((terms.sum(), np.linalg.norm(terms)))
 

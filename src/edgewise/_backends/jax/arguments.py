@@ -75,14 +75,14 @@ class Arguments:
         return returned, outputs
 
 
-def widened_dtype(dtype: Any, at_least: Precision | None) -> Any:
+def upcast_dtype(dtype: Any, at_least: Precision | None) -> Any:
     name = wider(str(dtype), at_least)
     return dtype if name == str(dtype) else np.dtype(name)
 
 
-def widened(value: Any, at_least: Precision | None) -> Any:
+def upcast(value: Any, at_least: Precision | None) -> Any:
     is_narrow = wider(dtype_of(value), at_least) != dtype_of(value) and not holds_ref(value)
-    return value.astype(widened_dtype(value.dtype, at_least)) if is_narrow else value
+    return value.astype(upcast_dtype(value.dtype, at_least)) if is_narrow else value
 
 
 def holds_ref(value: Any) -> bool:

@@ -18,12 +18,12 @@ from jax.extend.core import Primitive, primitives
 
 from edgewise._backends.jax import compat, on_host, running
 from edgewise._backends.jax.ahead import Binding, as_written
-from edgewise._backends.jax.arguments import widened_dtype
+from edgewise._backends.jax.arguments import upcast_dtype
 from edgewise._backends.jax.arrays import SMALL, dtype_of, is_array, is_ref
 from edgewise._backends.jax.jaxprs import AnyJaxpr
 from edgewise._backends.jax.journal import JaxJournal
 from edgewise._backends.jax.ops import Op, bind
-from edgewise._backends.jax.widening import BITWISE, Widen, float64_params
+from edgewise._backends.jax.upcasting import BITWISE, Float64Evaluator, float64_params
 from edgewise._core.dtypes import FLOAT64
 from edgewise._core.loss import Grad
 from edgewise._core.ops import Observer, not_run_in_float64
@@ -61,7 +61,7 @@ class Float64Op(Op):
     native_op: Op
     # Of the results of the program's op.
     types: list[Any]
-    is_widened: bool
+    is_upcast: bool
     # Whether the program itself runs with x64.
     has_x64: bool
     roundings: list[tuple[Any, Any] | None] = field(default_factory=list)
@@ -74,7 +74,7 @@ class Float64Op(Op):
 
     def run_with_rounding(self, scale: float = 1.0) -> list[Any]:
         results, native_op = self.run(), self.native_op
-        if not self.is_widened or self.is_move or any(map(is_ref, self.operands)):
+        if not self.is_upcast or self.is_move or any(map(is_ref, self.operands)):
             return results
         with jax.enable_x64(self.has_x64):
             native = native_op.run()
@@ -143,7 +143,7 @@ class _Run:
             for x in op.operands
         ]
         compute = self._in_float64(op) if self._runs_in_float64(op) else None
-        is_widened = compute is not None
+        is_upcast = compute is not None
         if compute is None:
             native = op.run()
             types = list(map(jax.typeof, native))
@@ -153,12 +153,10 @@ class _Run:
         with jax.enable_x64(True):
             own = {part.name: getattr(op, part.name) for part in fields(op)}
             own |= {"operands": list(map(self.float64_of, op.operands)), "compute": compute}
-            wide = Float64Op(
-                **own, native_op=op, types=types, is_widened=is_widened, has_x64=has_x64
-            )
+            wide = Float64Op(**own, native_op=op, types=types, is_upcast=is_upcast, has_x64=has_x64)
             results = self.observer(wide) if self.observer else wide.run()
             for ref, copy in zip(op.written, wide.written, strict=True):
-                if is_widened and copy is not ref:
+                if is_upcast and copy is not ref:
                     ref[...] = copy[...].astype(ref.dtype)
                     self.written[id(ref)] = ref
             return list(map(self._rounded, results, types))
@@ -196,7 +194,7 @@ class _Run:
         if not _has_narrow_dtype(op.operands, op.params):
             return None
         if op.name == "pallas_call" and op.equation:
-            return lambda *operands: Widen()(Op.of(op.equation, op.parent, operands))
+            return lambda *operands: Float64Evaluator()(Op.of(op.equation, op.parent, operands))
         if op.is_opaque:
             self._leave_unchecked(op)
             return None
@@ -222,9 +220,9 @@ def _wide_bindings(equation: Any) -> Iterator[Binding]:
         yield native_op
         return
     params = tuple(float64_params(name, equation.params, _retraced).items())
-    yield Binding(native_op.primitive, params, tuple(map(_wide_type, native_op.types)), True)
+    yield Binding(native_op.primitive, params, tuple(map(_float64_type, native_op.types)), True)
     for result in _cast_by_jax(equation.outvars):
-        yield _cast_binding(_wide_type(result), result)
+        yield _cast_binding(_float64_type(result), result)
 
 
 def _rounding_bindings(equation: Any) -> Iterator[Binding]:
@@ -232,7 +230,7 @@ def _rounding_bindings(equation: Any) -> Iterator[Binding]:
     if any(variable.aval.dtype in _NARROW for variable in equation.outvars):
         yield from as_written(equation)
         for operand in _cast_by_jax(equation.invars):
-            yield _cast_binding(operand, _wide_type(operand))
+            yield _cast_binding(operand, _float64_type(operand))
 
 
 def _cast_by_jax(variables: Sequence[Any]) -> list[Any]:
@@ -248,16 +246,16 @@ def _cast_params(dtype: Any, is_weak: bool) -> dict[str, Any]:
     return {"new_dtype": dtype, "weak_type": is_weak, "sharding": None}
 
 
-def _wide_type(kind: Any) -> Any:
+def _float64_type(kind: Any) -> Any:
     if kind.dtype not in _NARROW:
         return kind
-    return kind.update(dtype=widened_dtype(kind.dtype, FLOAT64), weak_type=False)
+    return kind.update(dtype=upcast_dtype(kind.dtype, FLOAT64), weak_type=False)
 
 
 @lru_cache(256)
 def _retraced(jaxpr: AnyJaxpr) -> AnyJaxpr:
     with jax.enable_x64(True):
-        return Widen().retraced(jaxpr)
+        return Float64Evaluator().retraced(jaxpr)
 
 
 def _types_of(op: Op) -> list[Any]:
@@ -273,7 +271,7 @@ def _types_of(op: Op) -> list[Any]:
 def _upcast(value: Any) -> Any:
     if getattr(value, "dtype", None) not in _NARROW or is_ref(value):
         return value
-    dtype = widened_dtype(value.dtype, FLOAT64)
+    dtype = upcast_dtype(value.dtype, FLOAT64)
     return _converted(value, dtype, False) if is_array(value) else np.asarray(value, dtype)
 
 

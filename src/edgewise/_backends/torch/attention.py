@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from edgewise._backends.torch import compat, kernels
 from edgewise._backends.torch.devices import is_gpu_initialized
-from edgewise._backends.torch.generators import random_state, set_random_state
+from edgewise._backends.torch.generators import random_state, set_random_state, state_bytes
 
 
 @contextmanager
@@ -101,5 +101,4 @@ class FusedDropout:
 
 
 def _key(device: torch.device, count: int) -> tuple[object, ...]:
-    state = torch.get_device_module(device).get_rng_state(device)
-    return device, count, state.numpy().tobytes()
+    return device, count, state_bytes(device)

@@ -27,6 +27,8 @@ SCALER_TEST = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 CUDNN_RNN = torch.ops.aten._cudnn_rnn.default
 
 SET_GRAD_MODE = torch._C._set_grad_enabled
+# torch.compile marks the tensors that it saves with their dynamic dimensions.
+COMPILER_ATTRIBUTES = ("._dynamo_",)
 
 current_node = torch._C._current_autograd_node
 without_function_modes = torch._C.DisableTorchFunction

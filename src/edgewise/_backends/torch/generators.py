@@ -32,6 +32,17 @@ def random_state() -> RandomState:
     )
 
 
+def state_bytes(device: torch.device, generator: torch.Generator | None = None) -> bytes:
+    """The state of `generator`, or else of the device's default one, to serve as a key."""
+    if generator is not None:
+        state = generator.get_state()
+    elif device.type == "cpu":
+        state = torch.get_rng_state()
+    else:
+        state = torch.get_device_module(device).get_rng_state(device)
+    return state.numpy().tobytes()
+
+
 def set_random_state(state: RandomState, reseeds_cudnn: bool = False) -> None:
     """cuDNN's recurrent layers keep a dropout state, which goes on unless `reseeds_cudnn`."""
     torch.set_rng_state(state.cpu)

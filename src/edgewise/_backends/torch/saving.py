@@ -34,6 +34,8 @@ _GRAPHS = ("torch.cuda.graphs", "torch.xpu.graphs", "torch.mtia.mtia_graph")
 
 # Its functions for trees, which PyTorch code may use too, are elsewhere.
 _COMPUTES_IN_JAX = re.compile(r"jax._src.(numpy|lax|nn|dispatch|pjit)\b")
+# JAX does not export this class.
+_JITTED_FUNCTION = "PjitFunction"
 
 
 class TensorJournal(Journal):
@@ -41,6 +43,7 @@ class TensorJournal(Journal):
 
     framework = "torch"
     is_array = staticmethod(arrays.is_array)
+    compiler_attributes = compat.COMPILER_ATTRIBUTES
 
     def __init__(self, call: Call) -> None:
         # By id: those that the call reaches, and those that only this run's ops have shown.
@@ -72,7 +75,9 @@ class TensorJournal(Journal):
 
     def save_memory(self, found: list[Any]) -> Iterable[Any]:
         further = list(super().save_memory(found))
-        self._save_jax_arrays(found)
+        if jax := sys.modules.get("jax"):
+            self._note_jitted_functions(found)
+            self._save_jax_arrays(jax, found)
         new = []
         with compat.unobserved():
             for item in found:
@@ -96,12 +101,12 @@ class TensorJournal(Journal):
                 self.substitute(copies_with_history(new))
         return further
 
-    def _save_jax_arrays(self, found: list[Any]) -> None:
-        if not (jax := sys.modules.get("jax")):
-            return
-        # Once it is compiled, a jitted function runs no Python code that the hook would see.
-        jitted = [x for x in found if type(x).__name__ == "PjitFunction"]
+    def _note_jitted_functions(self, found: list[Any]) -> None:
+        """Once compiled, one runs no Python code for the hook to see, so it is taken as called."""
+        jitted = [x for x in found if type(x).__name__ == _JITTED_FUNCTION]
         self.has_run_jax |= any(map(self.is_named, jitted))
+
+    def _save_jax_arrays(self, jax: Any, found: list[Any]) -> None:
         # Another package may have imported a JAX that is too old to have Refs.
         kinds = jax.Array, getattr(jax, "Ref", jax.Array)
         if named := [x for x in found if issubclass(type(x), kinds) and self.is_named(x)]:

@@ -171,7 +171,11 @@ def _compared(sides: Sides) -> DivergenceReport:
         # Both have just run, so the error is not theirs.
         unchecked = Unchecked("the comparison", could_not_follow(error))
         report = DivergenceReport("undecided", unchecked=(unchecked,))
-    closed = [Unchecked(f"{x.what} of the {s.name}", x.reason) for s in sides for x in s.unchecked]
+    closed = [
+        Unchecked(f"{item.what}, in the {side.name}", item.reason)
+        for side in sides
+        for item in side.unchecked
+    ]
     notes = dict.fromkeys([*report.notes, *sides.reference.notes, *sides.candidate.notes])
     verdict = (
         "undecided" if report.verdict == "same" and (closed or report.unchecked) else report.verdict

@@ -14,7 +14,7 @@ import numpy as np
 
 from edgewise._checks.grad import thresholds
 from edgewise._checks.grad.directions import AnyDirection, Field, norm
-from edgewise._checks.grad.point import Point, Rule
+from edgewise._checks.grad.point import Autodiff, Point
 from edgewise._checks.grad.vectors import Vector
 from edgewise._core.dtypes import FLOAT64, Precision
 
@@ -151,9 +151,9 @@ class Gauge:
     noise: float = 0.0
 
     @classmethod
-    def of(cls, rule: Rule, direction: AnyDirection) -> "Gauge":
-        """The gauge that measures what `rule` claims along `direction`."""
-        return cls(Line(rule.point, direction), rule.weights.values, rule.magnitude)
+    def of(cls, autodiff: Autodiff, direction: AnyDirection) -> "Gauge":
+        """The gauge that measures what `autodiff` claims along `direction`."""
+        return cls(Line(autodiff.point, direction), autodiff.weights.values, autodiff.magnitude)
 
     @cached_property
     def rounding(self) -> float:

@@ -20,7 +20,7 @@ import numpy as np
 from edgewise._checks.grad import thresholds
 from edgewise._checks.grad.directions import Field, norm
 from edgewise._checks.grad.interfaces import Subject
-from edgewise._checks.grad.point import Point, Rule, Weights
+from edgewise._checks.grad.point import Autodiff, Point, Weights
 from edgewise._checks.grad.survey import Survey
 from edgewise._checks.grad.vectors import Flat, Leaf
 from edgewise._core.memory import tolerating_failure
@@ -63,7 +63,7 @@ class Digits:
     subject: Subject
     survey: Survey
     # Those of the shadow.
-    probes: list[tuple[Rule, Field]]
+    probes: list[tuple[Autodiff, Field]]
     # The least error that the dtype is allowed.
     floor: float
     # The error that rounding alone gives each array.
@@ -193,9 +193,9 @@ class Digits:
     ) -> Iterator[tuple[int, Leaf, Flat, Flat]]:
         """The number of each probe and each array, with its exact derivative and its error."""
         xp = self.subject.space.xp if self.is_reverse else np
-        for probe, (rule, direction) in enumerate(self.probes):
-            shadow = rule.at(point) if point else rule
-            scaled = Weights(rule.weights.values * scale, rule.weights.strided)
+        for probe, (autodiff, direction) in enumerate(self.probes):
+            shadow = autodiff.at(point) if point else autodiff
+            scaled = Weights(autodiff.weights.values * scale, autodiff.weights.strided)
             native = shadow.run_by(self.subject.native).weighted(scaled)
             for leaf in leaves:
                 exact = self._derivative(shadow, direction, leaf)
@@ -204,7 +204,7 @@ class Digits:
                 is_finite = xp.isfinite(exact)
                 yield probe, leaf, xp.where(is_finite, exact, 0.0), xp.where(is_finite, error, 0.0)
 
-    def _derivative(self, rule: Rule, direction: Field, leaf: Leaf) -> Flat:
+    def _derivative(self, autodiff: Autodiff, direction: Field, leaf: Leaf) -> Flat:
         if self.is_reverse:
-            return self.subject.space.to_float64(rule.gradient(leaf))
-        return rule.output_terms(direction.only(leaf)) / self.survey.inputs.typical[leaf]
+            return self.subject.space.to_float64(autodiff.gradient(leaf))
+        return autodiff.output_terms(direction.only(leaf)) / self.survey.inputs.typical[leaf]

@@ -11,7 +11,7 @@ import numpy as np
 from edgewise._checks.grad import thresholds
 from edgewise._checks.grad.differences import QUICK_STEP, Estimate, Gauge, Line, ladder
 from edgewise._checks.grad.directions import Direction, leaf_at, unit
-from edgewise._checks.grad.point import Rule
+from edgewise._checks.grad.point import Autodiff
 from edgewise._checks.grad.probes import Inputs
 from edgewise._checks.grad.stairs import stair_height, through_stairs
 from edgewise._checks.grad.vectors import Flat, Leaf, Vector
@@ -31,7 +31,7 @@ class Finding:
     # None if the array is wrong as a whole, and no one element could be measured.
     place: int | None
     # The rule under random weights, with which this was found.
-    rule: Rule
+    autodiff: Autodiff
     claimed: float
     measured: float
     # The place of the result that the derivatives belong to. None for the weighted sum of all.
@@ -49,9 +49,9 @@ class Finding:
 class Element:
     """One element of an input, which finite differences move by multiples of `length`."""
 
-    def __init__(self, inputs: Inputs, rule: Rule, place: int) -> None:
-        self.inputs, self.rule, self.place = inputs, rule, place
-        self.point, self.leaf = rule.point, leaf_at(inputs.leaves, place)
+    def __init__(self, inputs: Inputs, autodiff: Autodiff, place: int) -> None:
+        self.inputs, self.autodiff, self.place = inputs, autodiff, place
+        self.point, self.leaf = autodiff.point, leaf_at(inputs.leaves, place)
         self.precision, self.allowance = self.point.program.precision, inputs.allowance(self.leaf)
         self.value = float(self.point.x(self.leaf)[place - self.leaf.start])
         self._has_crossed_stairs = False
@@ -66,7 +66,7 @@ class Element:
         if not math.isfinite(self.length) or self._agrees_at(QUICK_STEP) or self._is_flat():
             return None
         self._lengthen_if_too_short()
-        claimed, central = self._measure(self.rule)
+        claimed, central = self._measure(self.autodiff)
         is_suspect = self._excludes(central, claimed)
         is_rough = central.is_rough(self.allowance * central.response)
         if not is_suspect and not is_rough and central.is_sharp:
@@ -81,7 +81,7 @@ class Element:
         if not (kink.is_wrong if kink else is_suspect):
             return kink
         if math.isfinite(claimed) and (from_afar := self._through_stairs(central.derivative)):
-            claimed, central, kink = self.rule.along(self.line.direction), from_afar, None
+            claimed, central, kink = self.autodiff.along(self.line.direction), from_afar, None
             if not self._excludes(central, claimed):
                 return None
         return kink or self._judge_mismatch(claimed, central)
@@ -91,8 +91,8 @@ class Element:
         original_line, original_length = self.line, self.length
         for length in (self.length, 2.0) if self.length < 1 else (self.length,):
             self._move_by(length)
-            gauge = Gauge.of(self.rule, self.line.direction)
-            claimed = self.rule.along(self.line.direction)
+            gauge = Gauge.of(self.autodiff, self.line.direction)
+            claimed = self.autodiff.along(self.line.direction)
             stretch = length / original_length
             # Far beyond the scale of its input, a smooth wave jumps about too.
             if estimate := through_stairs(
@@ -107,7 +107,7 @@ class Element:
     def _agrees_at(self, step: float) -> bool:
         if self.precision is not FLOAT64:
             return False
-        gauge, claimed = self._gauge(self.rule), self.rule.along(self.line.direction)
+        gauge, claimed = self._gauge(self.autodiff), self.autodiff.along(self.line.direction)
         rung = gauge.rung(step)
         error = abs(rung.derivative - claimed) + rung.gap + gauge.rounding / step
         # A solver's error is that of the whole array, even where the derivative is small.
@@ -116,7 +116,7 @@ class Element:
 
     def _is_flat(self) -> bool:
         """Autodiff gives zero and no result moves, near or far, so the ladder would be empty."""
-        if self.rule.along(self.line.direction) != 0:
+        if self.autodiff.along(self.line.direction) != 0:
             return False
         far = ladder(self.precision)[-1]
         steps = [QUICK_STEP, far, *(far * length / self.length for length in self._longer())]
@@ -136,17 +136,17 @@ class Element:
         But only on a ripple does a rule that is right up close swing from point to point.
         """
         steps = ladder(self.precision, largest=thresholds.GRAIN)
-        up_close = self._gauge(self.rule).central(steps, claimed, 0.0)
+        up_close = self._gauge(self.autodiff).central(steps, claimed, 0.0)
         if not up_close.is_sharp or self._excludes(up_close, claimed):
             return False
         direction = self.line.direction
         nearby = [self.point.moved(direction, k * thresholds.GRAIN) for k in (-19, -3, 7, 41)]
-        swing = max(abs(self.rule.at(point).along(direction) - claimed) for point in nearby)
+        swing = max(abs(self.autodiff.at(point).along(direction) - claimed) for point in nearby)
         return swing > abs(claimed - from_afar.derivative) / 2
 
     def is_confirmed(self, against: float) -> bool:
         """Whether differences agree with the rule, and refute the derivative `against`."""
-        claimed, central = self._measure(self.rule)
+        claimed, central = self._measure(self.autodiff)
         if not central.is_sharp or central.derivative == 0 or self._excludes(central, claimed):
             return False
         return self._excludes(central, against * self.length)
@@ -155,21 +155,21 @@ class Element:
         """An element that is nearly zero may change nothing when it moves by its own size."""
         original_line, original_length = self.line, self.length
         for length in self._longer():
-            if length > 16 * self.length and not self._measure(self.rule)[1].is_sharp:
+            if length > 16 * self.length and not self._measure(self.autodiff)[1].is_sharp:
                 self._move_by(length)
-                central = self._measure(self.rule)[1]
+                central = self._measure(self.autodiff)[1]
                 if not central.is_sharp or central.is_rough(thresholds.SHARP * central.response):
                     self.line, self.length = original_line, original_length
 
-    def _gauge(self, rule: Rule) -> Gauge:
+    def _gauge(self, autodiff: Autodiff) -> Gauge:
         """Unlike `Gauge.of`, it reuses the evaluations that `line` remembers."""
-        return Gauge(self.line, rule.weights.values, rule.magnitude)
+        return Gauge(self.line, autodiff.weights.values, autodiff.magnitude)
 
-    def _measure(self, rule: Rule) -> tuple[float, Estimate]:
+    def _measure(self, autodiff: Autodiff) -> tuple[float, Estimate]:
         """The claimed derivative and the measured one, both times `length`."""
-        claimed = rule.along(self.line.direction)
+        claimed = autodiff.along(self.line.direction)
         enough = self.allowance * abs(claimed) if math.isfinite(claimed) else 0.0
-        return claimed, self._gauge(rule).central(ladder(self.precision), claimed, enough)
+        return claimed, self._gauge(autodiff).central(ladder(self.precision), claimed, enough)
 
     def _excludes(self, central: Estimate, claimed: float) -> bool:
         measured = central.derivative
@@ -178,14 +178,18 @@ class Element:
         if abs(measured) <= central.margin and abs(claimed) <= thresholds.NEGLIGIBLE * self.length:
             return False
         slack = 2 * central.margin + self.allowance * abs(measured)
-        return not abs(claimed - measured) <= slack + thresholds.NEGLIGIBLE * self.rule.magnitude
+        return (
+            not abs(claimed - measured) <= slack + thresholds.NEGLIGIBLE * self.autodiff.magnitude
+        )
 
     def _rough_outputs(self) -> list[int]:
         """The few results that bend most at this element."""
         step = ladder(self.precision, max(thresholds.GRAIN, 256 * self.precision.eps))[:1] or [0.1]
-        bends = (self.line.change(step[0]) + self.line.change(-step[0])) * self.rule.weights.values
+        bends = (
+            self.line.change(step[0]) + self.line.change(-step[0])
+        ) * self.autodiff.weights.values
         bends = np.nan_to_num(np.abs(bends), nan=np.inf)
-        if not math.isfinite(self.rule.along(self.line.direction)):
+        if not math.isfinite(self.autodiff.along(self.line.direction)):
             return [int(bends.argmax())]
         # An odd function, such as sign at zero, jumps with no bend.
         largest = int(np.nan_to_num(np.abs(self.line.change(step[0]))).argmax())
@@ -194,8 +198,8 @@ class Element:
 
     def _judge_kink(self, output: int) -> Finding | None:
         """None if this result is differentiable with respect to the element."""
-        rule = self.rule.of_output(output)
-        gauge, claimed = self._gauge(rule), rule.along(self.line.direction)
+        autodiff = self.autodiff.of_output(output)
+        gauge, claimed = self._gauge(autodiff), autodiff.along(self.line.direction)
         # A corner within rounding distance of the point counts as on it.
         steps = ladder(self.precision, max(2.0**-38, 2 * self.inputs.constants.eps))
         if len(steps) < 5:
@@ -213,7 +217,9 @@ class Element:
             low <= claimed <= high
             or (len(finite) < len(known) and not math.isnan(claimed))
             or (kind != "corner" and claimed == 0)
-            or (math.isfinite(claimed) and self._has_more_subgradients(rule, claimed, low, high))
+            or (
+                math.isfinite(claimed) and self._has_more_subgradients(autodiff, claimed, low, high)
+            )
         )
         nearest = min(known, key=lambda derivative: abs(derivative - claimed))
         sides = left.derivative / self.length, right.derivative / self.length
@@ -223,7 +229,7 @@ class Element:
     def _finding(self, claimed: float, measured: float) -> Finding:
         """From two derivatives that are both times `length`."""
         length = self.length
-        return Finding(self.leaf, self.place, self.rule, claimed / length, measured / length)
+        return Finding(self.leaf, self.place, self.autodiff, claimed / length, measured / length)
 
     def _kind(
         self, gauge: Gauge, steps: list[float], left: Estimate, right: Estimate
@@ -246,19 +252,22 @@ class Element:
         slack = 2 * (left.margin + right.margin) + self.allowance * size
         return "corner" if abs(left.derivative - right.derivative) > slack else None
 
-    def _has_more_subgradients(self, rule: Rule, claimed: float, low: float, high: float) -> bool:
+    def _has_more_subgradients(
+        self, autodiff: Autodiff, claimed: float, low: float, high: float
+    ) -> bool:
         """Where several creases meet, the derivatives along one axis are not all that there are."""
         radius = max(thresholds.GRAIN, 16 * self.precision.eps)
         nearby = [
-            rule.at(p).along(self.line.direction) for p in self.inputs.around(self.point, radius)
+            autodiff.at(p).along(self.line.direction)
+            for p in self.inputs.around(self.point, radius)
         ]
         lowest, highest = min(low, *nearby), max(high, *nearby)
         width = highest - lowest
         if width > 1.01 * (high - low) and lowest - width <= claimed <= highest + width:
             return True
-        return claimed == 0 and self._is_tied(rule, width)
+        return claimed == 0 and self._is_tied(autodiff, width)
 
-    def _is_tied(self, rule: Rule, size: float) -> bool:
+    def _is_tied(self, autodiff: Autodiff, size: float) -> bool:
         """Whether the derivative depends on how the other elements lie, however close they are."""
 
         def lengths(leaf: Leaf) -> Flat:
@@ -272,11 +281,11 @@ class Element:
 
         def effect(step: float) -> float:
             moved = self.point.moved(others, step)
-            there = Gauge(Line(moved, self.line.direction), rule.weights.values, 0.0).rung(step)
-            return abs(there.derivative - self._gauge(rule).rung(step).derivative)
+            there = Gauge(Line(moved, self.line.direction), autodiff.weights.values, 0.0).rung(step)
+            return abs(there.derivative - self._gauge(autodiff).rung(step).derivative)
 
         small, large = effect(step), effect(8 * step)
-        noise = 100 * self._gauge(rule).rounding / step
+        noise = 100 * self._gauge(autodiff).rounding / step
         return small > 1e-4 * size + noise and 0.7 * small < large < 1.4 * small
 
     def _judge_mismatch(self, claimed: float, central: Estimate) -> Finding | None:
@@ -286,22 +295,22 @@ class Element:
         finding = self._finding(claimed, central.derivative)
         rung = self.line.change(central.step) - self.line.change(-central.step)
         output = self._wrong_output(rung / (2 * central.step), discrepancy)
-        rule = self.rule.of_output(output)
-        entry, measured = self._measure(rule)
+        autodiff = self.autodiff.of_output(output)
+        entry, measured = self._measure(autodiff)
         if self._excludes(measured, entry):
             derivative = 0.0 if abs(measured.derivative) < measured.error else measured.derivative
             finding = replace(self._finding(entry, derivative), output=output)
-        if math.isfinite(claimed) and self._is_tied(self.rule, discrepancy):
+        if math.isfinite(claimed) and self._is_tied(self.autodiff, discrepancy):
             return replace(finding, kink="tie", sides=(finding.measured,) * 2, is_wrong=False)
         return finding
 
     def _wrong_output(self, derivatives: Vector, discrepancy: float) -> int:
-        weights = self.rule.weights
+        weights = self.autodiff.weights
 
         def error(outputs: Direction) -> float:
             masked = replace(weights, values=outputs.dense(len(derivatives)))
             measured = float((outputs.values * derivatives[outputs.span]).sum())
-            return abs(self.rule.weighted(masked).along(self.line.direction) - measured)
+            return abs(self.autodiff.weighted(masked).along(self.line.direction) - measured)
 
         largest = int(np.abs(derivatives * weights.values).argmax())
         alone = unit(largest, weights.values[largest])
@@ -311,12 +320,14 @@ class Element:
 
     @cached_property
     def _derivative_of_array(self) -> float:
-        size = self.rule.size_along(self.inputs.broad.only(self.leaf))
+        size = self.autodiff.size_along(self.inputs.broad.only(self.leaf))
         return size * self.length / self.inputs.scale_at(self.place)
 
     @property
     def _typical_derivative(self) -> float:
-        terms = self.leaf.size if self.point.mode == "reverse" else len(self.rule.weights.values)
+        terms = (
+            self.leaf.size if self.point.mode == "reverse" else len(self.autodiff.weights.values)
+        )
         return self._derivative_of_array / math.sqrt(terms)
 
     def _is_noise_of_a_kernel(self, claimed: float, central: Estimate) -> bool:
@@ -336,8 +347,8 @@ class Element:
         if not is_noise and not self._has_crossed_stairs:
             # A faint path through a kernel that rounds may cross no stair by itself.
             broad = self.inputs.broad
-            gauge = Gauge.of(self.rule, broad)
-            height = stair_height(gauge, self.inputs, self.rule.size_along(broad), 0.0)
+            gauge = Gauge.of(self.autodiff, broad)
+            height = stair_height(gauge, self.inputs, self.autodiff.size_along(broad), 0.0)
             is_noise, variation = height > 0, 0.0
         if is_noise:
             self.inputs.noise[self.leaf] = max(variation, abs(error)) / size
@@ -346,13 +357,15 @@ class Element:
     @property
     def _variation_by_seed(self) -> float:
         """A rule is linear in its cotangent or tangent, unless it rounds that."""
-        derivatives, weights = [], self.rule.weights
+        derivatives, weights = [], self.autodiff.weights
         for factor in 1 + np.sqrt(np.arange(_NOISE_SAMPLES) / 7):
             if self.point.mode == "reverse":
-                rule = self.rule.weighted(replace(weights, values=factor * weights.values))
-                derivatives.append(rule.along(self.line.direction) / factor)
+                autodiff = self.autodiff.weighted(replace(weights, values=factor * weights.values))
+                derivatives.append(autodiff.along(self.line.direction) / factor)
             else:
-                derivatives.append(self.rule.along(unit(self.place, factor * self.length)) / factor)
+                derivatives.append(
+                    self.autodiff.along(unit(self.place, factor * self.length)) / factor
+                )
         return float(np.ptp(derivatives))
 
     def _variation_nearby(self, step: float, error_here: float) -> float:
@@ -371,9 +384,11 @@ class Element:
 
         def error_at(seed: int, sign: int) -> float:
             point = self.point.moved(self.inputs.inwards(seed), sign * 2 * thresholds.NARROW_KERNEL)
-            gauge = Gauge(Line(point, self.line.direction), self.rule.weights.values, 0.0)
+            gauge = Gauge(Line(point, self.line.direction), self.autodiff.weights.values, 0.0)
             with tolerating_failure():
-                return self.rule.at(point).along(self.line.direction) - gauge.rung(step).derivative
+                return (
+                    self.autodiff.at(point).along(self.line.direction) - gauge.rung(step).derivative
+                )
             return math.nan
 
         yield from (error_at(seed, 1) for seed in range(_NOISE_SAMPLES))
@@ -387,8 +402,8 @@ class Element:
         if self.inputs.iterates:
             return self.allowance * self._typical_derivative
         limit = 16 * eps * self._derivative_of_array
-        claimed, central = self._measure(self.rule)
+        claimed, central = self._measure(self.autodiff)
         if not abs(claimed - central.derivative) <= limit:
             return 0.0
         nearby = self.inputs.around(self.point, 2 * eps, self.inputs.sizes)
-        return 2 * float(np.ptp([self.rule.at(p).along(self.line.direction) for p in nearby]))
+        return 2 * float(np.ptp([self.autodiff.at(p).along(self.line.direction) for p in nearby]))

@@ -12,7 +12,7 @@ def doubt_faint_derivatives(subject: Subject, survey: Survey) -> None:
     # Built-in derivatives need no proof where they are that small.
     if not flat or survey.point.mode != "reverse" or not (subject.custom_rules() or subject.cuts()):
         return
-    shadow = survey.rules[0]
+    shadow = survey.autodiffs[0]
     native = shadow.run_by(subject.native)
     for leaf in flat:
         exact = subject.space.to_float64(shadow.gradient(leaf))

@@ -14,7 +14,7 @@ from edgewise._checks.grad import thresholds
 from edgewise._checks.grad.differences import Gauge, ladder
 from edgewise._checks.grad.directions import Direction, Field, norm
 from edgewise._checks.grad.elements import Finding
-from edgewise._checks.grad.point import Point, Rule, Weights
+from edgewise._checks.grad.point import Autodiff, Point, Weights
 from edgewise._checks.grad.survey import Survey
 from edgewise._checks.grad.vectors import Flat, Leaf, Vector
 from edgewise._core.dtypes import FLOAT64
@@ -38,7 +38,7 @@ def settle(survey: Survey) -> None:
         if finding and finding.is_wrong:
             if finding.place is not None:
                 # Prefer the numbers at the point that was asked about.
-                survey.judge(finding.rule.at(survey.point), finding.place)
+                survey.judge(finding.autodiff.at(survey.point), finding.place)
             survey.add(replace(finding, is_beside=True))
         elif leaf in beside.doubts:
             survey.doubts[leaf] = beside.doubts[leaf]
@@ -79,25 +79,27 @@ def _survey_beside(survey: Survey, leaves: list[Leaf]) -> Survey | None:
 
 
 def _check_choices(survey: Survey, leaves: list[Leaf]) -> None:
-    point, inputs, rule = survey.point, survey.inputs, survey.rules[0]
+    point, inputs, autodiff = survey.point, survey.inputs, survey.autodiffs[0]
     radius = max(thresholds.GRAIN, 16 * point.program.precision.eps)
     points = [p for p in inputs.around(point, radius) if _is_defined(p)]
     if not points:
         return
     if point.mode == "forward":
         # An infinite derivative times a zero tangent is NaN, even if the other elements are fine.
-        is_finite = ~np.isinf(rule.output_terms(inputs.broad))
-        rule = rule.weighted(Weights(rule.weights.values * is_finite))
-    nearby = [rule.at(p) for p in points]
+        is_finite = ~np.isinf(autodiff.output_terms(inputs.broad))
+        autodiff = autodiff.weighted(Weights(autodiff.weights.values * is_finite))
+    nearby = [autodiff.at(p) for p in points]
     for leaf in leaves:
         direction = Direction(leaf.start, inputs.broad.on(leaf).values.copy())
         for _ in range(_OUTLIERS):
-            size = norm(np.nan_to_num(rule.terms(direction), posinf=0, neginf=0))
+            size = norm(np.nan_to_num(autodiff.terms(direction), posinf=0, neginf=0))
             allowed = 2 * inputs.allowance(leaf) * size / leaf.size**0.5
-            if not _outside(rule, nearby, direction).max() > allowed:
+            if not _outside(autodiff, nearby, direction).max() > allowed:
                 break
-            place = direction.narrow_down(lambda part: float(_outside(rule, nearby, part).max()))
-            survey.judge(rule, place)
+            place = direction.narrow_down(
+                lambda part: float(_outside(autodiff, nearby, part).max())
+            )
+            survey.judge(autodiff, place)
             if leaf in survey.wrong:
                 break
             direction.values[place - leaf.start] = 0
@@ -106,9 +108,9 @@ def _check_choices(survey: Survey, leaves: list[Leaf]) -> None:
             survey.add(finding)
 
 
-def _outside(rule: Rule, nearby: list[Rule], direction: Direction) -> Vector:
+def _outside(autodiff: Autodiff, nearby: list[Autodiff], direction: Direction) -> Vector:
     """How far each of a rule's terms lies outside the range that it has nearby."""
-    terms, others = rule.terms(direction), [other.terms(direction) for other in nearby]
+    terms, others = autodiff.terms(direction), [other.terms(direction) for other in nearby]
     beyond = np.fmax(np.fmin.reduce(others) - terms, terms - np.fmax.reduce(others))
     return np.where(np.isnan(terms), np.inf, np.fmax(beyond, 0))
 
@@ -122,7 +124,7 @@ def _is_defined(point: Point) -> bool:
 
 def _unshared_tie(survey: Survey, kink: Finding, points: list[Point]) -> Iterator[Finding]:
     """Moving tied elements together is smooth, so there the rule has no choice."""
-    inputs, rule, xp = survey.inputs, survey.rules[0], survey.inputs.space.xp
+    inputs, autodiff, xp = survey.inputs, survey.autodiffs[0], survey.inputs.space.xp
     assert kink.place is not None
     size, offset = inputs.scale_at(kink.place), kink.place - kink.leaf.start
     value = float(inputs.x(kink.leaf)[offset])
@@ -131,7 +133,7 @@ def _unshared_tie(survey: Survey, kink: Finding, points: list[Point]) -> Iterato
         inputs.everywhere(lambda leaf: xp.full_like(inputs.x(leaf), size)),
         inputs.everywhere(lambda leaf: xp.sign(inputs.x(leaf)) * inputs.sizes(leaf)),
     ]
-    candidates = [rule] if kink.output is None else [rule.of_output(kink.output), rule]
+    candidates = [autodiff] if kink.output is None else [autodiff.of_output(kink.output), autodiff]
     for candidate in candidates:
         nearby = [candidate.at(point) for point in points]
         here = list(map(candidate.kept().along, shifts))
@@ -147,15 +149,15 @@ def _unshared_tie(survey: Survey, kink: Finding, points: list[Point]) -> Iterato
             if central.is_rough(slack) or not abs(central.derivative - expected) <= 2 * slack:
                 continue
             scale = abs(float(shift.values(kink.leaf)[offset])) or size
-            output = None if candidate is rule else kink.output
+            output = None if candidate is autodiff else kink.output
             claimed, measured = claimed / scale, central.derivative / scale
             for leaf, place in _tied_elements(survey, nearby, shift, slack):
-                yield Finding(leaf, place, rule, claimed, measured, output, pattern="tie")
+                yield Finding(leaf, place, autodiff, claimed, measured, output, pattern="tie")
             return
 
 
 def _tied_elements(
-    survey: Survey, nearby: list[Rule], shift: Field, slack: float
+    survey: Survey, nearby: list[Autodiff], shift: Field, slack: float
 ) -> Iterator[tuple[Leaf, int]]:
     """In each array, the element whose share of the derivative changes most from side to side."""
 

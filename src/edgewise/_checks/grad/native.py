@@ -20,7 +20,7 @@ from edgewise._checks.grad.directions import Direction, Field, norm, unit
 from edgewise._checks.grad.distances import Distance, Exact
 from edgewise._checks.grad.elements import Element, Finding
 from edgewise._checks.grad.interfaces import Subject
-from edgewise._checks.grad.point import Point, Rule, Weights
+from edgewise._checks.grad.point import Autodiff, Point, Weights
 from edgewise._checks.grad.precision import native_eps, same_results, tolerance_for
 from edgewise._checks.grad.survey import LOCATED, Survey
 from edgewise._checks.grad.vectors import Flat, Leaf, updated_in_parts
@@ -53,9 +53,12 @@ def _compare(subject: Subject, survey: Survey) -> list[str]:
     compared = [leaf for leaf in survey.not_wrong if leaf not in survey.doubts]
     if survey.point.mode == "forward":
         seeds = range(thresholds.TANGENTS)
-        probes = [*((survey.rules[0], survey.inputs.even(5 + seed)) for seed in seeds), probes[1]]
-    for rule, direction in probes:
-        comparison = _Comparison(subject, survey, rule, direction)
+        probes = [
+            *((survey.autodiffs[0], survey.inputs.even(5 + seed)) for seed in seeds),
+            probes[1],
+        ]
+    for autodiff, direction in probes:
+        comparison = _Comparison(subject, survey, autodiff, direction)
         for leaf, error in comparison.run().items():
             errors[leaf] = max(error, errors.get(leaf, 0.0))
         for leaf, resolution in comparison.resolutions.items():
@@ -79,7 +82,7 @@ def _compare(subject: Subject, survey: Survey) -> list[str]:
 def _settle_coarse(
     subject: Subject,
     survey: Survey,
-    probes: list[tuple[Rule, Field]],
+    probes: list[tuple[Autodiff, Field]],
     compared: list[Leaf],
     noise: dict[Leaf, float],
 ) -> dict[Leaf, float]:
@@ -118,13 +121,15 @@ def _about_tf32(subject: Subject) -> str:
 class _Comparison:
     """The native derivative against the shadow's, for one cotangent or tangent."""
 
-    def __init__(self, subject: Subject, survey: Survey, shadow: Rule, direction: Field) -> None:
+    def __init__(
+        self, subject: Subject, survey: Survey, shadow: Autodiff, direction: Field
+    ) -> None:
         self.subject, self.survey, self.shadow, self.direction = subject, survey, shadow, direction
         self.inputs, self.space = survey.inputs, subject.space
         self.native = shadow.run_by(subject.native).kept()
         # The first compares derivatives as they are, and gives the resolution. The second weighs
         # each element by the size of its input, which shows an overflow at a large one.
-        self.is_first = shadow is survey.rules[0]
+        self.is_first = shadow is survey.autodiffs[0]
         self.is_reverse = shadow.point.mode == "reverse"
         self.resolutions: dict[Leaf, tuple[float, float]] = {}
         # How far off rounding alone takes each array, where its error made that worth measuring.
@@ -151,7 +156,7 @@ class _Comparison:
         least = self.floor * (_HARMLESS if self.is_first else 1)
         notable = [x for x, e in errors.items() if e.whole > least or max(e) > self.floor]
         rounding = self.shadow.point.program.rounding()
-        noise = self._noise(notable, lambda rule: rule.run_by(rounding))
+        noise = self._noise(notable, lambda autodiff: autodiff.run_by(rounding))
         if self.is_first:
             self.noise = {leaf: seen.whole for leaf, seen in noise.items()}
         noise = {leaf: self._with_cancellation(leaf, seen) for leaf, seen in noise.items()}
@@ -219,12 +224,12 @@ class _Comparison:
 
     # Measuring
 
-    def _derivative(self, rule: Rule, leaf: Leaf, is_only_read: bool = False) -> Flat:
+    def _derivative(self, autodiff: Autodiff, leaf: Leaf, is_only_read: bool = False) -> Flat:
         """In float64. It is a new array unless `is_only_read`."""
         typical = self.inputs.typical[leaf]
         if not self.is_reverse:
-            return rule.output_terms(self.direction.only(leaf)) / typical
-        gradient = rule.gradient(leaf)
+            return autodiff.output_terms(self.direction.only(leaf)) / typical
+        gradient = autodiff.gradient(leaf)
         if self.is_first:
             is_float64 = gradient.dtype == self.space.xp.float64
             return gradient if is_only_read and is_float64 else self.space.to_float64(gradient)
@@ -238,11 +243,13 @@ class _Comparison:
             self.space.to_float64(gradient), weighted, self.inputs.sizes_in_parts(leaf)
         )
 
-    def _compared(self, leaf: Leaf, rule: Rule, shadow: Rule | None = None) -> tuple[Exact, Flat]:
-        """The shadow's derivative, and the error of `rule` beside it."""
+    def _compared(
+        self, leaf: Leaf, autodiff: Autodiff, shadow: Autodiff | None = None
+    ) -> tuple[Exact, Flat]:
+        """The shadow's derivative, and the error of `autodiff` beside it."""
         xp = self.space.xp if self.is_reverse else np
         values = self._derivative(shadow or self.shadow, leaf, is_only_read=True)
-        error = self._derivative(rule, leaf)
+        error = self._derivative(autodiff, leaf)
         error -= values
         if not math.isfinite(total := float(values.sum())):
             values, error = (xp.where(xp.isfinite(values), x, 0.0) for x in (values, error))
@@ -257,7 +264,9 @@ class _Comparison:
         is_zero = exact.size <= thresholds.NEGLIGIBLE * ordinary
         return Exact(values, width, xp, ordinary) if is_zero else exact, error
 
-    def _noise(self, leaves: list[Leaf], running: Callable[[Rule], Rule]) -> dict[Leaf, Distance]:
+    def _noise(
+        self, leaves: list[Leaf], running: Callable[[Autodiff], Autodiff]
+    ) -> dict[Leaf, Distance]:
         """The largest errors of a few runs whose inputs are off by as much as rounding."""
         noise = dict.fromkeys(leaves, _NO_DISTANCE)
         for seed in range(_SAMPLES if leaves else 0):
@@ -273,8 +282,8 @@ class _Comparison:
                         break
         return noise
 
-    def _distances(self, leaves: Iterable[Leaf], rule: Rule) -> dict[Leaf, Distance]:
-        pairs = ((leaf, self._compared(leaf, rule)) for leaf in leaves)
+    def _distances(self, leaves: Iterable[Leaf], autodiff: Autodiff) -> dict[Leaf, Distance]:
+        pairs = ((leaf, self._compared(leaf, autodiff)) for leaf in leaves)
         return {leaf: exact.distance(error) for leaf, (exact, error) in pairs}
 
     def _nearby(self, seed: int) -> Point:
@@ -326,7 +335,7 @@ class _Comparison:
             if effect * max(typical, 1.0) > invisible:
                 is_bug = effect * typical > invisible
                 effects[leaf] = exact.worst_place(error, by_block=False), is_bug
-        conditioning = self._noise(list(effects), lambda rule: rule)
+        conditioning = self._noise(list(effects), lambda autodiff: autodiff)
         for leaf, (place, is_bug) in effects.items():
             if errors[leaf] > thresholds.CONDITIONING * conditioning[leaf].whole:
                 self._blame(leaf, place, errors[leaf], is_bug, "because nearly equal terms cancel")
@@ -366,8 +375,8 @@ class _Comparison:
         weights = self.shadow.weights
 
         def derivatives(chosen: Weights, direction: Direction) -> tuple[float, float]:
-            rules = self.native, self.shadow
-            native, shadow = (r if chosen is weights else r.weighted(chosen) for r in rules)
+            autodiffs = self.native, self.shadow
+            native, shadow = (r if chosen is weights else r.weighted(chosen) for r in autodiffs)
             return native.along(direction), shadow.along(direction)
 
         def gap(part: Direction) -> float:

@@ -11,7 +11,7 @@ from edgewise._checks.grad.differences import Gauge
 from edgewise._checks.grad.directions import Direction, leaf_at, norm, unit
 from edgewise._checks.grad.elements import Finding
 from edgewise._checks.grad.interfaces import Subject
-from edgewise._checks.grad.point import Rule, Weights
+from edgewise._checks.grad.point import Autodiff, Weights
 from edgewise._checks.grad.probes import Inputs
 from edgewise._checks.grad.vectors import Leaf, Vector
 from edgewise._core.location import Location
@@ -38,11 +38,11 @@ class Diagnosis:
     ) -> None:
         self.name_of = name_of
         self.subject, self.inputs, self.finding = subject, inputs, finding
-        self.rule, self.leaf = finding.rule, finding.leaf
+        self.autodiff, self.leaf = finding.autodiff, finding.leaf
         self.direction = inputs.relative.on(self.leaf)
         if not self.direction.values.all():
             self.direction = inputs.broad.on(self.leaf)
-        self.is_reverse = self.rule.point.mode == "reverse"
+        self.is_reverse = self.autodiff.point.mode == "reverse"
         self.seed = "cotangent" if self.is_reverse else "tangent"
 
     def pattern(self) -> Pattern:
@@ -65,7 +65,7 @@ class Diagnosis:
         if found := next(filter(None, (test() for test in tests)), None):
             return found
         # One element may be close by chance, so the whole array must be.
-        measured, (claimed, size) = self._measured[0], self.rule.sum_and_norm(self.direction)
+        measured, (claimed, size) = self._measured[0], self.autodiff.sum_and_norm(self.direction)
         is_close = abs(claimed - measured) <= 0.01 * size
         is_close &= math.isclose(self.finding.claimed, self.finding.measured, rel_tol=0.01)
         advice = (
@@ -81,8 +81,8 @@ class Diagnosis:
         return self._measure(self.direction)
 
     def _measure(self, direction: Direction) -> tuple[float, float]:
-        steps = self.inputs.steps_along(direction, self.rule.point.program.precision)
-        estimate = Gauge.of(self.rule, direction).central(steps, math.nan, 0.0)
+        steps = self.inputs.steps_along(direction, self.autodiff.point.program.precision)
+        estimate = Gauge.of(self.autodiff, direction).central(steps, math.nan, 0.0)
         slack = estimate.margin + 5e-4 * estimate.response
         return (estimate.derivative, slack) if estimate.is_sharp else (math.nan, 0.0)
 
@@ -91,21 +91,21 @@ class Diagnosis:
         measured, slack = self._measured
         if not abs(derivative - measured) <= slack:
             return False
-        return abs(self.rule.along(self.direction) - measured) > 4 * slack
+        return abs(self.autodiff.along(self.direction) - measured) > 4 * slack
 
-    def _fixes_element(self, rule: Rule) -> bool:
+    def _fixes_element(self, autodiff: Autodiff) -> bool:
         finding = self.finding
         if finding.place is None:
-            return self._fits(rule.along(self.direction))
-        error = abs(self._entry(rule) - finding.measured)
+            return self._fits(autodiff.along(self.direction))
+        error = abs(self._entry(autodiff) - finding.measured)
         return error <= 0.05 * abs(finding.claimed - finding.measured)
 
-    def _entry(self, rule: Rule) -> float:
-        """What `rule` claims in the finding's place."""
+    def _entry(self, autodiff: Autodiff) -> float:
+        """What `autodiff` claims in the finding's place."""
         finding = self.finding
         if finding.output is not None:
-            rule = rule.of_output(finding.output)
-        return rule.along(self.direction if finding.place is None else unit(finding.place))
+            autodiff = autodiff.of_output(finding.output)
+        return autodiff.along(self.direction if finding.place is None else unit(finding.place))
 
     def _already_known(self) -> Pattern | None:
         if self.finding.pattern == "tie":
@@ -128,13 +128,13 @@ class Diagnosis:
     def _one_dtype(self) -> Pattern | None:
         """A shadow that was traced in the user's dtype has that dtype's bugs."""
         most_precise = [*self.subject.shadows()][-1:]
-        eps = self.rule.point.program.precision.eps
+        eps = self.autodiff.point.program.precision.eps
         if not most_precise or most_precise[0].precision.eps > eps:
             return None
         is_fixed = False
         with tolerating_failure():
-            rule = self.rule.run_by(most_precise[0])
-            is_fixed = self.finding.sides is None and self._fixes_element(rule)
+            autodiff = self.autodiff.run_by(most_precise[0])
+            is_fixed = self.finding.sides is None and self._fixes_element(autodiff)
         return self._dtype_pattern() if is_fixed else None
 
     def _nonfinite(self) -> Pattern | None:
@@ -153,14 +153,14 @@ class Diagnosis:
         for line, program in self.subject.cuts().items():
             # A cut may be one that the code needs, as before a write to a Ref or a weight.
             with tolerating_failure():
-                rule = self.rule.run_by(program())
-                self._entry(rule)
-                uncut[line] = rule
+                autodiff = self.autodiff.run_by(program())
+                self._entry(autodiff)
+                uncut[line] = autodiff
         gap = abs(self.finding.claimed - self.finding.measured)
-        lines = [line for line, rule in uncut.items() if self._fixes_element(rule)] or [
+        lines = [line for line, autodiff in uncut.items() if self._fixes_element(autodiff)] or [
             line
-            for line, rule in uncut.items()
-            if abs(self._entry(rule) - self.finding.claimed) > 0.05 * gap
+            for line, autodiff in uncut.items()
+            if abs(self._entry(autodiff) - self.finding.claimed) > 0.05 * gap
         ]
         advice = (
             "The line below stops the gradient. If that is a mistake, remove the `detach` or "
@@ -172,11 +172,11 @@ class Diagnosis:
 
     def _not_linear(self) -> Pattern | None:
         if self.is_reverse:
-            weights = replace(self.rule.weights, values=-2 * self.rule.weights.values)
-            scaled = self.rule.weighted(weights).terms(self.direction)
+            weights = replace(self.autodiff.weights, values=-2 * self.autodiff.weights.values)
+            scaled = self.autodiff.weighted(weights).terms(self.direction)
         else:
-            scaled = self.rule.terms(Direction(self.leaf.start, -2 * self.direction.values))
-        terms = self.rule.terms(self.direction)
+            scaled = self.autodiff.terms(Direction(self.leaf.start, -2 * self.direction.values))
+        terms = self.autodiff.terms(self.direction)
         slack = 20 * self.inputs.allowance(self.leaf) * norm(terms)
         if not norm(scaled + 2 * terms) > slack:
             return None
@@ -193,9 +193,9 @@ class Diagnosis:
         return Pattern("nonlinear", advice)
 
     def _layout(self) -> Pattern | None:
-        weights = self.rule.weights
+        weights = self.autodiff.weights
         if not weights.strided or not self._fixes_element(
-            self.rule.weighted(Weights(weights.values))
+            self.autodiff.weighted(Weights(weights.values))
         ):
             return None
         advice = (
@@ -205,7 +205,7 @@ class Diagnosis:
         return Pattern("layout", advice)
 
     def _zeros(self) -> Pattern | None:
-        if self.rule.terms(self.direction).any():
+        if self.autodiff.terms(self.direction).any():
             return None
         return Pattern(
             "zeros",
@@ -218,7 +218,7 @@ class Diagnosis:
         others = [o for o in self.inputs.leaves if o != self.leaf and o.shape == self.leaf.shape]
         for other in others[:32]:
             if other.size == self.leaf.size and self._fits(
-                self.rule.along(Direction(other.start, self.direction.values))
+                self.autodiff.along(Direction(other.start, self.direction.values))
             ):
                 name = place_name(*self.name_of(other))
                 return Pattern(
@@ -234,7 +234,7 @@ class Diagnosis:
             return None
         values = self.direction.values.reshape(shape)
         flipped = Direction(self.leaf.start, values.swapaxes(-1, -2).ravel())
-        if self._fits(self.rule.along(flipped)):
+        if self._fits(self.autodiff.along(flipped)):
             return Pattern(
                 "transposed", "The rule returns the transpose of the correct derivative."
             )
@@ -244,12 +244,12 @@ class Diagnosis:
         if not any(leaf.is_complex for leaf in (self.leaf, *self.subject.outputs)):
             return None
         inner = _conjugate(self.direction.values, [replace(self.leaf, start=0)])
-        outer = _conjugate(self.rule.weights.values, self.subject.outputs)
-        flipped = self.rule.weighted(replace(self.rule.weights, values=outer))
+        outer = _conjugate(self.autodiff.weights.values, self.subject.outputs)
+        flipped = self.autodiff.weighted(replace(self.autodiff.weights, values=outer))
         direction = Direction(self.leaf.start, inner)
         derivatives = (
             flipped.along(direction),
-            self.rule.along(direction),
+            self.autodiff.along(direction),
             flipped.along(self.direction),
         )
         advice = (
@@ -264,13 +264,13 @@ class Diagnosis:
         if finding.place is None or not finding.measured or not finding.claimed or finding.sides:
             return None
         factor = finding.claimed / finding.measured
-        if not self._fits(self.rule.along(self.direction) / factor):
+        if not self._fits(self.autodiff.along(self.direction) / factor):
             return None
         # That one element may have most of the array's derivative.
         rest = Direction(self.leaf.start, self.direction.values.copy())
         rest.values[finding.place - self.leaf.start] = 0
         measured, slack = self._measure(rest)
-        if abs(self.rule.along(rest) / factor - measured) > slack:
+        if abs(self.autodiff.along(rest) / factor - measured) > slack:
             return None
         if math.isclose(factor, -1, rel_tol=1e-3):
             return Pattern("sign", "The derivative has the wrong sign throughout this array.")
@@ -293,9 +293,9 @@ class Diagnosis:
         finding = self.finding
         if finding.place is None or finding.output is None or finding.claimed or finding.sides:
             return None
-        element, step = unit(finding.place), self.rule.point.program.precision.eps ** (1 / 3)
+        element, step = unit(finding.place), self.autodiff.point.program.precision.eps ** (1 / 3)
         step *= self.inputs.scale_at(finding.place)
-        point = self.rule.point
+        point = self.autodiff.point
         derivatives = (point.change(element, step) - point.change(element, -step)) / (2 * step)
         result = leaf_at(self.subject.outputs, finding.output)
         if result.size == self.leaf.size:
@@ -303,7 +303,7 @@ class Diagnosis:
         sizes = np.abs(derivatives[result.span])
         fed = result.start + np.flatnonzero(sizes > 1e-3 * sizes.max())
         for output in map(int, {*fed[:2], *fed[-2:]} - {finding.output}):
-            claimed = self.rule.of_output(output).along(element)
+            claimed = self.autodiff.of_output(output).along(element)
             if math.isclose(claimed, derivatives[output], rel_tol=1e-2):
                 advice = (
                     f"This element is used in {len(fed)} elements of the result, and the rule "
@@ -321,7 +321,7 @@ class Diagnosis:
         return Pattern("subgradient", advice) if self.finding.sides else None
 
     def _special_point(self) -> Pattern | None:
-        place, point = self.finding.place, self.rule.point
+        place, point = self.finding.place, self.autodiff.point
         if place is None:
             return None
         moved = point.moved(unit(place, self.inputs.scale_at(place)), 2.0**-10)
@@ -331,7 +331,9 @@ class Diagnosis:
             "correct value and the wrong derivative."
         )
         return (
-            Pattern("special point", advice) if self._fixes_element(self.rule.at(moved)) else None
+            Pattern("special point", advice)
+            if self._fixes_element(self.autodiff.at(moved))
+            else None
         )
 
 

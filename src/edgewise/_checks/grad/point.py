@@ -67,12 +67,12 @@ class Point:
 
 
 @dataclass(frozen=True)
-class Rule:
+class Autodiff:
     """What automatic differentiation claims about a weighted sum of the results."""
 
     point: Point
     weights: Weights
-    # Only a few rules at a time may hold a gradient as large as the model.
+    # Only a few at a time may hold a gradient as large as the model.
     is_kept: bool = False
     _gradients: dict[Leaf, Flat] = field(default_factory=dict, init=False, compare=False)
     _by_array: dict[object, tuple[float, float]] = field(
@@ -122,10 +122,10 @@ class Rule:
             return _summed(self.output_terms(direction))
         if isinstance(direction, Direction):
             return _summed(self.terms(direction))
-        rule, sums, norms = self.kept(), 0.0, []
+        autodiff, sums, norms = self.kept(), 0.0, []
         for leaf, factor in direction.leaves.items():
             if (key := (direction.unscaled, leaf)) not in self._by_array:
-                self._by_array[key] = self._of_array(rule.gradient(leaf), direction, leaf)
+                self._by_array[key] = self._of_array(autodiff.gradient(leaf), direction, leaf)
             sums += factor * self._by_array[key][0]
             norms.append(factor * self._by_array[key][1])
         return sums, norm(np.array(norms))
@@ -142,24 +142,24 @@ class Rule:
     def size_along(self, direction: AnyDirection) -> float:
         return self.sum_and_norm(direction)[1]
 
-    def kept(self) -> "Rule":
-        return self if self._holds_all else Rule(self.point, self.weights, is_kept=True)
+    def kept(self) -> "Autodiff":
+        return self if self._holds_all else Autodiff(self.point, self.weights, is_kept=True)
 
     @cached_property
     def _holds_all(self) -> bool:
         return self.is_kept or total_size(self.point.leaves) <= _HELD
 
-    def at(self, point: Point) -> "Rule":
-        return Rule(point, self.weights)
+    def at(self, point: Point) -> "Autodiff":
+        return Autodiff(point, self.weights)
 
-    def weighted(self, weights: Weights) -> "Rule":
-        return Rule(self.point, weights)
+    def weighted(self, weights: Weights) -> "Autodiff":
+        return Autodiff(self.point, weights)
 
-    def of_output(self, place: int) -> "Rule":
+    def of_output(self, place: int) -> "Autodiff":
         """The claim about one element of the results."""
         return self.weighted(self.weights.only(place))
 
-    def run_by(self, program: Program) -> "Rule":
+    def run_by(self, program: Program) -> "Autodiff":
         return self.at(replace(self.point, program=program))
 
 

@@ -62,7 +62,7 @@ def start_survey(
         survey = Survey(inputs, replace(native, program=program), weights, subject.journal.progress)
         try:
             if _reproduces(subject, survey.point, inputs, y):
-                for rule in survey.rules:
+                for rule in survey.autodiffs:
                     rule.along(unit(inputs.leaves[0].start))
                 return survey, obstacle
             problem = "gives different values"

@@ -28,7 +28,7 @@ class Rules:
         if not is_model or not self.isolated.subject.custom_rules():
             return
         directions = survey.group_directions()
-        if any(is_plainly_off(survey.inputs, survey.rules[0], each) for each in directions):
+        if any(is_plainly_off(survey.inputs, survey.autodiffs[0], each) for each in directions):
             self.explain()
 
     def explain(self) -> None:

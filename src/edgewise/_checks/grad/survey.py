@@ -14,7 +14,7 @@ from edgewise._checks.grad.differences import QUICK_STEP, Estimate, Gauge, Readi
 from edgewise._checks.grad.directions import AnyDirection, Field, leaf_at, unit
 from edgewise._checks.grad.elements import Element, Finding
 from edgewise._checks.grad.glance import find_plain_error, likeliest
-from edgewise._checks.grad.point import Point, Rule, Weights
+from edgewise._checks.grad.point import Autodiff, Point, Weights
 from edgewise._checks.grad.probes import Inputs
 from edgewise._checks.grad.stairs import LOST_AMONG_JUMPS, stair_height
 from edgewise._checks.grad.vectors import Leaf, total_size
@@ -61,44 +61,47 @@ class Survey:
     background: Background = field(default_factory=Background)
 
     def __post_init__(self) -> None:
-        self.rules = [Rule(self.point, weights, is_kept=True) for weights in self.weights]
-        self.probes = [(self.rules[0], self.inputs.broad), (self.rules[1], self.inputs.relative)]
+        self.autodiffs = [Autodiff(self.point, weights, is_kept=True) for weights in self.weights]
+        self.probes = [
+            (self.autodiffs[0], self.inputs.broad),
+            (self.autodiffs[1], self.inputs.relative),
+        ]
         # Of the claimed derivative of each array, by the id of the direction of a probe.
         self._sizes: dict[int, dict[Leaf, float]] = defaultdict(dict)
 
     def run(self, leaves: list[Leaf], explain: Callable[[], None] = lambda: None) -> None:
         """`explain` is called whenever an array is found wrong, and may set others aside."""
-        for rule, direction in self.probes:
+        for autodiff, direction in self.probes:
             pending = [leaf for leaf in leaves if self.is_open(leaf)]
-            for group in self._groups(rule, direction, pending):
-                for leaf in self._uncleared(rule, direction, group):
-                    self._examine(rule, direction.only(leaf), leaf)
+            for group in self._groups(autodiff, direction, pending):
+                for leaf in self._uncleared(autodiff, direction, group):
+                    self._examine(autodiff, direction.only(leaf), leaf)
                     if leaf in self.wrong:
                         explain()
         if total_size(self.point.leaves) <= thresholds.FEW_ELEMENTS:
             for leaf in leaves:
                 for place in range(leaf.start, leaf.span.stop):
                     if self.is_open(leaf) and not self._agrees_through_noise(leaf, place):
-                        self.judge(self.rules[0], place)
+                        self.judge(self.autodiffs[0], place)
         if self.inputs.stairs or LOST_AMONG_JUMPS in self.doubts.values():
             for finding in list(filter(self._is_within_a_stair, self.findings.values())):
                 self.withdraw(finding.leaf, LOST_AMONG_JUMPS)
 
     def group_directions(self) -> list[Field]:
         """A few directions, in one of which each array counts in full."""
-        rule, direction = self.probes[0]
-        groups = self._groups(rule, direction, self.inputs.leaves)
-        return [_balanced(rule, direction, group) for group in groups]
+        autodiff, direction = self.probes[0]
+        groups = self._groups(autodiff, direction, self.inputs.leaves)
+        return [_balanced(autodiff, direction, group) for group in groups]
 
     def _agrees_through_noise(self, leaf: Leaf, place: int) -> bool:
         if leaf not in self.background.noisy:
             return False
-        rule, direction = self.rules[0], unit(place, self.inputs.scale_at(place))
-        gauge, claimed = Gauge.of(rule, direction), rule.along(direction)
+        autodiff, direction = self.autodiffs[0], unit(place, self.inputs.scale_at(place))
+        gauge, claimed = Gauge.of(autodiff, direction), autodiff.along(direction)
         return self.background.confirms(gauge, claimed, self.inputs.allowance(leaf))
 
-    def judge(self, rule: Rule, place: int) -> bool:
-        finding = Element(self.inputs, rule, place).judge()
+    def judge(self, autodiff: Autodiff, place: int) -> bool:
+        finding = Element(self.inputs, autodiff, place).judge()
         if finding:
             self.add(finding)
         return finding is not None
@@ -110,7 +113,7 @@ class Survey:
 
     def add_expected_error(self, leaf: Leaf) -> None:
         """Measures, in a few runs, an array whose gradient passes through a wrong rule."""
-        if finding := find_plain_error(self.inputs, self.rules[0], leaf, is_expected=True):
+        if finding := find_plain_error(self.inputs, self.autodiffs[0], leaf, is_expected=True):
             self.add(finding)
 
     def withdraw(self, leaf: Leaf, reason: str) -> None:
@@ -152,17 +155,17 @@ class Survey:
         closed = self.findings, self.unexplained, self.doubts, self.set_aside
         return not any(leaf in arrays for arrays in closed)
 
-    def _groups(self, rule: Rule, direction: Field, leaves: list[Leaf]) -> list[Group]:
+    def _groups(self, autodiff: Autodiff, direction: Field, leaves: list[Leaf]) -> list[Group]:
         if len(leaves) == 1:
             return [{leaves[0]: math.nan}]
         # In forward mode each of these takes a run.
         known = self._sizes[id(direction)]
-        known |= {x: rule.size_along(direction.only(x)) for x in leaves if x not in known}
+        known |= {x: autodiff.size_along(direction.only(x)) for x in leaves if x not in known}
         sizes = {leaf: known[leaf] for leaf in leaves}
         largest = max(filter(math.isfinite, sizes.values()), default=1.0)
         groups: dict[object, Group] = defaultdict(dict)
         for leaf, size in sizes.items():
-            if size <= thresholds.NEGLIGIBLE * rule.magnitude:
+            if size <= thresholds.NEGLIGIBLE * autodiff.magnitude:
                 groups["flat"][leaf] = size
             else:
                 rank = math.log2(largest / size) // _OCTAVES if math.isfinite(size) else leaf
@@ -173,11 +176,11 @@ class Survey:
             for start in range(0, len(group), _LARGEST_GROUP)
         ]
 
-    def _uncleared(self, rule: Rule, direction: Field, group: Group) -> Iterator[Leaf]:
+    def _uncleared(self, autodiff: Autodiff, direction: Field, group: Group) -> Iterator[Leaf]:
         """Clears the arrays together, or else in about as many parts as each part has arrays."""
         group = {leaf: size for leaf, size in group.items() if self.is_open(leaf)}
         leaves, every = list(group), self.inputs.leaves
-        number = 1 if rule is self.rules[0] else 2
+        number = 1 if autodiff is self.autodiffs[0] else 2
         done = sum(len(self.tolerances[x]) >= number for x in every)
         self.progress.stage = (
             f"direction {number} of 2, "
@@ -185,20 +188,20 @@ class Survey:
         )
         if len(leaves) < 2:
             yield from leaves
-        elif not self._clears(rule, direction, group):
+        elif not self._clears(autodiff, direction, group):
             size = math.isqrt(len(leaves)) if len(leaves) > 8 else 1
             for start in range(0, len(leaves), size):
                 part = {leaf: group[leaf] for leaf in leaves[start : start + size]}
-                yield from self._uncleared(rule, direction, part)
+                yield from self._uncleared(autodiff, direction, part)
 
-    def _clears(self, rule: Rule, direction: Field, group: Group) -> bool:
+    def _clears(self, autodiff: Autodiff, direction: Field, group: Group) -> bool:
         smallest = min(group.values())
-        reading = self._quickly(rule, _balanced(rule, direction, group))
-        is_close = reading.discrepancy < 0.01 * reading.size + 1e-6 * rule.magnitude
+        reading = self._quickly(autodiff, _balanced(autodiff, direction, group))
+        is_close = reading.discrepancy < 0.01 * reading.size + 1e-6 * autodiff.magnitude
         # More steps would not bring an inexact function within the tolerance of a group.
         inexactness = max(self.background.bias, self.background.tolerance)
         if not reading.agrees and is_close and inexactness <= thresholds.SHARED_DIRECTION:
-            reading = self._carefully(rule, reading)
+            reading = self._carefully(autodiff, reading)
         if reading.is_flat:
             is_clear = min(self.inputs.typical[leaf] for leaf in group) > 2.0**-8
         else:
@@ -215,52 +218,58 @@ class Survey:
         size = reading.size or reading.measured.response
         self.tolerances[leaf].append(None if reading.is_flat else tolerance / size)
 
-    def _examine(self, rule: Rule, direction: Field, leaf: Leaf) -> None:
+    def _examine(self, autodiff: Autodiff, direction: Field, leaf: Leaf) -> None:
         if not direction.values(leaf).any():
             return
         is_later = len(self.wrong) >= LOCATED
-        if is_later and (finding := find_plain_error(self.inputs, rule, leaf, is_expected=False)):
+        if is_later and (
+            finding := find_plain_error(self.inputs, autodiff, leaf, is_expected=False)
+        ):
             self.add(finding)
             return
-        quick = reading = self._quickly(rule, direction)
+        quick = reading = self._quickly(autodiff, direction)
         if not math.isfinite(reading.claimed):
-            self._examine_nonfinite(rule, reading, leaf)
+            self._examine_nonfinite(autodiff, reading, leaf)
             return
         if not reading.agrees:
-            if self._is_like_the_rest(rule, reading, leaf):
+            if self._is_like_the_rest(autodiff, reading, leaf):
                 return
             # Most bugs are in every element, and one element is cheap to measure.
-            negligible = thresholds.NEGLIGIBLE * rule.magnitude
+            negligible = thresholds.NEGLIGIBLE * autodiff.magnitude
             is_far_off = reading.discrepancy > max(1e-4 * reading.size, negligible)
-            if is_far_off and self._may_locate() and self.judge(rule, likeliest(rule, direction)):
+            if (
+                is_far_off
+                and self._may_locate()
+                and self.judge(autodiff, likeliest(autodiff, direction))
+            ):
                 return
-            reading = self._carefully(rule, reading)
+            reading = self._carefully(autodiff, reading)
         typical = self.inputs.typical[leaf]
-        if not reading.is_resolved and typical < 2.0**-4 and rule is self.rules[0]:
+        if not reading.is_resolved and typical < 2.0**-4 and autodiff is self.autodiffs[0]:
             # An array of nearly zero may change nothing when it moves by its own size.
             longer = direction.scaled({leaf: 1 / typical})
-            again = self._carefully(rule, self._quickly(rule, longer))
+            again = self._carefully(autodiff, self._quickly(autodiff, longer))
             reading = again if again.is_resolved else reading
         passes = len(self.tolerances[leaf])
         if reading.agrees and not reading.is_rough:
             self._pass(leaf, reading, reading.tolerance)
         elif not (self._may_locate() or (reading.is_resolved and not reading.is_rough)):
-            self._leave_unexplained(rule, reading, leaf)
-        elif not self.judge(rule, self._worst(rule, reading)):
-            self._conclude_without_element(rule, reading, leaf)
+            self._leave_unexplained(autodiff, reading, leaf)
+        elif not self.judge(autodiff, self._worst(autodiff, reading)):
+            self._conclude_without_element(autodiff, reading, leaf)
         if len(self.tolerances[leaf]) > passes and not reading.is_rough:
-            self.background.learn(quick, reading, rule.magnitude)
+            self.background.learn(quick, reading, autodiff.magnitude)
 
-    def _is_like_the_rest(self, rule: Rule, quick: Reading, leaf: Leaf) -> bool:
+    def _is_like_the_rest(self, autodiff: Autodiff, quick: Reading, leaf: Leaf) -> bool:
         if self.background.explains_error(quick, self.inputs.allowance(leaf)):
             self._pass(leaf, quick, quick.discrepancy + thresholds.AGREEMENT * quick.size)
             return True
-        reading = self.background.through_noise(quick, Gauge.of(rule, quick.direction))
+        reading = self.background.through_noise(quick, Gauge.of(autodiff, quick.direction))
         if reading:
             self._pass(leaf, reading, reading.tolerance)
         return reading is not None
 
-    def _conclude_without_element(self, rule: Rule, reading: Reading, leaf: Leaf) -> None:
+    def _conclude_without_element(self, autodiff: Autodiff, reading: Reading, leaf: Leaf) -> None:
         loose = 2 * reading.tolerance + 4 * self.inputs.allowance(leaf) * reading.size
         if reading.agrees:
             self._pass(leaf, reading, reading.tolerance)
@@ -271,18 +280,18 @@ class Survey:
                 "fn oscillates so fast that the derivative cannot be measured for the whole array. "
                 "Check it at a lower frequency"
             )
-        elif self._has_stairs(rule, reading, leaf):
+        elif self._has_stairs(autodiff, reading, leaf):
             self.doubts[leaf] = LOST_AMONG_JUMPS
         elif reading.discrepancy > loose and not reading.measured.is_noise:
-            self._leave_unexplained(rule, reading, leaf)
+            self._leave_unexplained(autodiff, reading, leaf)
         elif self.inputs.has_zeros(leaf):
             # The function may be much finer at a zero than the steps, and smooth beside it.
-            self._leave_unexplained(rule, reading, leaf)
+            self._leave_unexplained(autodiff, reading, leaf)
         else:
             self.unresolved[leaf] = reading
 
-    def _has_stairs(self, rule: Rule, reading: Reading, leaf: Leaf) -> bool:
-        gauge = Gauge.of(rule, reading.direction)
+    def _has_stairs(self, autodiff: Autodiff, reading: Reading, leaf: Leaf) -> bool:
+        gauge = Gauge.of(autodiff, reading.direction)
         claimed, measured = reading.claimed, reading.measured.derivative
         return leaf in self.inputs.stairs or stair_height(gauge, self.inputs, claimed, measured) > 0
 
@@ -290,53 +299,53 @@ class Survey:
         """An element that hardly moves a kernel's input crosses too few stairs to be measured."""
         if not finding.is_wrong or finding.place is None:
             return False
-        rules, broad = [finding.rule], self.inputs.broad
+        autodiffs, broad = [finding.autodiff], self.inputs.broad
         if finding.output is not None:
             # One output's stairs are lost beside larger ones, or too few to be told from a jump.
-            rules.append(finding.rule.of_output(finding.output))
+            autodiffs.append(finding.autodiff.of_output(finding.output))
         height = max(
-            stair_height(Gauge.of(rule, broad), self.inputs, rule.size_along(broad), 0.0)
-            for rule in rules
+            stair_height(Gauge.of(autodiff, broad), self.inputs, autodiff.size_along(broad), 0.0)
+            for autodiff in autodiffs
         )
         error = abs(finding.claimed - finding.measured) * self.inputs.scale_at(finding.place)
         return error < thresholds.MARGIN * height
 
-    def _leave_unexplained(self, rule: Rule, reading: Reading, leaf: Leaf) -> None:
+    def _leave_unexplained(self, autodiff: Autodiff, reading: Reading, leaf: Leaf) -> None:
         is_smooth = reading.measured.gap < reading.discrepancy and not self.inputs.has_zeros(leaf)
         is_wrong = reading.is_resolved and bool(is_smooth)
         claimed, measured = reading.claimed, reading.measured.derivative
-        self.unexplained[leaf] = Finding(leaf, None, rule, claimed, measured, is_wrong=is_wrong)
+        self.unexplained[leaf] = Finding(leaf, None, autodiff, claimed, measured, is_wrong=is_wrong)
 
     def _may_locate(self) -> bool:
         return len(self.kinks) < LOCATED
 
-    def _examine_nonfinite(self, rule: Rule, reading: Reading, leaf: Leaf) -> None:
-        terms = rule.terms(reading.direction.on(leaf))
+    def _examine_nonfinite(self, autodiff: Autodiff, reading: Reading, leaf: Leaf) -> None:
+        terms = autodiff.terms(reading.direction.on(leaf))
         bad = np.flatnonzero(~np.isfinite(terms))
         if self.point.mode == "reverse":
             # NaN is never defensible, so it goes before an infinite derivative.
             place = leaf.start + (int(bad[np.isnan(terms[bad]).argmax()]) if len(bad) else 0)
         else:
             # One bad element corrupts the tangent whatever the direction, so ask the function.
-            rule = rule.of_output(int(bad[0]) if len(bad) else 0)
-            place = self.inputs.broad.narrow_down(lambda part: self._bend(rule, part))
+            autodiff = autodiff.of_output(int(bad[0]) if len(bad) else 0)
+            place = self.inputs.broad.narrow_down(lambda part: self._bend(autodiff, part))
         is_elsewhere = leaf_at(self.inputs.leaves, place) != leaf
-        if not self.judge(rule, place) or is_elsewhere:
-            self._leave_unexplained(rule, reading, leaf)
+        if not self.judge(autodiff, place) or is_elsewhere:
+            self._leave_unexplained(autodiff, reading, leaf)
 
-    def _bend(self, rule: Rule, direction: AnyDirection) -> float:
-        rung = Gauge.of(rule, direction).rung(self._middle_step)
+    def _bend(self, autodiff: Autodiff, direction: AnyDirection) -> float:
+        rung = Gauge.of(autodiff, direction).rung(self._middle_step)
         return rung.gap + 1e-3 * rung.response
 
-    def _worst(self, rule: Rule, reading: Reading) -> int:
+    def _worst(self, autodiff: Autodiff, reading: Reading) -> int:
         step = reading.measured.step if reading.is_resolved else self._middle_step
         counts_gaps = reading.is_rough or not reading.is_resolved
 
         def trouble(part: AnyDirection) -> float:
-            rung = Gauge.of(rule, part).rung(step)
+            rung = Gauge.of(autodiff, part).rung(step)
             # A gap that is not finite always counts, since that part leaves the domain.
             gap = rung.gap if counts_gaps or not math.isfinite(rung.gap) else 0.0
-            return abs(rung.derivative - rule.along(part)) + gap
+            return abs(rung.derivative - autodiff.along(part)) + gap
 
         return reading.direction.narrow_down(trouble)
 
@@ -344,10 +353,10 @@ class Survey:
     def _middle_step(self) -> float:
         return max(QUICK_STEP, self.point.program.precision.eps ** (1 / 2))
 
-    def _quickly(self, rule: Rule, direction: Field) -> Reading:
+    def _quickly(self, autodiff: Autodiff, direction: Field) -> Reading:
         """A few evaluations. Their error is unknown, so only a close agreement means anything."""
-        claimed, size = rule.sum_and_norm(direction)
-        gauge, measured = Gauge.of(rule, direction), Estimate()
+        claimed, size = autodiff.sum_and_norm(direction)
+        gauge, measured = Gauge.of(autodiff, direction), Estimate()
         if self.point.program.precision is FLOAT64 and 0 < size < math.inf:
             close = thresholds.AGREEMENT * size
             rung = gauge.rung(min(max(QUICK_STEP, 8 * gauge.rounding / close), 2.0**-14))
@@ -357,13 +366,13 @@ class Survey:
                 is_close = abs(gauge.rung(2 * rung.step).gap - 2 * rung.gap) <= 2 * close
             error = gauge.rounding / rung.step if is_close else math.inf
             measured = Estimate(rung.derivative, error, rung.step, rung.response, rung.gap)
-        return Reading(direction, claimed, size, measured, rule.magnitude)
+        return Reading(direction, claimed, size, measured, autodiff.magnitude)
 
-    def _carefully(self, rule: Rule, reading: Reading) -> Reading:
+    def _carefully(self, autodiff: Autodiff, reading: Reading) -> Reading:
         direction, precision = reading.direction, self.point.program.precision
         steps = self.inputs.steps_along(direction, precision)
         enough = thresholds.AGREEMENT * reading.size
-        gauge, measured = Gauge.of(rule, direction), Estimate()
+        gauge, measured = Gauge.of(autodiff, direction), Estimate()
         if precision is FLOAT64 and reading.size:
             # At smaller steps, a faint derivative is lost in the rounding of the results.
             useful = min(gauge.rounding / (thresholds.COARSEST * reading.size), QUICK_STEP / 8)
@@ -375,12 +384,14 @@ class Survey:
             measured = gauge.central(nearby, reading.claimed, enough)
         if not measured.margin <= enough:
             measured = gauge.central(steps, reading.claimed, enough)
-        return replace(reading, measured=measured, reference=max(rule.magnitude, direction.length))
+        return replace(
+            reading, measured=measured, reference=max(autodiff.magnitude, direction.length)
+        )
 
 
-def _balanced(rule: Rule, direction: Field, group: Group) -> Field:
+def _balanced(autodiff: Autodiff, direction: Field, group: Group) -> Field:
     """Each array moves so far that all have the same derivative, and none can hide another."""
     smallest = min(group.values())
-    has_derivative = thresholds.NEGLIGIBLE * rule.magnitude < smallest < math.inf
+    has_derivative = thresholds.NEGLIGIBLE * autodiff.magnitude < smallest < math.inf
     factors = {x: smallest / size if has_derivative else 1.0 for x, size in group.items()}
     return direction.scaled(factors)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from edgewise._core.location import Frame, Location, Site, live_frames, users_frames
+from edgewise._core.location import Frame, Location, Site, current_stack, users_frames
 
 # What an op is to a model. Each framework has one table, in its `roles.py`.
 #   move, reshape, expand, unsqueeze, detach    rearrange or convert values, and compute none
@@ -49,7 +49,7 @@ class Where(NamedTuple):
 
 
 def here(op: str) -> Where:
-    return Where.of(op, [Frame(frame.f_code, frame.f_lasti) for frame in live_frames()])
+    return Where.of(op, current_stack())
 
 
 @dataclass(eq=False)

@@ -9,7 +9,7 @@ from edgewise._checks.nonfinite.search import Search
 from edgewise._checks.watch.steps import WatchedStep
 from edgewise._core.backend import Backend
 from edgewise._core.call import Call, CannotUndo
-from edgewise._core.location import Frame, Location, Site, live_frames, users_frames
+from edgewise._core.location import Frame, Location, Site, current_stack, users_frames
 from edgewise._core.report import Unchecked, could_not_follow
 from edgewise._core.undo.iterators import rewind
 from edgewise._core.undo.journal import Journal
@@ -103,7 +103,7 @@ def _called_from(origin: Origin, frames: list[Frame]) -> Origin:
     """Gives an origin in a replayed optimizer the lines that called the real one."""
     if origin.filename is None or origin.lineno is None:
         return origin
-    here = Site("", users_frames([Frame(f.f_code, f.f_lasti) for f in live_frames()])).lines
+    here = Site("", users_frames(current_stack())).lines
     lines = Location(origin.filename, origin.lineno), *origin.callers
     inner = [line for line in lines if line not in here]
     line, *callers = dict.fromkeys([*inner, *Site("", users_frames(frames)).lines])

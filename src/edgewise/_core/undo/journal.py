@@ -52,6 +52,8 @@ def is_diagnosing() -> bool:
 
 class Journal(FollowedState):
     framework: str
+    # How the steps to the attributes that the compiler sets on arrays begin.
+    compiler_attributes: tuple[str, ...] = ()
 
     def __init__(self, call: Call) -> None:
         with guards.TURN:

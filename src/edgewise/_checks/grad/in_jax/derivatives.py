@@ -11,16 +11,16 @@ import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 
 from edgewise._backends.jax import compat, devices, kernels
-from edgewise._backends.jax.arguments import widened, widened_dtype
+from edgewise._backends.jax.arguments import upcast, upcast_dtype
 from edgewise._backends.jax.jaxprs import FOREIGN, AnyJaxpr, opened
 from edgewise._backends.jax.journal import JaxJournal
 from edgewise._backends.jax.ops import ops_in
-from edgewise._backends.jax.widening import Widen, dtype_of
+from edgewise._backends.jax.upcasting import Float64Evaluator, dtype_of
 from edgewise._checks.grad.demand import GradientDemand, require_room_for_program
 from edgewise._checks.grad.in_jax import sources
 from edgewise._checks.grad.in_jax.flat_call import FlatCall
 from edgewise._checks.grad.in_jax.rule_calls import recorded
-from edgewise._checks.grad.in_jax.shadow import MasksAt, dtypes_in, widened_precision
+from edgewise._checks.grad.in_jax.shadow import MasksAt, dtypes_in, upcast_precision
 from edgewise._checks.grad.in_jax.vectors import ArraySpace, common_accelerator, to_vector
 from edgewise._checks.grad.interfaces import Mode, Program, Subject
 from edgewise._checks.grad.rule_calls import RuleCall
@@ -101,10 +101,10 @@ class _Subject:
 
     def _trace(self, transform: Transform, at_least: Precision | None) -> AnyJaxpr:
         def shaped(leaf: Leaf) -> Any:
-            return jax.ShapeDtypeStruct(leaf.shape, widened_dtype(jnp.dtype(leaf.dtype), at_least))
+            return jax.ShapeDtypeStruct(leaf.shape, upcast_dtype(jnp.dtype(leaf.dtype), at_least))
 
         types = map(jax.typeof, self.arrays)
-        inputs = [t.update(dtype=widened_dtype(t.dtype, at_least)) for t in types]
+        inputs = [t.update(dtype=upcast_dtype(t.dtype, at_least)) for t in types]
         seeds = [shaped(leaf) for leaf in self.seeded(transform)]
         traced = partial(transform, lambda arrays: self.function(arrays, at_least))
         with self.as_called():
@@ -130,7 +130,7 @@ class _Subject:
             yield _Eager(self, self.function, FLOAT64)
 
     def with_masks_at(self, value: float) -> Program:
-        return _Upcast(self, None, widen=MasksAt(value=value))
+        return _Upcast(self, None, evaluator=MasksAt(value=value))
 
     def derivative(self, seed: Vector) -> Subject:
         count, transform = len(self.inputs), self.transform
@@ -229,7 +229,7 @@ class _Subject:
         if jaxpr is not None and self._is_half and not in_own_dtype:
             with tolerating_failure():
                 jaxpr = self.trace(_value, FLOAT32)
-                arrays = [widened(array, FLOAT32) for array in arrays]
+                arrays = [upcast(array, FLOAT32) for array in arrays]
         inputs = list(zip(self.inputs, arrays, strict=True))
         with self.as_called():
             return recorded(self.journal, jaxpr, lambda xs: self.function(xs, None), inputs)
@@ -294,7 +294,7 @@ class _Program:
             return list(subject.arrays)
         with jax.enable_x64(True):
             for leaf, given in zip(subject.inputs, subject.arrays, strict=True):
-                dtype = widened_dtype(given.dtype, at_least)
+                dtype = upcast_dtype(given.dtype, at_least)
                 values = subject.space.shaped(x(leaf), leaf).astype(dtype, copy=False)
                 array = jax.device_put(values, given.sharding if given.committed else None)
                 # Or the float64 values of all of them would wait to be copied.
@@ -320,7 +320,7 @@ class _Eager(_Program):
     def run(self, transform: Transform, x: Values, seeds: list[Any]) -> Any:
         subject, inputs = self.subject, self.placed(x, self.at_least)
         dtypes = [
-            widened_dtype(jnp.dtype(s.dtype), self.at_least) for s in subject.seeded(transform)
+            upcast_dtype(jnp.dtype(s.dtype), self.at_least) for s in subject.seeded(transform)
         ]
         with jax.enable_x64(True):
             seeds = [jnp.asarray(s.astype(dtype)) for s, dtype in zip(seeds, dtypes, strict=True)]
@@ -342,11 +342,11 @@ class _Upcast(_Program):
         subject: _Subject,
         traced_at: Precision | None,
         rounds: bool = False,
-        widen: Widen | None = None,
+        evaluator: Float64Evaluator | None = None,
     ) -> None:
         self.subject, self.traced_at, self.rounds = subject, traced_at, rounds
-        self._widen = widen or Widen()
-        self.precision = widened_precision(subject.jaxpr)
+        self._evaluator = evaluator or Float64Evaluator()
+        self.precision = upcast_precision(subject.jaxpr)
         self._compiled: dict[Transform, Callable[..., list[Any]]] = {}
 
     def rounding(self) -> "_Upcast":
@@ -359,11 +359,13 @@ class _Upcast(_Program):
     def run(self, transform: Transform, x: Values, seeds: list[Any]) -> Any:
         subject = self.subject
         if transform not in self._compiled:
-            jaxpr, widen = subject.trace(transform, self.traced_at), self._widen
+            jaxpr, evaluator = subject.trace(transform, self.traced_at), self._evaluator
             if self.rounds:
-                widen = Widen(dtypes_in(subject.trace(transform, None)), subject.native.precision)
+                evaluator = Float64Evaluator(
+                    dtypes_in(subject.trace(transform, None)), subject.native.precision
+                )
             # As arguments, the constants are not folded, which is slow for large ones.
-            compiled = jax.jit(partial(widen.evaluate, jaxpr))
+            compiled = jax.jit(partial(evaluator.evaluate, jaxpr))
             self._require_room(compiled, opened(jaxpr)[1], seeds)
             self._compiled[transform] = partial(compiled, opened(jaxpr)[1])
         with jax.enable_x64(True):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from edgewise._backends.jax.arguments import is_inexact, widened
+from edgewise._backends.jax.arguments import is_inexact, upcast
 from edgewise._backends.jax.arrays import is_array, is_floating, is_ref
 from edgewise._backends.jax.journal import JaxJournal
 from edgewise._core.dtypes import Precision
@@ -37,7 +37,7 @@ class FlatCall:
         """The other arrays that fn gets are upcast to `at_least`."""
         arguments, closed = self.journal.arguments, list[Unchecked]()
         others = {i: x for i, x in arguments.arrays.items() if i not in self._varied}
-        others = {i: widened(x, at_least) for i, x in others.items()}
+        others = {i: upcast(x, at_least) for i, x in others.items()}
         returned, _ = arguments.invoke(others | dict(zip(self._varied, arrays, strict=True)))
         found = [pair for pair in results_in(self.journal, returned, closed) if is_inexact(pair[1])]
         self.unchecked += [item for item in closed if item not in self.unchecked]

@@ -25,7 +25,7 @@ from edgewise._checks.grad.rule_calls import (
 )
 from edgewise._checks.grad.vectors import Leaf
 from edgewise._core.guards import Unprofiled
-from edgewise._core.location import Frame, Location, Site, live_frames, users_frames
+from edgewise._core.location import Location, Site, current_stack, users_frames
 from edgewise._core.places import reached_from
 
 
@@ -81,7 +81,7 @@ class Recorder:
                 # It has filled a cache, and a replay on other operands might read that.
                 return returned
             names, outer = _parameter_names(function, args), compat.current_node()
-            frames = users_frames(Frame(frame.f_code, frame.f_lasti) for frame in live_frames())
+            frames = users_frames(current_stack())
             call = RuleCall(
                 rule=rule,
                 site=Site("", frames),

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from edgewise._backends.torch.arrays import tensors_in
+from edgewise._backends.torch.generators import state_bytes
 from edgewise._backends.torch.ops import Op
 
 
@@ -33,11 +34,7 @@ class RandomDtypes:
 def state_before(op: Op) -> int:
     """A hash of the state of the generator that `op` is about to use, or 0 if that is not known."""
     like = next(tensors_in(op.args), None)
-    given = [x for x in (*op.args, *op.kwargs.values()) if isinstance(x, torch.Generator)]
     if like is None or not (like.is_cpu or like.is_cuda):
         return 0
-    if given:
-        state = given[0].get_state()
-    else:
-        state = torch.get_rng_state() if like.is_cpu else torch.cuda.get_rng_state(like.device)
-    return hash(tuple(state.tolist()))
+    given = next((x for x in op.operands if isinstance(x, torch.Generator)), None)
+    return hash(state_bytes(like.device, given))

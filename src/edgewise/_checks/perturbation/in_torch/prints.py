@@ -10,13 +10,12 @@ import gc
 import linecache
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import dropwhile
 from types import CodeType, FunctionType
 from typing import Any, Literal
 
 from edgewise._core.bytecode import nested
 from edgewise._core.guards import patched
-from edgewise._core.location import Frame, Location, Site, is_users, live_frames, users_frames
+from edgewise._core.location import Location, Site, current_stack, is_users, users_frames
 
 # What becomes of a print: it goes, or it stays without its arguments.
 Edit = Literal["remove", "empty"]
@@ -28,8 +27,7 @@ def find_prints(run: Callable[[], Any]) -> tuple[Any, list[Site], set[str]]:
     files: set[str] = set()
 
     def record(_: object, *args: Any, **kwargs: Any) -> None:
-        frames = dropwhile(lambda frame: frame.f_code is not record.__code__, live_frames())
-        _, _, caller, *outer = (Frame(frame.f_code, frame.f_lasti) for frame in frames)
+        _, _, caller, *outer = current_stack()
         if is_users(caller.code.co_filename):
             lines.setdefault(caller.location, Site("print", (caller,)))
             files.update(frame.code.co_filename for frame in users_frames([caller, *outer]))

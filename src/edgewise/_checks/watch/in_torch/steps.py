@@ -35,7 +35,7 @@ from edgewise._checks.watch.in_torch.weights import Weights
 from edgewise._checks.watch.outcome import Outcome
 from edgewise._checks.watch.steps import Health, Roots, Stop, WatchedStep, Watcher
 from edgewise._core.call import Call
-from edgewise._core.location import Frame, live_frames
+from edgewise._core.location import current_stack
 
 # The square of a larger gradient, which Adam keeps, is close to overflowing in float32.
 _HUGE_GRADIENT = 1e18
@@ -198,7 +198,7 @@ class TorchStep(WatchedStep):
     def locate_update(self, *_: object) -> None:
         """Notes the stack that calls the latest optimizer. It can serve as an optimizer hook."""
         _, frames = self.updates[-1]
-        frames[:] = [Frame(frame.f_code, frame.f_lasti) for frame in live_frames()]
+        frames[:] = current_stack()
 
     def _tested_losses(self, losses: list[Tensor]) -> list[Tensor]:
         if not self._scalers:

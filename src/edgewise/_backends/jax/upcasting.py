@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from edgewise._backends.jax import compat
-from edgewise._backends.jax.arguments import holds_ref, widened, widened_dtype
+from edgewise._backends.jax.arguments import holds_ref, upcast, upcast_dtype
 from edgewise._backends.jax.interpreter import Interpreter
 from edgewise._backends.jax.jaxprs import FOREIGN, AnyJaxpr, inner_jaxprs, map_jaxprs, opened
 from edgewise._backends.jax.ops import Op, bind
@@ -32,30 +32,30 @@ def dtype_of(variable: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Widen:
-    """The observer. Given `dtypes`, it rounds each result as a program with those would."""
+class Float64Evaluator:
+    """An observer that runs each op in float64, and rounds its result to `dtypes` if given."""
 
     dtypes: Mapping[object, Precision] | None = None
     otherwise: Precision = FLOAT64
 
     def evaluate(self, jaxpr: AnyJaxpr, consts: Sequence[Any], *args: Any) -> list[Any]:
         closed = ClosedJaxpr(opened(jaxpr)[0], consts)
-        return list(map(_wide, Interpreter(self).run(closed, args)))
+        return list(map(_to_float64, Interpreter(self).run(closed, args)))
 
     def __call__(self, op: Op) -> list[Any]:
-        operands = list(map(_wide, op.operands))
+        operands = list(map(_to_float64, op.operands))
         if self.dtypes is None or not op.equation.outvars:
-            return self._widened(op, operands)
+            return self._in_float64(op, operands)
         key = op.name, getattr(op.equation.outvars[0].aval, "shape", ())
         precision = self.dtypes.get(key, self.otherwise)
         # A constant is rounded too, since the shadow may have been traced in a wider dtype.
         operands = [_rounded(x, precision) if isinstance(x, np.ndarray) else x for x in operands]
-        results = self._widened(op, operands)
+        results = self._in_float64(op, operands)
         if op.name in _LONG_SUMS and precision is FLOAT32:
             results = [_summed_in_float32(op, operands, *results)]
         return results if inner_jaxprs(op.params) else [_rounded(x, precision) for x in results]
 
-    def _widened(self, op: Op, operands: list[Any]) -> list[Any]:
+    def _in_float64(self, op: Op, operands: list[Any]) -> list[Any]:
         if op.name == "reduce_precision":
             return operands
         if op.name == "shard_map":
@@ -86,7 +86,7 @@ class Widen:
 
     def retraced(self, jaxpr: AnyJaxpr) -> AnyJaxpr:
         body, consts = opened(jaxpr)
-        types = [_wide_type(variable.aval) for variable in body.invars]
+        types = [_float64_type(variable.aval) for variable in body.invars]
         wide = jax.make_jaxpr(lambda *args: self.evaluate(body, consts, *args))(*types)
         return wide if isinstance(jaxpr, ClosedJaxpr) else wide.jaxpr
 
@@ -95,14 +95,14 @@ def float64_params(
     primitive_name: str, params: dict[str, Any], retrace: Callable[[AnyJaxpr], AnyJaxpr]
 ) -> dict[str, Any]:
     """A primitive's parameters with each dtype upcast, and each jaxpr passed through `retrace`."""
-    upcast = {
-        name: widened_dtype(value, FLOAT64) if isinstance(value, np.dtype) else value
+    changed = {
+        name: upcast_dtype(value, FLOAT64) if isinstance(value, np.dtype) else value
         for name, value in map_jaxprs(retrace, params).items()
     }
     if primitive_name == "dot_general":
         # The precision may name an algorithm, and with that the dtypes.
-        upcast["precision"] = None
-    return upcast
+        changed["precision"] = None
+    return changed
 
 
 def _summed_in_float32(op: Op, operands: list[Any], wide: Any) -> Any:
@@ -127,11 +127,11 @@ def _rounded(value: Any, precision: Precision) -> Any:
     return jnp.where(abs(value) < precision.smallest / precision.eps, subnormal, rounded)
 
 
-def _wide_type(aval: Any) -> Any:
+def _float64_type(aval: Any) -> Any:
     if isinstance(aval, jax.core.ShapedArray) and str(aval.dtype) in PRECISIONS:
-        return aval.update(dtype=widened_dtype(aval.dtype, FLOAT64), weak_type=False)
+        return aval.update(dtype=upcast_dtype(aval.dtype, FLOAT64), weak_type=False)
     return aval
 
 
-def _wide(value: Any) -> Any:
-    return widened(value, FLOAT64)
+def _to_float64(value: Any) -> Any:
+    return upcast(value, FLOAT64)
