@@ -1,4 +1,4 @@
-"""What the tests of find_divergence ask of a report."""
+"""The assertions and small models that the tests of find_divergence share."""
 
 import copy
 
@@ -14,13 +14,13 @@ def normal(*shape, seed=0):
 
 
 def lines_named(report, side, most=3):
-    """Of the first suspects on one side, with their callers."""
+    """The lines of the first suspects on one side, and those of their callers."""
     suspects = [suspect for suspect in report.suspects if suspect.side == side][:most]
     return {(at.filename, at.lineno) for suspect in suspects for at in (suspect, *suspect.callers)}
 
 
 def is_right(case, report):
-    """The verdict is, and a marked line is among the first three suspects of a side."""
+    """Whether the verdict is correct and a marked line is among a side's first three suspects."""
     marked = set(marked_lines(case.build))
     named = lines_named(report, "reference") | lines_named(report, "candidate")
     is_named = bool(named & marked) if marked else case.truth != "same" or not named
@@ -31,7 +31,7 @@ def assert_same(report):
     assert (report.verdict, report.ok, report.suspects) == ("same", True, ()), str(report)
 
 
-def assert_parts_in(report, function, side="candidate", most=1):
+def assert_diverges_in(report, function, side="candidate", most=1):
     assert report.verdict == "different", str(report)
     assert lines_named(report, side, most) & set(marked_lines(function)), str(report)
 
@@ -48,8 +48,8 @@ def mlp(seed=0, width=32, activation=nn.GELU):
     return nn.Sequential(*layers[:-1])
 
 
-def quantised(model, ruined=None):
-    """To 8 bits, and the layer with that name to three levels."""
+def quantized(model, ruined=None):
+    """A copy with 8-bit weights. The layer named `ruined` gets only three levels."""
     result = copy.deepcopy(model)
     for name, layer in result.named_modules():
         if isinstance(layer, nn.Linear):

@@ -23,10 +23,10 @@ CASES = [
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_the_verdict_and_the_line_are_right(case):
+def test_the_verdict_and_the_line_are_correct(case):
     reference, candidate, args, own = case.build()
     if case.truth == "compiler" and np.allclose(reference(*args), candidate(*args)):
-        # This release of the compiler has mended it.
+        # This release of the compiler has fixed the bug.
         assert_same(find_divergence(reference, candidate, *args))
         return
     report = find_divergence(reference, candidate, *args, candidate_args=own, grad=case.grad)

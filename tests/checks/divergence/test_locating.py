@@ -1,4 +1,4 @@
-"""Where two programs part, and the pattern that fits."""
+"""Where two programs diverge, and the pattern that fits."""
 
 import copy
 import tracemalloc
@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from edgewise import find_divergence
-from tests.checks.divergence.answers import assert_parts_in, assert_pattern, assert_same, normal
+from tests.checks.divergence.answers import assert_diverges_in, assert_pattern, assert_same, normal
 
 
 def network(depth=3, width=16):
@@ -32,7 +32,7 @@ def test_the_report_has_the_last_values_that_agree_and_the_first_that_do_not():
 
     x = normal(5, 7)
     report = find_divergence(reference, candidate, x)
-    assert_parts_in(report, candidate)
+    assert_diverges_in(report, candidate)
     assert [(at.side, at.op) for at in report.agreed] == [
         ("reference", "sin"),
         ("candidate", "cos"),
@@ -49,7 +49,7 @@ def test_the_report_has_the_last_values_that_agree_and_the_first_that_do_not():
     "dtypes", ["float32 float32", "float32 bfloat16", "bfloat16 bfloat16", "float16 float64"]
 )
 @pytest.mark.parametrize("layer", [0, 1, 2])
-def test_a_fault_far_below_the_rounding_of_the_dtype_is_named(dtypes, layer):
+def test_a_bug_far_below_the_rounding_of_the_dtype_is_named(dtypes, layer):
     first, second = (getattr(torch, name) for name in dtypes.split())
     reference, candidate, x = network().to(first), network().to(second), normal(6, 16)
 
@@ -76,7 +76,7 @@ def test_one_wrong_element_among_a_million_is_found():
     assert_pattern(report, "1 of 1,000,000 elements, at index 517 of axis 0 and index 3 of axis 1")
 
 
-def test_a_fault_in_the_last_piece_is_named():
+def test_a_bug_in_the_last_piece_is_named():
     def reference(x, w):
         return (x @ w).tanh().exp() @ w
 
@@ -87,7 +87,7 @@ def test_a_fault_in_the_last_piece_is_named():
         return torch.stack([*rows, last @ w])
 
     report = find_divergence(reference, candidate, normal(40, 64), normal(64, 64, seed=1) / 8)
-    assert_parts_in(report, candidate)
+    assert_diverges_in(report, candidate)
     assert report.suspects[1].op == "exp"
 
 
@@ -113,9 +113,9 @@ def test_no_pattern_is_named_where_none_fits():
     )
 
 
-def block(x, w, b, scale=0.5, eps=1e-5, turn=False, has_bias=True):
+def block(x, w, b, scale=0.5, eps=1e-5, transpose=False, has_bias=True):
     for _ in range(2):
-        x = x.sin() @ (w.T if turn else w)
+        x = x.sin() @ (w.T if transpose else w)
         x = (x + b if has_bias else x).tanh()
         x = x * scale if scale else x
         x = x.exp()
@@ -124,17 +124,17 @@ def block(x, w, b, scale=0.5, eps=1e-5, turn=False, has_bias=True):
 
 
 @pytest.mark.parametrize(
-    ("fault", "side", "op", "constants"),
+    ("bug", "side", "op", "constants"),
     [
         ({"scale": 0}, "reference", "mul", (0.5,)),
         ({"eps": 1e-2}, "candidate", "native_layer_norm", (1e-2,)),
-        ({"turn": True}, "candidate", "mm", ()),
+        ({"transpose": True}, "candidate", "mm", ()),
         ({"has_bias": False}, "reference", "add", ()),
     ],
 )
-def test_the_line_is_shown_with_its_constants_and_no_repair_is_guessed(fault, side, op, constants):
+def test_the_line_is_shown_with_its_constants_and_no_fix_is_guessed(bug, side, op, constants):
     args = normal(5, 8), normal(8, 8, seed=1), normal(8, seed=2)
-    report = find_divergence(block, block, *args, candidate_kwargs=fault)
+    report = find_divergence(block, block, *args, candidate_kwargs=bug)
     first = next(suspect for suspect in report.suspects if suspect.side == side)
     assert (first.op, first.constants, report.patterns) == (op, constants, ()), str(report)
 
@@ -168,7 +168,7 @@ def test_a_column_against_a_row():
 
     args = normal(7), normal(7, seed=1)
     report = find_divergence(lambda x, y: (x.tanh() - y).square().mean(), candidate, *args)
-    assert_parts_in(report, candidate)
+    assert_diverges_in(report, candidate)
     assert_pattern(report, "pairs every element with every other, which gives shape [7, 7]")
 
 
@@ -184,7 +184,7 @@ def test_a_backward_rule_in_jax_is_named():
     pair = [lambda x, f=f: jnp.tanh(f(jnp.tanh(x))) for f in (jnp.sin, wave)]
     x = jnp.asarray(normal(5, 7))
     assert_same(find_divergence(*pair, x))
-    assert_parts_in(find_divergence(*pair, x, grad=True), backward)
+    assert_diverges_in(find_divergence(*pair, x, grad=True), backward)
 
 
 def test_memory_does_not_grow_with_the_operations_times_their_size():

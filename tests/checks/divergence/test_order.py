@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from edgewise import find_divergence
-from tests.checks.divergence.answers import assert_parts_in, assert_pattern, assert_same, normal
+from tests.checks.divergence.answers import assert_diverges_in, assert_pattern, assert_same, normal
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def layer():
 
 
 def assert_rearranged_in(report, function):
-    assert_parts_in(report, function)
+    assert_diverges_in(report, function)
     assert_pattern(report, "A different layout")
 
 
@@ -82,7 +82,7 @@ def test_a_harmless_layout_is_not_blamed_for_a_later_bug(layer):
 
     x = normal(2, 6, 16)
     assert_same(find_divergence(reference, lambda x: time_first(x, 2), x))
-    assert_parts_in(find_divergence(reference, lambda x: time_first(x, 1), x), time_first)
+    assert_diverges_in(find_divergence(reference, lambda x: time_first(x, 1), x), time_first)
 
 
 def test_a_lookup_with_other_indices_is_no_rearrangement():
@@ -94,7 +94,7 @@ def test_a_lookup_with_other_indices_is_no_rearrangement():
         return (tokens + offsets).tanh()
 
     report = find_divergence(lambda: embed(torch.arange(6)), lambda: embed(torch.arange(6) + 2))
-    assert_parts_in(report, embed, most=3)
+    assert_diverges_in(report, embed, most=3)
     assert "A different layout" not in str(report)
 
 
@@ -131,4 +131,4 @@ def test_a_view_before_another_operation_is_listed():
     def reference(images):
         return F.conv2d(images, weight.view(8, 3, 2, 2), stride=2).flatten(1)
 
-    assert_parts_in(find_divergence(reference, patches, normal(2, 3, 4, 4)), patches, most=3)
+    assert_diverges_in(find_divergence(reference, patches, normal(2, 3, 4, 4)), patches, most=3)

@@ -12,12 +12,12 @@ import pytest
 import torch
 
 from edgewise import find_divergence
-from tests.checks.divergence import drawn
+from tests.checks.divergence import random_programs as programs
 from tests.checks.divergence.answers import assert_same
 from tests.frameworks import FRAMEWORKS
 
 SEEDS = int(os.environ.get("EDGEWISE_PROGRAMS", 100))
-# Seed 361 changes the least that counts, in an element that is tiny beside the others.
+# Seed 361 makes the smallest change that counts, in an element that is tiny beside the others.
 HARD = {"torch": [361], "jax": []}
 # JAX compiles each new shape of each operation.
 each_seed = pytest.mark.parametrize(
@@ -43,20 +43,25 @@ def assert_tolerances_hold(report, first, second):
 @each_seed
 def test_one_change_in_a_result_is_never_ok(fw, seed):
     rng = np.random.default_rng(seed)
-    program, x = drawn.draw_program(rng), fw.constant(drawn.random_inputs(rng))
-    reference, right = drawn.function_of(fw, program, 0), drawn.outputs_of(fw, program, 0, x)
+    program, x = programs.random_program(rng), fw.constant(programs.random_inputs(rng))
+    reference, expected = (
+        programs.function_of(fw, program, 0),
+        programs.outputs_of(fw, program, 0, x),
+    )
 
-    report = find_divergence(reference, drawn.function_of(fw, copy.deepcopy(program), 1), x)
+    report = find_divergence(reference, programs.function_of(fw, copy.deepcopy(program), 1), x)
     assert_same(report)
-    assert_tolerances_hold(report, right, drawn.outputs_of(fw, program, 1, x))
-    if len(right) == 2 and program.leaves[0].kind == "masked" and not program.is_stored:
-        values = next(iter(right.values()))[program.leaves[0].kept]
+    assert_tolerances_hold(report, expected, programs.outputs_of(fw, program, 1, x))
+    if len(expected) == 2 and program.leaves[0].kind == "masked" and not program.is_stored:
+        values = next(iter(expected.values()))[program.leaves[0].kept]
         assert report.gap.atol <= 1e-4 * np.abs(values).max(), str(report)
 
-    # To roll a single element, say, changes nothing.
-    changes = (drawn.with_one_change(program, rng) for _ in range(100))
-    changed = next(c for c in changes if drawn.plainly_differ(right, drawn.outputs_of(fw, c, 1, x)))
-    report = find_divergence(reference, drawn.function_of(fw, changed, 1), x)
+    # Some changes have no effect, such as rolling an array of one element.
+    changes = (programs.with_one_change(program, rng) for _ in range(100))
+    changed = next(
+        c for c in changes if programs.plainly_differ(expected, programs.outputs_of(fw, c, 1, x))
+    )
+    report = find_divergence(reference, programs.function_of(fw, changed, 1), x)
     assert not report.ok, (changed, str(report))
 
 
@@ -93,7 +98,7 @@ def test_one_change_in_a_gradient_is_never_ok(fw, seed):
 
     def ported(rule):
         def candidate(own):
-            w = dict(zip(shapes, drawn.unpacked(own, layout), strict=True))
+            w = dict(zip(shapes, programs.unpacked(own, layout), strict=True))
             here = fw.constant(np.arange(math.prod(shapes[target])).reshape(shapes[target])) == 0
             changed = fw.with_backward(lambda v: v * 1, lambda g, v: rule(xp, g, here))
             return forward(w | {target: changed(w[target])})
@@ -101,7 +106,7 @@ def test_one_change_in_a_gradient_is_never_ok(fw, seed):
         return candidate
 
     weights = {name: fw.array(values) for name, values in arrays.items()}
-    own = [fw.array(values) for values in drawn.packed([*arrays.values()], layout)]
+    own = [fw.array(values) for values in programs.packed([*arrays.values()], layout)]
     plain = ported(lambda xp, g, here: g)
 
     def compare(candidate):
@@ -110,7 +115,7 @@ def test_one_change_in_a_gradient_is_never_ok(fw, seed):
     assert_same(compare(plain))
 
     def always_shows(wrong):
-        pairs = ([drawn.gradient(fw, f, own, i) for f in (plain, wrong)] for i in range(4))
+        pairs = ([programs.gradient(fw, f, own, i) for f in (plain, wrong)] for i in range(4))
         return all(np.abs(a - b).max() > 1e-4 * np.abs(a).max() for a, b in pairs)
 
     wrong = next(filter(always_shows, (ported(RULES[name]) for name in rng.permutation([*RULES]))))

@@ -14,12 +14,12 @@ from torch.nn.utils import prune
 
 from edgewise import find_divergence
 from edgewise._checks.divergence.ranking import rank
-from tests.checks.divergence.answers import assert_same, mlp, normal, quantised
+from tests.checks.divergence.answers import assert_same, mlp, normal, quantized
 from tests.core.diagnostics import Cases, each
 
 LAYERS = ["0", "2", "4", "6"]
 COPIES = Cases()
-COPIES.add(quantised)
+COPIES.add(quantized)
 
 
 class Wrapped(nn.Module):
@@ -75,26 +75,26 @@ def test_the_module_that_ruins_it_is_first(case, ruined):
 
 def test_the_figures_are_those_of_swapping_one_layer():
     model, x = mlp(), normal(8, 32)
-    narrow = quantised(model, "2")
-    report = find_divergence(lambda x: model(x).tanh(), lambda x: narrow(x).tanh(), x)
-    model, narrow, x = copy.deepcopy(model).double(), copy.deepcopy(narrow).double(), x.double()
-    whole = (narrow(x).tanh() - model(x).tanh()).norm()
+    lossy = quantized(model, "2")
+    report = find_divergence(lambda x: model(x).tanh(), lambda x: lossy(x).tanh(), x)
+    model, lossy, x = copy.deepcopy(model).double(), copy.deepcopy(lossy).double(), x.double()
+    whole = (lossy(x).tanh() - model(x).tanh()).norm()
     for each_module in report.modules:
-        at = int(each_module.module.removeprefix("narrow."))
+        at = int(each_module.module.removeprefix("lossy."))
         given = model[:at](x)
-        right, own = model[at](given), narrow[at](given)
+        exact, own = model[at](given), lossy[at](given)
         moved = (model[at + 1 :](own).tanh() - model(x).tanh()).norm()
         assert each_module.error == pytest.approx(
-            ((own - right).norm() / right.norm()).item(), 1e-3
+            ((own - exact).norm() / exact.norm()).item(), 1e-3
         )
         assert each_module.share == pytest.approx((moved / whole).item(), 1e-3)
-        assert (each_module.position, each_module.weights) == (at // 2, (f"narrow.{at}.weight",))
+        assert (each_module.position, each_module.weights) == (at // 2, (f"lossy.{at}.weight",))
     assert len(json.loads(json.dumps(report.to_dict()))["modules"]) == 4
 
 
 def test_a_layer_that_only_magnifies_an_error_is_not_listed():
     model = nn.Sequential(*mlp(), nn.LayerNorm(32), nn.Softmax(-1))
-    report = find_divergence(model, quantised(model), normal(8, 32))
+    report = find_divergence(model, quantized(model), normal(8, 32))
     assert sorted(each_module.module for each_module in report.modules) == LAYERS
 
 
@@ -102,20 +102,20 @@ def test_a_large_error_that_does_not_reach_the_result_is_not_first():
     class Residual(nn.Module):
         def __init__(self):
             super().__init__()
-            self.first, self.faint, self.last = list(mlp())[::2][:3]
+            self.first, self.damped, self.last = list(mlp())[::2][:3]
 
         def forward(self, x):
             hidden = self.first(x)
-            return self.last(hidden + 1e-4 * self.faint(hidden))
+            return self.last(hidden + 1e-4 * self.damped(hidden))
 
     model = Residual()
-    report = find_divergence(model, quantised(model, "faint"), normal(8, 32))
-    assert report.modules[-1].module == "faint"
+    report = find_divergence(model, quantized(model, "damped"), normal(8, 32))
+    assert report.modules[-1].module == "damped"
     assert report.modules[-1].error > 20 * report.modules[0].error
 
 
 def test_a_bug_among_the_intended_changes_is_first():
-    changed = quantised(mlp())
+    changed = quantized(mlp())
     changed[3] = nn.ReLU()
     report = find_divergence(mlp(), changed, normal(8, 32))
     assert (report.modules[0].module, report.suspects[0].op) == ("3", "relu")
@@ -136,7 +136,7 @@ def test_weights_that_were_never_loaded_are_still_said_to_differ():
 
 def test_without_room_the_weights_rank_them(monkeypatch):
     monkeypatch.setattr(rank, "has_room_on_host", lambda _: False)
-    report = find_divergence(mlp(), quantised(mlp(), "4"), normal(8, 32))
+    report = find_divergence(mlp(), quantized(mlp(), "4"), normal(8, 32))
     assert (report.modules[0].module, report.modules[0].share) == ("4", None)
     assert "The activations would take" in report.notes[0]
 
@@ -161,7 +161,7 @@ def test_a_notebook_plots_the_shares_and_names_stay_text():
     model = nn.Sequential()
     for name, layer in zip(["a", "<b>&", "c"], list(mlp())[::2], strict=False):
         model.add_module(name, layer)
-    report = find_divergence(model, quantised(model, "<b>&"), normal(8, 32))
+    report = find_divergence(model, quantized(model, "<b>&"), normal(8, 32))
     markup = report._repr_html_()
     assert "<b>" not in markup
     bars = ElementTree.fromstring(markup).findall("svg/rect")
@@ -173,10 +173,10 @@ def test_a_notebook_plots_the_shares_and_names_stay_text():
 @pytest.mark.parametrize("axis", [-1, 1])
 def test_logits_get_their_largest_change_and_top_agreement(axis):
     model, x = mlp(), 5 * normal(4, 9, 32)
-    narrow = quantised(model, "6")
-    pair = (lambda x, m=m: {"logits": m(x).movedim(-1, axis)} for m in (model, narrow))
+    lossy = quantized(model, "6")
+    pair = (lambda x, m=m: {"logits": m(x).movedim(-1, axis)} for m in (model, lossy))
     gap = find_divergence(*pair, x).logits
-    first, second = model(x).log_softmax(-1), narrow(x).log_softmax(-1)
+    first, second = model(x).log_softmax(-1), lossy(x).log_softmax(-1)
     agreement = (first.argmax(-1) == second.argmax(-1)).float().mean().item()
     assert (gap.axis, gap.count, 0 < agreement < 1) == (axis, 36, True)
     assert gap.top_agreement == pytest.approx(agreement)
@@ -206,7 +206,7 @@ def test_hidden_states_are_not_read_as_logits():
 
 
 def test_a_module_that_overflows_is_first():
-    changed = quantised(mlp())
+    changed = quantized(mlp())
     changed[4].weight.data[3, 5] = math.nan
     report = find_divergence(mlp(), changed, normal(8, 32))
     assert (report.modules[0].error, report.suspects[0].module) == (math.inf, "4")
@@ -224,8 +224,8 @@ def test_a_fused_activation_is_no_error_of_its_layer():
             return (x[:, None] * self.weight).sum(2).add(self.bias).clamp(min=0)
 
     model = nn.Sequential(*mlp(activation=nn.ReLU), nn.ReLU())
-    narrow = nn.Sequential()
+    lossy = nn.Sequential()
     for name in LAYERS:
-        narrow.add_module(name, Fused(quantised(model).get_submodule(name)))
-    report = find_divergence(model, narrow, normal(8, 32))
+        lossy.add_module(name, Fused(quantized(model).get_submodule(name)))
+    report = find_divergence(model, lossy, normal(8, 32))
     assert [each_module.error < 0.02 for each_module in report.modules] == [True] * 4

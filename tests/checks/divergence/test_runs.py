@@ -1,4 +1,4 @@
-"""A run is left out where the earlier ones have the answer, and only there."""
+"""A run is skipped only if the earlier runs already have the answer."""
 
 import math
 
@@ -8,12 +8,12 @@ import torch.nn.functional as F
 
 from edgewise import find_divergence
 from edgewise._checks.divergence.live import LiveSide
-from tests.checks.divergence.answers import assert_parts_in, assert_same, normal
+from tests.checks.divergence.answers import assert_diverges_in, assert_same, normal
 
 
 @pytest.fixture
 def sides(monkeypatch):
-    """Those of the comparisons in the test, each with a journal that counts its runs."""
+    """The sides of the test's comparisons, each with a journal that counts its runs."""
     made, initialize = [], LiveSide.__init__
 
     def noting(side, *args):
@@ -25,7 +25,7 @@ def sides(monkeypatch):
 
 
 def runs_of(sides):
-    """Without the run that measures, on a GPU, whether float64 will fit."""
+    """Leaves out the run that measures, on a GPU, whether float64 will fit."""
     measuring = int(torch.zeros(()).is_cuda)
     return [side.journal.runs - measuring for side in sides]
 
@@ -34,7 +34,7 @@ def gelu_by_hand(x):
     return 0.5 * x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh())
 
 
-def test_a_plain_fault_takes_one_run_as_it_is_and_one_in_float64(sides):
+def test_a_plain_bug_takes_one_run_as_it_is_and_one_in_float64(sides):
     def candidate(x, w):
         hidden = x @ w * 0.3
         active = F.gelu(hidden)  # <- here
@@ -44,7 +44,7 @@ def test_a_plain_fault_takes_one_run_as_it_is_and_one_in_float64(sides):
         return F.layer_norm(gelu_by_hand(x @ w * 0.3) @ w, (16,))
 
     report = find_divergence(reference, candidate, normal(6, 16), normal(16, 16, seed=1))
-    assert_parts_in(report, candidate)
+    assert_diverges_in(report, candidate)
     assert runs_of(sides) == [2, 2]
 
 
@@ -86,17 +86,17 @@ def test_a_harmless_shift_before_a_loop_over_pieces_is_not_the_suspect():
         last = rows[-1].expm1()  # <- here
         return torch.stack([*(row.exp() for row in rows[:-1]), last])
 
-    assert_parts_in(find_divergence(reference, candidate, normal(6, 40)), candidate)
+    assert_diverges_in(find_divergence(reference, candidate, normal(6, 40)), candidate)
 
 
-def test_a_small_fault_after_a_loop_over_pieces_is_named():
+def test_a_small_bug_after_a_loop_over_pieces_is_named():
     def candidate(x):
         rows = [row.sin() for row in x]
         scaled = [row * 1.001 for row in rows]  # <- here
         return torch.stack(scaled).exp()
 
     report = find_divergence(lambda x: x.sin().exp(), candidate, normal(6, 40))
-    assert_parts_in(report, candidate)
+    assert_diverges_in(report, candidate)
 
 
 def test_a_tie_that_float64_and_float32_break_alike_is_no_difference():

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import distributions, nn
 
 from edgewise import find_divergence, save_trace
-from tests.checks.divergence.answers import assert_parts_in, assert_same, mlp, normal
+from tests.checks.divergence.answers import assert_diverges_in, assert_same, mlp, normal
 
 STEPS, END = 6, 7
 
@@ -61,14 +61,14 @@ def test_sampled_tokens_are_no_obstacle(choose, dtype, batch):
     assert_same(find_divergence(rollout, lambda: policy.score(tokens)))
     assert_same(find_divergence(lambda: policy.score(tokens), rollout))
     report = find_divergence(rollout, lambda: policy.score(tokens, 0.7))
-    assert_parts_in(report, Policy.score)
+    assert_diverges_in(report, Policy.score)
     changes = policy.score(tokens, 0.7) - sampled
     assert report.logits.largest_change == pytest.approx(changes.abs().max().item(), 1e-4)
     ratios = changes.min().exp().item(), changes.max().exp().item()
     assert report.logits.ratios == pytest.approx(ratios, 1e-4)
 
 
-def test_tokens_after_the_end_are_padding_and_a_trace_serves(tmp_path):
+def test_tokens_after_the_end_are_padding_and_a_trace_works_too(tmp_path):
     policy = Policy()
 
     def rollout():
@@ -84,10 +84,10 @@ def test_tokens_after_the_end_are_padding_and_a_trace_serves(tmp_path):
         report = find_divergence(
             reference, lambda: policy.score(tokens, 0.7) * (tokens[:, 1:] != END)
         )
-        assert_parts_in(report, Policy.score)
+        assert_diverges_in(report, Policy.score)
 
 
-def test_other_samples_are_undecided_with_their_gap_and_no_word_of_dropout():
+def test_other_samples_are_undecided_with_their_gap_and_no_mention_of_dropout():
     policy = Policy()
     tokens = torch.stack(policy.rollout(seed=2)[1], 1)
     report = find_divergence(lambda: policy.rollout()[0], lambda: policy.score(tokens))
@@ -150,10 +150,10 @@ def test_a_scan_that_samples_in_jax():
         return jnp.take_along_axis(jax.nn.log_softmax(logits), tokens[1:, :, None], 2)[..., 0]
 
     tokens = jnp.concatenate([first[None], rollout()[1]])
-    assert_parts_in(find_divergence(lambda: rollout()[0], score), score)
+    assert_diverges_in(find_divergence(lambda: rollout()[0], score), score)
 
 
-def test_a_right_row_does_not_clear_a_wrong_one_beside_it():
+def test_a_correct_row_does_not_clear_a_wrong_one_beside_it():
     """Among so many values, each probe of the wrong row has a near match by chance."""
     words, places = normal(50, 2048), normal(12, 2048, seed=1)
     tokens = torch.arange(24).view(2, 12)
@@ -163,16 +163,16 @@ def test_a_right_row_does_not_clear_a_wrong_one_beside_it():
         return (start * 0.3).pow(3) * 0.7
 
     shifted = torch.stack([torch.arange(12), torch.arange(12).roll(1)])
-    right = torch.arange(12).expand(2, 12)
+    aligned = torch.arange(12).expand(2, 12)
     report = find_divergence(
-        lambda: hidden(tokens[:, :7], right[:, :7]).sum(2),
+        lambda: hidden(tokens[:, :7], aligned[:, :7]).sum(2),
         lambda: hidden(tokens, shifted)[:, :7].sum(2),
     )
-    assert_parts_in(report, hidden, "reference")
+    assert_diverges_in(report, hidden, "reference")
 
 
-@pytest.mark.parametrize(("seed", "spread"), [(1, 0.051), (2, 0.05)], ids=["bug", "other samples"])
-def test_continuous_samples_of_a_policy_in_16_bits_decide_nothing(seed, spread):
+@pytest.mark.parametrize(("seed", "std"), [(1, 0.051), (2, 0.05)], ids=["bug", "other samples"])
+def test_continuous_samples_of_a_policy_in_16_bits_decide_nothing(seed, std):
     model, states = mlp(width=4).bfloat16(), normal(64, 4).bfloat16()
 
     def rollout(seed):
@@ -181,7 +181,7 @@ def test_continuous_samples_of_a_policy_in_16_bits_decide_nothing(seed, spread):
         return policy.log_prob(actions := policy.sample()), actions
 
     def score():
-        return distributions.Normal(model(states).float(), spread).log_prob(actions)
+        return distributions.Normal(model(states).float(), std).log_prob(actions)
 
     actions = rollout(seed)[1]
     report = find_divergence(lambda: rollout(1)[0], score)

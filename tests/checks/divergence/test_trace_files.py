@@ -1,4 +1,4 @@
-"""What a trace's file holds, and what is said of one that does not fit."""
+"""What a trace file holds, and the errors for a file that is damaged or does not fit the call."""
 
 import io
 import json
@@ -156,7 +156,7 @@ def test_another_loss_is_refused(tmp_path, saved, given, text):
         find_divergence(tmp_path / "a.trace", torch.sin, x, grad=given)
 
 
-def test_the_gradients_of_a_trace_are_compared_unasked(tmp_path):
+def test_the_gradients_of_a_trace_are_compared_by_default(tmp_path):
     x = normal(4).requires_grad_()
     save_trace(tmp_path / "a.trace", torch.sin, x, grad=True)
     report = find_divergence(tmp_path / "a.trace", lambda x: (x + x.detach()).div(2).sin(), x)
@@ -185,7 +185,7 @@ def test_a_path_that_cannot_be_written_is_refused_before_any_run(tmp_path):
 
 
 @pytest.mark.parametrize("number", [1])
-def test_a_trace_of_each_released_format_still_serves(number):
+def test_a_trace_of_each_released_format_still_works(number):
     path, x = Path(stored.__file__).with_name(f"format_{number}.trace"), stored.inputs()
     assert_same(find_divergence(path, stored.program(), x))
     assert_same(find_divergence(path, stored.program(torch.bfloat16), x.bfloat16()))

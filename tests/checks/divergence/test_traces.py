@@ -1,4 +1,4 @@
-"""A saved trace stands for the reference, and gets the answer that the live one would."""
+"""A saved trace replaces the reference, and gets the same verdict as the live reference."""
 
 import copy
 import importlib.util
@@ -14,12 +14,12 @@ from torch import nn
 from edgewise import find_divergence, save_trace
 from tests.cases.casebook import cases_about
 from tests.checks.divergence.answers import (
-    assert_parts_in,
+    assert_diverges_in,
     assert_same,
     is_right,
     mlp,
     normal,
-    quantised,
+    quantized,
 )
 
 
@@ -83,14 +83,14 @@ def test_the_gradients_of_a_port_with_a_square_weight_the_other_way_round(compar
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_bug_below_the_rounding_of_a_narrower_copy_is_named(compare, dtype):
+def test_a_bug_below_the_rounding_of_a_lower_precision_copy_is_named(compare, dtype):
     model, x = mlp(), normal(6, 32)
-    narrow = copy.deepcopy(model).to(dtype)
-    report = compare(model, narrow, x, candidate_args=[x.to(dtype)])
+    downcast = copy.deepcopy(model).to(dtype)
+    report = compare(model, downcast, x, candidate_args=[x.to(dtype)])
     assert_same(report)
     assert "but the trace was saved in float32" in report.patterns[0]
-    narrow[3].approximate = "tanh"
-    report = compare(model, narrow, x, candidate_args=[x.to(dtype)])
+    downcast[3].approximate = "tanh"
+    report = compare(model, downcast, x, candidate_args=[x.to(dtype)])
     assert (report.verdict, report.suspects[0].module) == ("different", "3"), str(report)
 
 
@@ -157,7 +157,7 @@ def test_a_loop_over_rows_is_followed_through_a_trace_of_the_batch(compare):
         return torch.stack([row.softmax(-1) * 1.01 for row in rows])  # <- here
 
     report = compare(lambda x: x.sin().exp().softmax(-1), candidate, normal(6, 40))
-    assert_parts_in(report, candidate)
+    assert_diverges_in(report, candidate)
 
 
 def test_lost_digits_are_located_only_in_the_live_side(compare):
@@ -175,7 +175,7 @@ def test_lost_digits_are_located_only_in_the_live_side(compare):
 
 
 def test_modules_are_ranked_by_their_weights(compare):
-    report = compare(mlp(), quantised(mlp(), "4"), normal(6, 32))
+    report = compare(mlp(), quantized(mlp(), "4"), normal(6, 32))
     assert [report.modules[0].module, report.suspects[0].module] == ["4", "4"]
     assert report.modules[0].share is None
     assert report.modules[0].error > 20 * report.modules[1].error

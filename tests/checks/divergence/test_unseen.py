@@ -1,4 +1,4 @@
-"""A side that cannot be seen into is said to be so, and no line is blamed for it."""
+"""The report says when it cannot see into a side, and blames no line for that side."""
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from edgewise import find_divergence
-from tests.checks.divergence.answers import assert_parts_in, assert_same, mlp, normal
+from tests.checks.divergence.answers import assert_diverges_in, assert_same, mlp, normal
 from tests.core.diagnostics import Cases, each
 
 UNSEEN = Cases()
@@ -87,7 +87,7 @@ def test_it_is_compared_and_no_line_is_blamed(case, side, rows):
 
 
 @pytest.mark.parametrize("upcast", [lambda y: y, lambda y: y.float()], ids=["as it is", "upcast"])
-def test_an_output_of_a_narrower_run_is_not_different(upcast):
+def test_an_output_of_a_lower_precision_run_is_not_different(upcast):
     x = normal(5, 32)
     saved = upcast(mlp().bfloat16()(x.bfloat16()).detach())
     assert find_divergence(lambda x: saved, mlp(), x).verdict != "different"
@@ -108,7 +108,7 @@ def test_a_bug_after_a_runtime_that_agrees_is_named():
     def candidate(x):
         return run(x).softmax(0)  # <- here
 
-    assert_parts_in(find_divergence(lambda x: model(x).softmax(1), candidate, x), candidate)
+    assert_diverges_in(find_divergence(lambda x: model(x).softmax(1), candidate, x), candidate)
 
 
 def test_a_kernel_is_named_and_no_line_opposite_to_it():
@@ -121,7 +121,7 @@ def test_a_kernel_is_named_and_no_line_opposite_to_it():
     assert "cannot see into the candidate's `pure_callback`" in report.patterns[0]
 
 
-def test_a_stored_table_is_in_plain_view():
+def test_a_stored_table_is_not_called_opaque():
     positions, frequencies = torch.arange(8.0)[:, None], normal(16, seed=1)
     table = ((positions + 1) * frequencies).sin()
     pair = lambda x: (x + (positions * frequencies).sin()).tanh(), lambda x: (x + table).tanh()
@@ -137,7 +137,7 @@ def test_a_stored_table_is_in_plain_view():
     ],
     ids=["numpy", "python"],
 )
-def test_what_is_only_read_out_is_in_plain_view(candidate):
+def test_what_is_only_read_out_is_not_called_opaque(candidate):
     report = find_divergence(lambda x: x.var(1), candidate, normal(6, 16))
     assert (report.verdict, report.suspects[1].op) == ("different", "var"), str(report)
     assert "cannot see" not in str(report)
@@ -151,7 +151,7 @@ def test_torchscript_that_has_never_run():
     assert_same(find_divergence(fn, torch.jit.trace(fn, normal(5), check_trace=False), normal(5)))
 
 
-def test_a_merged_weight_is_in_plain_view():
+def test_a_merged_weight_is_not_called_opaque():
     base, first, second = normal(16, 16), normal(16, 4, seed=1), normal(4, 16, seed=2)
     merged = base + 2 * first @ second
 
@@ -161,5 +161,5 @@ def test_a_merged_weight_is_in_plain_view():
     report = find_divergence(
         lambda x: x @ (base + first @ second), candidate, normal(5, 16, seed=3)
     )
-    assert_parts_in(report, candidate)
+    assert_diverges_in(report, candidate)
     assert "cannot see" not in str(report)

@@ -14,7 +14,7 @@ from torch import nn
 
 from edgewise import find_divergence
 from tests.cases.casebook import marked_lines
-from tests.checks.divergence.answers import assert_parts_in, assert_same, lines_named, normal
+from tests.checks.divergence.answers import assert_diverges_in, assert_same, lines_named, normal
 from tests.core.diagnostics import lines_of
 
 
@@ -42,7 +42,7 @@ def test_a_weight_that_was_folded_and_rounded_is_the_same():
     assert find_divergence(*pair, *args, candidate_args=(x, 1.5 * folded[1])).verdict == "different"
 
 
-def test_a_constant_that_jax_rounds_to_bfloat16_hides_no_fault():
+def test_a_constant_that_jax_rounds_to_bfloat16_hides_no_bug():
     x = normal(5, 7).bfloat16()
     own = [jnp.asarray(x.float(), jnp.bfloat16)]
     tanh = nn.GELU("tanh")
@@ -65,7 +65,7 @@ def test_a_nan_on_one_side_is_a_difference():
     def candidate(x):
         return x.log().exp()  # <- here
 
-    assert_parts_in(find_divergence(lambda x: x * 1, candidate, normal(20)), candidate)
+    assert_diverges_in(find_divergence(lambda x: x * 1, candidate, normal(20)), candidate)
 
 
 def test_integers_and_complex_numbers_are_compared():
@@ -86,7 +86,7 @@ def test_a_loss_that_is_read_into_python_is_followed():
         total = x.tanh().sum().item()  # <- here
         return total * 2
 
-    assert_parts_in(
+    assert_diverges_in(
         find_divergence(lambda x: (x.sin().sum() * 2).item(), candidate, normal(9)), candidate
     )
 
@@ -111,9 +111,9 @@ def test_a_table_that_loses_too_much_in_bfloat16_is_named():
             return self.mix(angles.cos().to(self.rates.dtype))
 
     model = Rotary()
-    narrow = copy.deepcopy(model).bfloat16()
-    assert_same(find_divergence(model, narrow, torch.arange(6)))
-    report = find_divergence(model, narrow, torch.arange(3000, 3006))
+    downcast = copy.deepcopy(model).bfloat16()
+    assert_same(find_divergence(model, downcast, torch.arange(6)))
+    report = find_divergence(model, downcast, torch.arange(3000, 3006))
     assert (report.verdict, lines_of(*report.suspects)) == (
         "precision",
         marked_lines(Rotary.forward),
@@ -142,10 +142,10 @@ def test_programs_that_agree_only_by_their_rounding_are_undecided():
     assert "diverge only in float64" in report.unchecked[0].reason
 
 
-# Random draws
+# Random numbers
 
 
-def test_draws_that_one_side_makes_are_named():
+def test_random_numbers_that_one_side_uses_are_named():
     def candidate(x):
         return F.dropout(x.sin(), 0.5)  # <- here
 
@@ -155,7 +155,7 @@ def test_draws_that_one_side_makes_are_named():
     assert "uses random numbers" in report.unchecked[0].reason
 
 
-def test_draws_in_two_frameworks_are_named_on_both_sides():
+def test_random_numbers_in_two_frameworks_are_named_on_both_sides():
     def port(x):
         return x + jax.random.uniform(jax.random.key(0), x.shape)
 
@@ -167,14 +167,14 @@ def test_draws_in_two_frameworks_are_named_on_both_sides():
     assert report.verdict == "undecided"
 
 
-def test_draws_that_both_make_hide_nothing():
+def test_random_numbers_that_both_use_hide_nothing():
     def candidate(x):
         kept = F.dropout(x, 0.3)
         return kept.tanh()  # <- here
 
     x = normal(30)
     assert_same(find_divergence(lambda x: F.dropout(x, 0.3).tanh(), candidate, x))
-    assert_parts_in(find_divergence(lambda x: F.dropout(x, 0.3).sin(), candidate, x), candidate)
+    assert_diverges_in(find_divergence(lambda x: F.dropout(x, 0.3).sin(), candidate, x), candidate)
 
 
 def test_a_side_that_cannot_be_repeated_is_undecided():
@@ -231,13 +231,13 @@ def test_an_argument_that_one_side_overwrites_is_a_difference():
 
 
 def test_a_transposed_gradient_is_not_taken_for_another_layout():
-    class Turned(torch.autograd.Function):
+    class Transposed(torch.autograd.Function):
         forward = staticmethod(lambda ctx, w: w * 1)
         backward = staticmethod(lambda ctx, grad: grad.T)
 
     x, w = normal(5, 5), normal(5, 5, seed=1).requires_grad_()
     report = find_divergence(
-        lambda w: (x @ w).sin(), lambda w: (x @ Turned.apply(w)).sin(), w, grad=True
+        lambda w: (x @ w).sin(), lambda w: (x @ Transposed.apply(w)).sin(), w, grad=True
     )
     assert report.verdict == "different"
 
@@ -290,12 +290,12 @@ def test_the_span_is_the_lines_that_the_users_backend_needs_to_go_wrong():
     assert_same(find_divergence(program, torch.compile(program, backend="eager"), x))
 
 
-def test_a_fault_in_compiled_code_is_not_put_on_the_compiler():
+def test_a_bug_in_compiled_code_is_not_blamed_on_the_compiler():
     def candidate(x):
         return x.exp().tanh()  # <- here
 
     compiled = torch.compile(candidate, backend="eager")
-    assert_parts_in(find_divergence(lambda x: x.exp().sin(), compiled, normal(9)), candidate)
+    assert_diverges_in(find_divergence(lambda x: x.exp().sin(), compiled, normal(9)), candidate)
 
 
 def test_the_span_reaches_into_a_loop():

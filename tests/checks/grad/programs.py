@@ -1,4 +1,4 @@
-"""Seeded random programs around one kernel, which may be sound or have a fault of a chosen size."""
+"""Seeded random programs around one kernel, which is correct or has a bug of a chosen size."""
 
 from dataclasses import dataclass
 
@@ -36,7 +36,7 @@ PARTS = {
     "a ragged last block": lambda rng, rows, columns: np.s_[:, (columns - 1) // 16 * 16 :],
     "a row": lambda rng, rows, columns: np.s_[rng.integers(rows)],
 }
-# How far above the stated resolution a fault is planted.
+# How far above the stated resolution a bug is planted.
 JUST_ABOVE = 1.1
 
 
@@ -70,26 +70,23 @@ class Program:
         args = [self.fw.array(values, self.dtype) for values in self.values]
         return check(self.around(kernel, self.fw.xp), *args, mode=mode or self.mode)
 
-    def identity(self, slopes, only_in=None, fw=None):
-        """Its rule multiplies by `slopes`, in every dtype or in one."""
+    def identity(self, factors, only_in=None, fw=None):
+        """Its rule multiplies by `factors`, in every dtype or in one."""
         fw = fw or self.fw
 
-        def slope(x):
-            is_faulty = only_in is None or str(x.dtype).removeprefix("torch.") == only_in
-            return fw.constant(slopes if is_faulty else np.ones(self.shape))
+        def derivative(x):
+            is_buggy = only_in is None or str(x.dtype).removeprefix("torch.") == only_in
+            return fw.constant(factors if is_buggy else np.ones(self.shape))
 
-        return fw.with_slope(lambda x: x * 1, slope)
+        return fw.with_slope(lambda x: x * 1, derivative)
 
-    def error_of(self, slopes):
-        """How far such a rule puts the Jacobian for the first array off, as a share of its norm."""
-        fw, generator = (
-            FRAMEWORKS["torch"],
-            torch.Generator(torch.get_default_device()).manual_seed(0),
-        )
+    def error_of(self, factors):
+        """The relative error that such a rule causes in the Jacobian for the first array."""
+        fw, generator = FRAMEWORKS["torch"], torch.Generator(torch.get_default_device())
         a, b = (fw.array(values, "float64") for values in self.values)
         rows = []
-        for factors in (np.ones(self.shape), slopes):
-            y = self.around(self.identity(factors, fw=fw), torch)(a, b)
+        for tried in (np.ones(self.shape), factors):
+            y = self.around(self.identity(tried, fw=fw), torch)(a, b)
             y = y["rows"] if isinstance(y, dict) else y
             signs = torch.randint(2, (64, *y.shape), generator=generator.manual_seed(0)) * 2.0 - 1
             rows.append(torch.cat([torch.autograd.grad(y, a, s, True)[0] for s in signs.double()]))
@@ -97,36 +94,36 @@ class Program:
 
 
 def with_fault_above_resolution(framework, seed):
-    """The report of the sound program, that of its faulty twin, and what the fault is."""
+    """The report of the correct program, that of a copy with a bug, and what the bug is."""
     program = Program(framework, seed)
     rng, part = program.rng, np.zeros(program.shape)
-    sound = program.check(program.identity(part + 1))
-    if not (stated := [array.resolution for array in sound.checked if array.argnum == 0]):
-        return sound, None, ""
+    correct = program.check(program.identity(part + 1))
+    if not (stated := [array.resolution for array in correct.checked if array.argnum == 0]):
+        return correct, None, ""
     kind = str(rng.choice(list(PARTS)))
     part[PARTS[kind](rng, *program.shape)] = rng.choice([-1, 1])
     size = JUST_ABOVE * stated[0] / program.error_of(1 + part)
     only_in = program.dtype if rng.random() < 0.5 else None
-    faulty = program.check(program.identity(1 + size * part, only_in))
-    return sound, faulty, f"{kind} in {only_in or 'every dtype'}"
+    buggy = program.check(program.identity(1 + size * part, only_in))
+    return correct, buggy, f"{kind} in {only_in or 'every dtype'}"
 
 
 def with_other_arithmetic(framework, seed):
-    """The report of a sound program whose kernel works in other dtypes, and what those are."""
+    """The report of a correct program whose kernel works in other dtypes, and what those are."""
     program = Program(framework, seed)
     fw, rng = program.fw, program.rng
     forward, backward = (str(rng.choice(DTYPES[: 3 + (framework == "torch")])) for _ in "fb")
     sums, is_hidden = rng.random(2) < 0.5
 
     def within(dtype, function):
-        """A hidden kernel is one that no shadow can widen."""
+        """A hidden kernel runs in NumPy, where the check cannot upcast it."""
 
         def seen(*xs):
             return fw.cast(function(fw.xp, *(fw.cast(x, dtype) for x in xs)), _dtype(xs[0]))
 
         def hidden(*xs):
-            narrow = getattr(ml_dtypes, dtype, dtype)
-            return fw.on_host(lambda *xs: function(np, *(x.astype(narrow) for x in xs)), *xs)
+            inner_dtype = getattr(ml_dtypes, dtype, dtype)
+            return fw.on_host(lambda *xs: function(np, *(x.astype(inner_dtype) for x in xs)), *xs)
 
         return hidden if is_hidden else seen
 

@@ -1,3 +1,5 @@
+"""The programs with known answers."""
+
 import jax
 import pytest
 

@@ -12,7 +12,7 @@ from torch.nn import functional
 from tests.frameworks import FRAMEWORKS, both_modes, check, normal
 
 
-def assert_earned(report):
+def assert_ok_with_a_resolution(report):
     assert report.ok, str(report)
     assert report.resolution < 1
 
@@ -27,7 +27,7 @@ def test_a_gradient_that_underflows_is_undecided_and_the_scale_it_names_helps(fw
     (item,) = report.unchecked
     assert "in float16 its derivative is zero" in item.reason
     power = re.search(r"underflows.*2\*\*(\d+)", item.reason)[1]
-    assert_earned(scaled_by(2 ** int(power)))
+    assert_ok_with_a_resolution(scaled_by(2 ** int(power)))
 
 
 def test_an_underflow_is_named_though_the_forward_pass_rounds_too():
@@ -85,7 +85,7 @@ def test_a_saturated_layer_is_not_hidden_by_the_others(mode):
 def test_a_default_epsilon_that_decides_the_derivative_is_named_and_passing_it_helps():
     x = torch.tensor(normal(4, 8) * [[0], [1], [1], [1]], dtype=torch.float32).requires_grad_()
     assert "default `eps`" in check(nn.RMSNorm(8), x).unchecked[0].reason
-    assert_earned(check(nn.RMSNorm(8, eps=1e-6), x))
+    assert_ok_with_a_resolution(check(nn.RMSNorm(8, eps=1e-6), x))
 
 
 def loss_through_norm(fw, dtype, seed=1):
@@ -101,14 +101,14 @@ def loss_through_norm(fw, dtype, seed=1):
 
 def test_a_derivative_that_is_noise_beside_the_gradient_counts_as_zero(fw):
     report = check(*loss_through_norm(fw, "bfloat16"))
-    assert_earned(report)
+    assert_ok_with_a_resolution(report)
     assert report.checked[0].resolution is None
     assert "argument 0 is correct in float64" in report.notes[-1]
 
 
 @pytest.mark.parametrize("seed", range(10, 30))
 def test_such_noise_is_not_taken_for_a_steady_error_by_chance(seed):
-    assert_earned(check(*loss_through_norm(FRAMEWORKS["torch"], "bfloat16", seed)))
+    assert_ok_with_a_resolution(check(*loss_through_norm(FRAMEWORKS["torch"], "bfloat16", seed)))
 
 
 def test_noise_that_is_all_there_is_does_not_count_as_zero(fw):
@@ -116,7 +116,7 @@ def test_noise_that_is_all_there_is_does_not_count_as_zero(fw):
 
 
 @pytest.mark.parametrize("factor", [0, 2])
-def test_a_fault_in_a_faint_and_noisy_array_does_not_pass_as_noise(factor):
+def test_a_bug_in_a_tiny_and_noisy_array_does_not_pass_as_noise(factor):
     def report(factor):
         def hook(gradient):
             return gradient * (factor if gradient.dtype == torch.float32 else 1)
@@ -133,22 +133,22 @@ def test_a_fault_in_a_faint_and_noisy_array_does_not_pass_as_noise(factor):
         x = torch.randn(2, 20, 32)
         return check(loss, layer)
 
-    assert_earned(report(1))
+    assert_ok_with_a_resolution(report(1))
     assert not report(factor).ok
 
 
 @pytest.mark.parametrize("offset", [1e15, -1e30])
-def test_a_derivative_that_is_too_faint_to_measure_is_not_taken_for_zero(fw, offset):
+def test_a_derivative_that_is_too_tiny_to_measure_is_not_taken_for_zero(fw, offset):
     doubled = fw.with_backward(lambda x: x * 1, lambda g, x: 2 * g)
     report = check(lambda x: (doubled(x) + offset).sum(), fw.array([0.3, 0.7]))
     assert not report.ok, str(report)
 
 
 def sine_with_a_factor_in_float32(fw, factor):
-    def slope(x):
+    def derivative(x):
         return fw.xp.cos(x) * (factor if "32" in str(x.dtype) else 1)
 
-    return fw.with_slope(fw.xp.sin, slope)
+    return fw.with_slope(fw.xp.sin, derivative)
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "ok"), (1.05, "wrong")])

@@ -1,3 +1,5 @@
+"""Arguments, the report, and errors."""
+
 import dataclasses
 import pickle
 

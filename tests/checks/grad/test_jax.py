@@ -60,7 +60,7 @@ def float32_scan(x):
     ],
     ids=["scan", "cond", "remat", "solve", "scatter", "grad", "dropout", "gamma", "python if"],
 )
-def test_the_shadow_reaches_into(fn, mode):
+def test_the_float64_run_reaches_into(fn, mode):
     x = array(normal(4))
     report = check(fn, x, mode=mode)
     assert (report.verdict, report.measured_in) == ("ok", "float64"), str(report)

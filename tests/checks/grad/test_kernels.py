@@ -1,4 +1,4 @@
-"""Fused kernels: faults of one dtype, arithmetic that no shadow reaches, Pallas, and loops."""
+"""Fused kernels: bugs in one dtype, arithmetic that cannot be upcast, Pallas, and loops."""
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +31,7 @@ def test_a_tile_dropped_in_one_dtype_under_a_scalar_loss(fw, dtype, tile):
 
 @pytest.mark.sweep("size")
 @pytest.mark.parametrize("size", [1000, 100_000])
-def test_a_forward_that_sums_in_float32_where_no_shadow_reaches(fw, size):
+def test_a_forward_that_sums_in_float32_and_cannot_be_upcast(fw, size):
     def forward(x):
         return fw.on_host(lambda _, x: np.asarray(np.square(x.astype("f4")).sum()), x.sum(), x)
 
@@ -93,13 +93,13 @@ def test_a_while_loop_that_only_counts_loosens_nothing():
     assert check(fn, fw.array(normal(100)), mode="forward").verdict == "wrong"
 
 
-@pytest.mark.parametrize(("slope", "verdict"), [(1.0, "ok"), (1.0005, "wrong")])
-def test_a_grouped_product_loosens_nothing(slope, verdict):
+@pytest.mark.parametrize(("derivative", "verdict"), [(1.0, "ok"), (1.0005, "wrong")])
+def test_a_grouped_product_loosens_nothing(derivative, verdict):
     fw = FRAMEWORKS["torch"]
     ends = torch.tensor([5, 16], dtype=torch.int32)
 
     def fn(x, experts):
-        x = fw.with_slope(torch.clone, lambda x: slope)(x)
+        x = fw.with_slope(torch.clone, lambda x: derivative)(x)
         return torch.nn.functional.grouped_mm(x, experts, offs=ends).tanh()
 
     report = check(fn, fw.array(normal(16, 8)), fw.array(normal(2, 8, 8)))
@@ -117,6 +117,6 @@ def test_an_array_that_hardly_moves_a_rounding_kernel_is_not_wrong(framework, se
     assert (report.verdict, kernel[:15]) == ("undecided", "hidden bfloat16")
 
 
-def test_a_fault_is_not_excused_by_its_own_faint_effect_on_another_array():
-    _, faulty, _ = with_fault_above_resolution("torch", 800071)
-    assert faulty.verdict == "wrong"
+def test_a_bug_is_not_excused_by_its_own_tiny_effect_on_another_array():
+    _, buggy, _ = with_fault_above_resolution("torch", 800071)
+    assert buggy.verdict == "wrong"

@@ -1,3 +1,5 @@
+"""Points with no derivative: corners, jumps, edges of a domain, and ties."""
+
 import math
 
 import numpy as np
@@ -24,7 +26,7 @@ def padded(size):
 @pytest.mark.parametrize(
     ("at_zero", "verdict"), [(0.25, "kink"), (0.6, "kink"), (1.02, "wrong"), (0.0, "wrong")]
 )
-def test_the_choice_must_lie_between_the_one_sided_slopes(fw, at_zero, verdict, size, mode):
+def test_the_choice_must_lie_between_the_one_sided_derivatives(fw, at_zero, verdict, size, mode):
     report = check(leaky(fw, at_zero), fw.array(padded(size)), mode=mode)
     assert report.verdict == verdict
     (entry,) = report.mismatches or report.kinks
@@ -35,7 +37,7 @@ def test_the_choice_must_lie_between_the_one_sided_slopes(fw, at_zero, verdict, 
 
 @pytest.mark.sweep("fw", "mode")
 @both_modes
-def test_kinks_hide_neither_a_fault_elsewhere_nor_one_bad_choice(fw, mode):
+def test_kinks_hide_neither_a_bug_elsewhere_nor_one_bad_choice(fw, mode):
     x = fw.array(padded(2000))
     assert check(leaky(fw, 1.0, below=0.26), x, mode=mode).verdict == "wrong"
     choices = np.ones(2000)
@@ -65,8 +67,8 @@ def test_a_bound_that_the_dtype_rounds(fw, dtype, size):
 @pytest.mark.sweep("fw")
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_on_a_bound(fw, dtype):
-    def clipped(spread):
-        x = fw.array(np.clip(spread * normal(300), -0.1, 0.3), dtype)
+    def clipped(std):
+        x = fw.array(np.clip(std * normal(300), -0.1, 0.3), dtype)
         return check(lambda x: fw.xp.clip(x, -0.1, 0.3), x)
 
     assert clipped(0.08).ok
@@ -138,7 +140,7 @@ def test_ties(fw, name, ties, mode):
 
 @pytest.mark.parametrize("share", [0.0, 1.0])
 @pytest.mark.parametrize("weight", [1.0, 2.0])
-def test_tied_arguments_must_share_the_whole_slope(fw, share, weight):
+def test_tied_arguments_must_share_the_whole_gradient(fw, share, weight):
     def backward(g, a, b):
         return tuple(g * ((p > q) + share * (p == q)) for p, q in [(a, b), (b, a)])
 
@@ -151,7 +153,7 @@ def test_tied_arguments_must_share_the_whole_slope(fw, share, weight):
     ]
 
 
-def test_every_maximum_given_the_whole_slope(fw):
+def test_every_maximum_given_the_whole_gradient(fw):
     greedy = fw.with_backward(fw.xp.max, lambda g, x: g * (x == x.max()))
     assert check(greedy, fw.array([0.0] * 50 + [-1.0] * 50)).mismatches[0].pattern == "tie"
 

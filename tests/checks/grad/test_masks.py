@@ -1,4 +1,4 @@
-"""Attention with a row that is wholly masked is never wrong, and hides no wrong rule."""
+"""Attention with a row that is fully masked is never wrong, and hides no wrong rule."""
 
 import numpy as np
 import pytest
@@ -67,7 +67,7 @@ def test_a_wrong_rule_is_found_beside_a_masked_row(fw):
     assert [(m.argnum, m.pattern) for m in report.mismatches] == [(0, "factor")]
 
 
-def test_an_ordinary_mask_does_not_excuse_a_fault_of_the_dtype(fw):
+def test_an_ordinary_mask_does_not_excuse_a_bug_of_the_dtype(fw):
     attend = attention(fw, CAUSAL)
     doubled = fw.with_slope(lambda x: x * 1, lambda x: 1 + (x.dtype.itemsize == 4) + 0 * x)
     report = check(lambda query, *rest: attend(doubled(query), *rest), *inputs(fw))

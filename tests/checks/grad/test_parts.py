@@ -1,4 +1,4 @@
-"""Large arrays on the host are worked on part by part, which must change no result."""
+"""Large arrays on the host are processed in chunks, which must change no result."""
 
 import tracemalloc
 
@@ -43,7 +43,7 @@ def most_bytes_in(function):
 
 
 @pytest.mark.parametrize("name", ["broad", "relative"])
-def test_a_step_in_parts_is_the_step_of_the_whole_and_makes_no_copy(uncached, name):
+def test_a_step_in_chunks_is_the_step_of_the_whole_and_makes_no_copy(uncached, name):
     values = normal(LARGE + 5)
     values[[3, -2]] = 0, np.inf
     inputs, leaf = inputs_of(values)
@@ -53,7 +53,7 @@ def test_a_step_in_parts_is_the_step_of_the_whole_and_makes_no_copy(uncached, na
     np.testing.assert_array_equal(x, expected)
 
 
-def test_a_derivative_in_parts_is_that_of_the_whole_and_makes_no_copy(uncached):
+def test_a_derivative_in_chunks_is_that_of_the_whole_and_makes_no_copy(uncached):
     inputs, leaf = inputs_of(normal(LARGE + 5))
     gradient, direction = normal(leaf.size, seed=1), inputs.broad
 
@@ -69,7 +69,7 @@ def test_a_derivative_in_parts_is_that_of_the_whole_and_makes_no_copy(uncached):
 
 @pytest.mark.parametrize("width", [1, 300, 70_000])
 @pytest.mark.parametrize("where", [np.s_[-1, :], np.s_[:, -1], np.s_[-1, -1]])
-def test_a_distance_in_parts_is_that_of_the_whole(monkeypatch, width, where):
+def test_a_distance_in_chunks_is_that_of_the_whole(monkeypatch, width, where):
     values = normal(630_000)
     error = 1e-6 * normal(630_000, seed=1)
     error.reshape(-1, width)[where] += 0.1
@@ -89,7 +89,7 @@ def test_jax_takes_a_float64_input_without_another_copy():
 
 
 @pytest.mark.parametrize("bug", [0.0, 0.5])
-def test_a_bug_in_the_last_part_is_found(uncached, monkeypatch, bug):
+def test_a_bug_in_the_last_chunk_is_found(uncached, monkeypatch, bug):
     monkeypatch.setattr(vectors, "_PART", 64)
     x = jax.numpy.asarray(normal(1000), np.float32)
 

@@ -1,3 +1,5 @@
+"""The pattern and the advice that a wrong derivative gets."""
+
 import jax
 import numpy as np
 import pytest
@@ -30,7 +32,7 @@ def test_ways_to_get_a_bias_wrong(fw, reduce, pattern, words):
     assert [array.argnum for array in report.checked] == [0]
 
 
-def test_a_fault_with_no_pattern_is_given_none(fw):
+def test_a_bug_with_no_pattern_is_given_none(fw):
     report = check(fw.with_slope(fw.xp.sin, fw.xp.tanh), fw.array(normal(9)))
     assert report.mismatches[0].pattern is None
     assert "def " in report.rules[0].source or "lambda" in report.rules[0].source
@@ -73,10 +75,10 @@ def test_a_cut_through_data():
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize("is_summed", [False, True])
 def test_a_rule_with_a_wrong_path_for_one_dtype(fw, dtype, mode, is_summed):
-    def slope(x):
+    def derivative(x):
         return fw.xp.cos(x) * (2 if str(x.dtype).removeprefix("torch.") == dtype else 1)
 
-    rule = fw.with_slope(fw.xp.sin, slope)
+    rule = fw.with_slope(fw.xp.sin, derivative)
     x = fw.array(normal(100), dtype)
     (mismatch,) = check(lambda x: rule(x).mean() if is_summed else rule(x), x, mode=mode).mismatches
     assert mismatch.pattern == "dtype"
@@ -96,8 +98,8 @@ def test_one_element_that_is_wrong_in_float32_only(fw):
     flaw = np.ones(5000)
     flaw[-1] = 0
 
-    def slope(x):
+    def derivative(x):
         return fw.xp.cos(x) * (fw.constant(flaw) if "float32" in str(x.dtype) else 1)
 
-    (mismatch,) = check(fw.with_slope(fw.xp.sin, slope), fw.array(normal(5000))).mismatches
+    (mismatch,) = check(fw.with_slope(fw.xp.sin, derivative), fw.array(normal(5000))).mismatches
     assert (mismatch.pattern, mismatch.index) == ("dtype", (4999,))

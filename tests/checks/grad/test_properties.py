@@ -1,4 +1,4 @@
-"""Seeded random programs: the stated resolution is kept, and a sound program is never wrong."""
+"""Seeded random programs: the stated resolution is kept, and a correct program is never wrong."""
 
 import os
 
@@ -20,34 +20,34 @@ programs = pytest.mark.parametrize(
 
 @pytest.mark.sweep("framework", "seed", keep=3)
 @programs
-def test_a_fault_just_above_the_stated_resolution_does_not_pass(framework, seed):
-    sound, faulty, fault = with_fault_above_resolution(framework, seed)
-    assert sound.verdict == "ok", str(sound)
-    assert not faulty.ok, f"{fault}\n{sound}\n{faulty}"
+def test_a_bug_just_above_the_stated_resolution_does_not_pass(framework, seed):
+    correct, buggy, bug = with_fault_above_resolution(framework, seed)
+    assert correct.verdict == "ok", str(correct)
+    assert not buggy.ok, f"{bug}\n{correct}\n{buggy}"
 
 
 @pytest.mark.parametrize("seed", [300008, 400040], ids=["at a small input", "in a scalar loss"])
-def test_a_faulty_row_in_16_bits_does_not_pass_in_forward_mode(seed):
-    sound, faulty, fault = with_fault_above_resolution("torch", seed)
-    assert fault in ("a row in float16", "a row in bfloat16")
-    assert (sound.verdict, faulty.verdict) == ("ok", "wrong")
+def test_a_buggy_row_in_16_bits_does_not_pass_in_forward_mode(seed):
+    correct, buggy, bug = with_fault_above_resolution("torch", seed)
+    assert bug in ("a row in float16", "a row in bfloat16")
+    assert (correct.verdict, buggy.verdict) == ("ok", "wrong")
 
 
 @pytest.mark.sweep("framework", "seed", keep=3)
 @programs
-def test_a_gross_fault_is_wrong_and_is_put_on_its_array(framework, seed):
+def test_a_gross_bug_is_wrong_and_is_blamed_on_its_array(framework, seed):
     program = Program(framework, seed)
-    slopes = np.ones(program.shape)
+    factors = np.ones(program.shape)
     element = tuple(program.rng.integers(program.shape))
-    faults = [(..., -1), (..., 0), (..., 1.03), (..., 2), (element, 0), (-1, 1.2)]
-    place, slopes[place] = faults[program.rng.integers(len(faults))]
-    report = program.check(program.identity(slopes))
+    bugs = [(..., -1), (..., 0), (..., 1.03), (..., 2), (element, 0), (-1, 1.2)]
+    place, factors[place] = bugs[program.rng.integers(len(bugs))]
+    report = program.check(program.identity(factors))
     assert 0 in {mismatch.argnum for mismatch in report.mismatches}, str(report)
 
 
 @pytest.mark.sweep("framework", "seed", keep=3)
 @programs
-def test_a_kernel_with_wider_or_narrower_arithmetic_is_not_wrong(framework, seed):
+def test_a_kernel_that_upcasts_or_downcasts_inside_is_not_wrong(framework, seed):
     report, arithmetic = with_other_arithmetic(framework, seed)
     assert report.verdict != "wrong", f"{arithmetic}\n{report}"
 

@@ -17,7 +17,7 @@ def weights(fw, dtype="float32", count=LAYERS):
 
 
 def network(fw, at, dtype="float32"):
-    """`at` has a function for some layers. The residual mixes their errors with right terms."""
+    """`at` has a function for some layers. The residual mixes their errors with correct terms."""
     batch = fw.constant(normal(4, 6, seed=99), dtype)
 
     def loss(weights):
@@ -92,10 +92,10 @@ def test_only_the_wrong_input_is_named_and_the_arrays_behind_the_other_are_check
 
 
 def test_a_rule_that_is_wrong_in_one_of_its_calls(fw):
-    def slope(x):
+    def derivative(x):
         return fw.xp.where(x > 50, 0.0, fw.xp.cos(x))
 
-    rule = fw.with_slope(fw.xp.sin, slope)
+    rule = fw.with_slope(fw.xp.sin, derivative)
     at = dict.fromkeys(range(LAYERS), rule) | {5: lambda x: rule(x + 60)}
     report = check(network(fw, at), weights(fw))
     assert [own.pattern for own in report.rule_mismatches] == ["zeros"]
@@ -109,7 +109,7 @@ def test_two_wrong_rules_are_both_named(fw):
     assert len(set(report.wrong_rules)) == 2
 
 
-def test_right_rules_are_not_blamed_for_a_stop_gradient(fw):
+def test_correct_rules_are_not_blamed_for_a_stop_gradient(fw):
     at = {1: fw.stop, 3: sine(fw), 5: sine(fw)}
     report = check(network(fw, at), weights(fw))
     assert (report.wrong_rules, paths(report.mismatches)) == ((), [0, 1])
@@ -135,7 +135,7 @@ def test_a_wrong_rule_that_gets_no_gradient_is_not_named(fw):
 
 
 @pytest.mark.parametrize("form", ["symmetric", "triangular"])
-def test_a_rule_need_only_be_right_for_the_form_of_its_matrix(fw, form):
+def test_a_rule_need_only_be_correct_for_the_form_of_its_matrix(fw, form):
     def kept(a):
         return (a + a.T) / 2 if form == "symmetric" else fw.xp.tril(a)
 
@@ -150,10 +150,10 @@ def test_a_rule_need_only_be_right_for_the_form_of_its_matrix(fw, form):
 
 
 def test_a_rule_that_is_wrong_in_one_dtype_only(fw):
-    def slope(x):
+    def derivative(x):
         return fw.xp.cos(x) * (2 if str(x.dtype).endswith("bfloat16") else 1)
 
-    loss = network(fw, {5: fw.with_slope(fw.xp.sin, slope)}, "bfloat16")
+    loss = network(fw, {5: fw.with_slope(fw.xp.sin, derivative)}, "bfloat16")
     report = check(loss, weights(fw, "bfloat16"))
     assert [own.pattern for own in report.rule_mismatches] == ["dtype"]
 

@@ -111,7 +111,7 @@ def test_a_result_that_the_model_does_not_use_needs_no_derivative():
     assert len(check(network(fw, at), weights(fw)).wrong_rules) == 1
 
 
-def test_a_right_rule_is_not_named_for_the_rounding_of_its_constants_to_16_bits():
+def test_a_correct_rule_is_not_named_for_the_rounding_of_its_constants_to_16_bits():
     cubic = fw.with_backward(lambda x: x + 0.044715 * x**3, lambda g, x: g + g * 0.134145 * x**2)
     at = {3: lambda x: cubic(9 * x) / 9, 4: soft_sign}
     report = check(jax.jit(network(fw, at, "float16")), weights(fw, "float16", count=5))

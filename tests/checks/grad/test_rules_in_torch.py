@@ -229,7 +229,7 @@ def test_the_second_order_names_the_rule_that_a_backward_calls(sign):
         assert report.wrong_rules[0].filename != __file__
 
 
-def test_a_right_rule_is_not_replayed_with_the_cache_that_it_has_filled():
+def test_a_correct_rule_is_not_replayed_with_the_cache_that_it_has_filled():
     class Exp(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x, cache):
@@ -251,18 +251,18 @@ def test_a_rule_that_overwrites_the_chunks_of_its_input():
             result = logits.sin()
             for chunk in logits.chunk(2):
                 chunk.copy_(chunk.cos())
-            ctx.slopes = logits.detach()
+            ctx.derivatives = logits.detach()
             return result
 
         @staticmethod
         def backward(ctx, grad):
-            return 2 * grad * ctx.slopes
+            return 2 * grad * ctx.derivatives
 
     report = check(network(fw, {5: Chunked.apply}), weights(fw))
     assert_named(report, Chunked.backward, "logits", "factor")
 
 
-def test_a_wholly_masked_row_is_not_put_on_a_rule_that_is_right_where_it_is_used():
+def test_a_fully_masked_row_is_not_blamed_on_a_rule_that_is_correct_where_it_is_used():
     # The constant that it leaves out has no effect, since the probabilities add up to one.
     entropy = fw.with_backward(lambda p: (p * p.log()).sum(1, True), lambda g, p: g * p.log())
     mask = torch.zeros(4, 6).index_fill(0, torch.tensor([0]), torch.finfo().min)
@@ -288,17 +288,17 @@ def test_a_result_that_the_model_does_not_use_needs_no_derivative():
     assert check(network(fw, at), weights(fw)).wrong_rules[0].source.endswith("ignored):")
 
 
-def test_a_hook_on_a_weight_is_not_put_on_the_rule_that_takes_it():
+def test_a_hook_on_a_weight_is_not_blamed_on_the_rule_that_takes_it():
     class Configured(torch.autograd.Function):
         forward = staticmethod(lambda ctx, first, second, config: first + second)
         backward = staticmethod(lambda ctx, grad: (grad, grad, None))
 
-    def right(weight):
+    def correct(weight):
         return Configured.apply(weight, weight, SimpleNamespace()) / 2
 
     own = weights(fw)
     own[5].register_hook(lambda grad: 2 * grad)
-    report = check(lambda own: network(fw, {})(list(map(right, own))), own)
+    report = check(lambda own: network(fw, {})(list(map(correct, own))), own)
     assert (report.wrong_rules, paths(report.mismatches)) == ((), [5])
     assert not report.notes
 

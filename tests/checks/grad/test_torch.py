@@ -52,7 +52,7 @@ def test_a_model_in_training_mode_passes_and_is_left_as_it_was(name, dtype):
     build, shape = MODELS[name]
     model = build().to(dtype)
     before = copy.deepcopy(model.state_dict())
-    # A GPU's fused kernels draw their dropout inside, where a shadow cannot repeat it.
+    # A GPU's fused kernels sample dropout inside, where the float64 run cannot repeat it.
     with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
         report = check(model, torch.randn(shape, dtype=dtype))
     assert (report.ok, report.measured_in) == (True, "float64"), str(report)
@@ -64,12 +64,12 @@ def test_a_model_in_training_mode_passes_and_is_left_as_it_was(name, dtype):
 @pytest.mark.sweep("mode")
 @both_modes
 @pytest.mark.parametrize("given", ["as fn", "as a method", "captured", "as an argument", "by name"])
-def test_a_faulty_parameter_is_named_however_the_model_is_given(given, mode):
-    class Faulty(nn.Linear):
+def test_a_buggy_parameter_is_named_however_the_model_is_given(given, mode):
+    class Buggy(nn.Linear):
         def forward(self, x):
             return functional.linear(x, doubled(self.weight), self.bias)
 
-    model = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), Faulty(3, 2))
+    model = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), Buggy(3, 2))
     x = torch.randn(4, 3)
     fn, args, kwargs, place = {
         "as fn": (model, [x], {}, (None, "2.weight")),
@@ -167,7 +167,7 @@ def test_a_half_precision_function_whose_kernel_goes_up_to_float32():
     ],
     ids=range(9),
 )
-def test_random_draws_are_replayed_in_the_shadow(noisy):
+def test_random_numbers_are_replayed_in_the_float64_run(noisy):
     x = randn(40)
     state = torch.get_rng_state(), random.getstate(), np.random.get_state()[1:3]
     report = check(noisy, x)
@@ -188,28 +188,28 @@ def test_generators_of_ones_own_are_replayed():
     assert numpy_generator.random() == np.random.default_rng(1).random()
 
 
-def test_a_backward_that_draws_its_mask_again():
+def test_a_backward_that_samples_a_new_mask_is_wrong():
     def dropout(x):
         return x * (torch.rand_like(x) > 0.5)
 
     assert check(Torch().with_backward(dropout, lambda g, x: dropout(g)), randn(30)).mismatches
 
 
-@pytest.mark.parametrize("is_faulty", [False, True])
-def test_a_whole_training_step(is_faulty):
+@pytest.mark.parametrize("is_buggy", [False, True])
+def test_a_whole_training_step(is_buggy):
     model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
     optimizer = torch.optim.Adam(model.parameters())
     before = copy.deepcopy(model.state_dict())
 
     def step(model, optimizer, x):
         optimizer.zero_grad()
-        loss = (doubled if is_faulty else torch.sin)(model(x)).square().mean()
+        loss = (doubled if is_buggy else torch.sin)(model(x)).square().mean()
         loss.backward()
         optimizer.step()
         return loss.item()
 
     report = check(step, model, optimizer, torch.randn(5, 3))
-    assert report.verdict == ("wrong" if is_faulty else "ok"), str(report)
+    assert report.verdict == ("wrong" if is_buggy else "ok"), str(report)
     assert not optimizer.state
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
@@ -230,7 +230,7 @@ def test_a_weight_is_restored_in_the_memory_that_it_has(memory):
 
 
 @pytest.mark.parametrize("failing_run", [1, 3])
-def test_everything_is_put_back_after_an_exception(failing_run):
+def test_everything_is_restored_after_an_exception(failing_run):
     x, buffer, log, runs = randn(3), torch.zeros(3), {"seen": []}, itertools.count(1)
     x.grad = gradient = torch.ones(3)
     pending, data, state = (x * buffer).sum(), x.data_ptr(), torch.get_rng_state()
@@ -359,12 +359,12 @@ def test_a_backward_that_views_its_cotangent_says_why_it_raised():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("mode", ["reverse", "forward"])
-def test_the_padding_row_of_an_embedding_is_no_fault_and_hides_none(dtype, mode):
+def test_the_padding_row_of_an_embedding_is_no_bug_and_hides_none(dtype, mode):
     torch.manual_seed(0)
     table, ids = nn.Embedding(4, 3, padding_idx=1, dtype=dtype), torch.tensor([1, 2, 1])
 
-    def tied(table, spoil=lambda weight: weight):
-        return table(ids).exp() @ spoil(table.weight).T
+    def tied(table, change=lambda weight: weight):
+        return table(ids).exp() @ change(table.weight).T
 
     def cut_padding_row(weight):
         return torch.cat([weight[:1], weight[1:2].detach(), weight[2:]])
@@ -403,7 +403,7 @@ def test_a_target_under_no_grad_is_named_as_the_cut():
 
 
 @needs_inductor
-def test_dropout_that_inductor_draws_is_not_compared_with_the_eager_draws():
+def test_the_dropout_mask_of_inductor_is_not_compared_with_the_eager_one():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(16, 16), nn.Dropout(0.1), nn.Linear(16, 32))
     # The loss then hardly shows which units were dropped.

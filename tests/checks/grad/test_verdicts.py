@@ -1,4 +1,4 @@
-"""Smooth functions: right rules pass and wrong ones fail, at any dtype, size and scale."""
+"""Smooth functions: correct rules pass and wrong ones fail, at any dtype, size and scale."""
 
 import jax
 import numpy as np
@@ -16,7 +16,7 @@ def sine(fw, factor=1.0):
 @pytest.mark.sweep("mode")
 @both_modes
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_a_right_rule_passes_and_one_percent_fails(fw, dtype, mode):
+def test_a_correct_rule_passes_and_one_percent_fails(fw, dtype, mode):
     x = fw.array(normal(5, 20), dtype)
     assert check(sine(fw), x, mode=mode).verdict == "ok"
     (mismatch,) = check(sine(fw, 1.01), x, mode=mode).mismatches
@@ -49,7 +49,7 @@ def test_a_million_elements(fw):
 @both_modes
 @pytest.mark.parametrize("is_summed", [False, True])
 @pytest.mark.parametrize("is_opaque", [False, True])
-def test_a_fault_as_large_as_the_stated_resolution_is_seen(fw, mode, is_summed, is_opaque):
+def test_a_bug_as_large_as_the_stated_resolution_is_seen(fw, mode, is_summed, is_opaque):
     x = fw.array(normal(2000))
     forward = fw.in_numpy(np.sin, "float32") if is_opaque else fw.xp.sin
 
@@ -57,11 +57,11 @@ def test_a_fault_as_large_as_the_stated_resolution_is_seen(fw, mode, is_summed, 
         rule = fw.with_slope(forward, lambda x: factor * fw.xp.cos(x) + offset)
         return check(lambda x: rule(x).sum() if is_summed else rule(x), x, mode=mode)
 
-    right = report()
-    assert (right.verdict, right.measured_in) == ("ok", "float32" if is_opaque else "float64")
-    assert report(factor=1 + right.resolution).verdict == "wrong"
+    correct = report()
+    assert (correct.verdict, correct.measured_in) == ("ok", "float32" if is_opaque else "float64")
+    assert report(factor=1 + correct.resolution).verdict == "wrong"
     offset = np.zeros(2000)
-    offset[1234] = right.element_resolution * np.cos(normal(2000)).std(mean=0)
+    offset[1234] = correct.element_resolution * np.cos(normal(2000)).std(mean=0)
     assert report(offset=fw.constant(offset)).mismatches[0].index == (1234,)
 
 
@@ -109,7 +109,7 @@ def test_a_small_element_beside_a_large_one(fw):
     ],
     ids=["centred", "softmax summed", "saturated", "nearly saturated", "zero"],
 )
-def test_a_derivative_that_rounds_to_zero_is_no_fault(fw, function, dtype):
+def test_a_derivative_that_rounds_to_zero_is_no_bug(fw, function, dtype):
     report = check(lambda x: function(fw.xp, x), fw.array(normal(9), dtype))
     assert_ok_unless_lost(report)
 
@@ -138,7 +138,7 @@ def softmax(fw):
 
 
 @pytest.mark.sweep("fw")
-def test_a_derivative_that_saturation_cancels_is_no_fault(fw, pytestconfig):
+def test_a_derivative_that_saturation_cancels_is_no_bug(fw, pytestconfig):
     reports = [check(softmax(fw), fw.array(saturated_logits(seed))) for seed in range(6)]
     verdicts = {report.verdict for report in reports}
     if pytestconfig.getoption("--device") == "gpu":
@@ -149,13 +149,13 @@ def test_a_derivative_that_saturation_cancels_is_no_fault(fw, pytestconfig):
     assert verdicts == {"undecided"}
 
 
-def test_saturation_excuses_no_fault_that_every_dtype_has(fw):
+def test_saturation_excuses_no_bug_that_every_dtype_has(fw):
     doubled = fw.with_backward(lambda x: x * 1, lambda grad, x: 2 * grad)
     report = check(lambda x: softmax(fw)(doubled(x)), fw.array(saturated_logits(0)))
     assert report.mismatches[0].pattern == "factor"
 
 
-def test_a_faint_derivative_that_does_not_cancel_keeps_its_digits(fw):
+def test_a_tiny_derivative_that_does_not_cancel_keeps_its_digits(fw):
     rule = fw.with_slope(fw.xp.sin, lambda x: fw.xp.cos(x) * (1 + 0.01 * (x.dtype.itemsize == 4)))
     (mismatch,) = check(lambda x: 1 + 1e-8 * rule(x), fw.array(normal(9))).mismatches
     assert mismatch.pattern == "dtype"
@@ -167,7 +167,7 @@ def test_a_stationary_point(fw):
     assert check(fw.with_slope(lambda x: x**3, lambda x: 3 * x**2 + 1e-3), x).verdict == "wrong"
 
 
-def test_constants_of_a_few_digits_are_no_fault(fw):
+def test_constants_of_a_few_digits_are_no_bug(fw):
     rule = fw.with_slope(lambda x: np.sqrt(2 / np.pi).item() * x, lambda x: 0.7979 + 0 * x)
     assert check(rule, fw.array(normal(200))).verdict == "ok"
 
@@ -184,21 +184,21 @@ def test_float32_code_inside_a_float64_function(fw, factor, verdict, size):
 @pytest.mark.sweep("fw", "quantum")
 @pytest.mark.parametrize("quantum", [1e-12, 1e-8, 1e-6])
 def test_a_solver_with_a_tolerance(fw, quantum):
-    def root(factor):
+    def square_root(factor):
         return fw.with_slope(
             lambda a: fw.xp.round(fw.xp.sqrt(a) / quantum) * quantum,
             lambda a: factor / (2 * fw.xp.sqrt(a)),
         )
 
     a = fw.array(2 + normal(7) / 2, "float64")
-    assert check(root(1), a).verdict == "ok"
-    assert check(root(1.02), a).verdict == "wrong"
+    assert check(square_root(1), a).verdict == "ok"
+    assert check(square_root(1.02), a).verdict == "wrong"
 
 
 def test_steps_do_not_cross_zero_into_an_endless_iteration():
     import torch
 
-    def root(a):
+    def square_root(a):
         x = a + 1
         for _ in range(500):
             if (x * x / a - 1).abs().max() < 1e-14:
@@ -207,7 +207,7 @@ def test_steps_do_not_cross_zero_into_an_endless_iteration():
         pytest.fail("the iteration did not end")
 
     a = torch.tensor([1e-3, 2.0, 9.0], dtype=torch.float64, requires_grad=True)
-    assert check(lambda a: root(a) + 0.1 * a.detach(), a).verdict == "wrong"
+    assert check(lambda a: square_root(a) + 0.1 * a.detach(), a).verdict == "wrong"
 
 
 @pytest.mark.sweep("mode")
@@ -233,7 +233,7 @@ def test_a_backward_that_cuts_its_cotangent_has_a_wrong_second_derivative(fw):
     assert mismatch.pattern == "seed"
 
 
-def test_a_fault_of_the_first_order_is_reported_as_such(fw):
+def test_a_bug_of_the_first_order_is_reported_as_such(fw):
     assert check(sine(fw, 2), fw.array(normal(3)), order=2).order == 1
 
 

@@ -1,4 +1,4 @@
-"""For each threshold, a program whose bug has a size, so that it can be set just beyond it."""
+"""For each threshold, a program with a bug whose size can be set just beyond that threshold."""
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ def scaled(factors, only_in=None):
 
 
 def jittery(size):
-    """The identity with noise in its value, and a right rule."""
+    """The identity with noise in its value, and a correct rule."""
     return fw.with_slope(lambda x: x + size * (1e15 * x).sin(), lambda x: 1)
 
 
@@ -28,13 +28,13 @@ def a_factor(size):
 
 
 def a_factor_after_a_solver(size):
-    def root(x):
+    def square_root(x):
         y = x
         while (y * y - x).abs().max() > 1e-13:
             y = (y + x / y) / 2
         return scaled(1 + size)(y)
 
-    return check(root, between(100, high=50))
+    return check(square_root, between(100, high=50))
 
 
 def an_erratic_rule(size):
@@ -96,7 +96,7 @@ def noise(size):
     return check(jittery(size), between(100))
 
 
-def a_faint_element_of_few(size):
+def a_tiny_element_of_few(size):
     derivatives = torch.as_tensor(np.where(np.arange(64) == 5, size, 1))
     return check(lambda x: scaled(1 + (derivatives < 1))(x) * derivatives, between(64))
 
@@ -114,7 +114,7 @@ def shares_of_a_tie(size):
     return check(fw.with_backward(torch.max, backward), fw.array([1.0, 1.0, 0.5], "float64"))
 
 
-def another_value_in_a_wider_dtype(size):
+def another_value_after_an_upcast(size):
     def fn(x):
         return x * (1 + size * (x.dtype != torch.bfloat16))
 

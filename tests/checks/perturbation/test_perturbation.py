@@ -40,7 +40,7 @@ def blamed(report):
 
 
 def values_of(case, fn, args):
-    """Each result, in float64, which holds every narrower value exactly."""
+    """Each result, in float64, which holds the values of every other float dtype exactly."""
     if case.framework == "jax":
         return [np.asarray(leaf, np.float64) for leaf in jax.tree.leaves(fn(*args))]
     return [fn(*args).double().numpy(force=True)]
@@ -83,7 +83,7 @@ CASES = [
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_a_known_case_agrees_with_its_silent_twin(case, capfd):
+def test_a_known_case_agrees_with_its_version_without_prints(case, capfd):
     if case.framework == "torch" and not shutil.which("g++"):
         pytest.skip("torch.compile needs a C++ compiler")
     fn, args = case.build()
@@ -251,7 +251,7 @@ def off_by(factor):
         (torch.bfloat16, 0.12, True),
     ],
 )
-def test_far_is_half_the_digits_of_the_narrowest_dtype_inside(inside, error, is_far):
+def test_far_is_half_the_digits_of_the_least_precise_dtype_inside(inside, error, is_far):
     fn = torch.compile(lambda x: x.to(inside).sin().float(), backend=off_by(1 + error))
     report = find_perturbation(fn, torch.ones(2))
     assert (len(report.eager_to_silent), len(report.far_from_eager)) == (1, is_far)
@@ -269,7 +269,7 @@ def test_an_array_that_is_all_rounding_beside_the_others_is_not_far():
     assert (is_all_rounding, report.far_from_eager) == (True, ())
 
 
-def test_random_draws_are_named_when_the_result_is_far():
+def test_random_numbers_are_named_when_the_result_is_far():
     # The compiler of PyTorch 2.11 ignores the default device here.
     fn = torch.compile(lambda x: x + torch.rand(2, device=x.device), backend=off_by(2))
     assert "random numbers" in find_perturbation(fn, torch.ones(2)).notes[0]
@@ -325,7 +325,7 @@ def recording_backend(graphs):
     return backend
 
 
-def test_torch_prints_in_callees_are_told_apart_and_the_code_is_put_back(capsys):
+def test_torch_prints_in_callees_are_told_apart_and_the_code_is_restored(capsys):
     def halve(x, label="x"):
         x = x / 2
         print(label, x.sum().item())  # <- here

@@ -64,7 +64,7 @@ def growing(x):
     return x
 
 
-# What the advice says, the cause, the input, the faulty program, and the fixed one.
+# What the advice says, the cause, the input, the buggy program, and the fixed one.
 FIXES = [
     ("expm1", "cancellation", small, lambda x: x.exp() - 1, torch.expm1),
     ("log1p", "absorption", small, lambda x: (1 + x).log(), torch.log1p),
@@ -144,11 +144,11 @@ def test_centring_is_advised_for_cdist_only_where_it_helps(mean):
 @pytest.mark.any_device
 @pytest.mark.parametrize("fix", FIXES, ids=lambda fix: fix[0])
 def test_the_advice_fits_and_works(fix):
-    words, cause, make, faulty, fixed = fix
+    words, cause, make, buggy, fixed = fix
     # On a GPU, `index_put` and `cdist` have other kernels.
     with torch.device("cpu"):
         x = make()
-        report = find_precision_loss(faulty, x)
+        report = find_precision_loss(buggy, x)
         assert report.culprits, str(report)
         assert words in report.culprits[0].advice, str(report)
         assert cause in (None, report.culprits[0].cause), str(report)

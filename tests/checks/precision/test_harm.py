@@ -53,7 +53,7 @@ def test_a_changed_choice_counts_where_it_comes_back_as_floats(fw, filler):
     )
 
 
-def test_a_relu_that_rounding_tips_is_no_changed_choice():
+def test_a_relu_that_rounding_flips_is_no_changed_choice():
     def layer(x, weight):
         hidden = (x @ weight).tanh() @ weight
         return hidden * (hidden > 0)
@@ -145,11 +145,11 @@ def test_small_elements_without_a_digit_are_noted():
     assert not find_precision_loss(torch.log1p, x).notes
 
 
-def test_a_bfloat16_head_spoils_log_probabilities(fw):
+def test_a_bfloat16_head_loses_precision_in_log_probabilities(fw):
     def log_probabilities(hidden, weight):
         logits = hidden @ weight  # <- here
-        wide = fw.cast(logits, "float32")
-        return jax.nn.log_softmax(wide) if fw.xp is jnp else wide.log_softmax(-1)
+        upcast = fw.cast(logits, "float32")
+        return jax.nn.log_softmax(upcast) if fw.xp is jnp else upcast.log_softmax(-1)
 
     rng = np.random.default_rng(0)
     values = rng.normal(1, 0.1, (16, 32)), rng.normal(-3, 1, (32, 500))
@@ -162,7 +162,7 @@ def test_a_bfloat16_head_spoils_log_probabilities(fw):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_the_root_of_a_cancelled_distance(dtype):
+def test_the_square_root_of_a_cancelled_distance(dtype):
     def distances(x):
         norms = x.square().sum(-1)
         squared = norms[:, None] + norms - 2 * x @ x.T
@@ -257,7 +257,7 @@ def test_a_fixed_epsilon_is_part_of_the_program():
     assert_ok(find_precision_loss(lambda x: x * 1e-3 + 2**-10, torch.randn(64)))
 
 
-def test_a_narrow_clamp_in_one_dtype():
+def test_a_tight_clamp_in_one_dtype():
     def attend(x):
         if x.dtype == torch.bfloat16:
             x = x.clamp(-10, 10)  # <- here

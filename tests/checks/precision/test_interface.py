@@ -129,10 +129,10 @@ def test_a_timer_is_left_out():
 
 
 def test_a_loss_that_only_compiled_code_has_is_unchecked():
-    def spoiling(graph, _):
+    def rounds_to_bfloat16(graph, _):
         return lambda *args: [x.bfloat16().float() for x in graph(*args)]
 
-    compiled = torch.compile(lambda x: x.exp(), backend=spoiling)
+    compiled = torch.compile(lambda x: x.exp(), backend=rounds_to_bfloat16)
     assert_unchecked(find_precision_loss(compiled, torch.randn(8)), "compiled code")
 
 

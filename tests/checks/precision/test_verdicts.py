@@ -49,12 +49,12 @@ def test_a_few_near_ties_that_a_router_flips_are_ordinary():
     assert_ordinary(find_precision_loss(route, *args), "almost tied")
 
 
-def test_quantisation_of_rounded_values_is_ordinary():
-    def quantise(x, weight):
+def test_quantization_of_rounded_values_is_ordinary():
+    def quantize(x, weight):
         hidden = x @ weight
         return (hidden * (7 / hidden.abs().max())).round().to(torch.int8)
 
-    report = find_precision_loss(quantise, half(64, 16), half(16, 16))
+    report = find_precision_loss(quantize, half(64, 16), half(16, 16))
     assert (report.ok, report.error > 0) == (True, True), str(report)
 
 
@@ -134,7 +134,7 @@ def test_two_bugs_come_worst_first_with_their_shares():
     assert [c.share for c in report.culprits] == pytest.approx([1, 1 / 8], rel=0.2)
 
 
-def test_dropout_draws_alike_in_every_run_and_hides_nothing():
+def test_dropout_has_the_same_mask_in_every_run_and_hides_nothing():
     def dropped(x):
         return functional.dropout(x, 0.5).exp() - 1  # <- here
 
@@ -225,7 +225,7 @@ def test_a_bfloat16_copy_of_float32_weights_is_no_lost_update():
     assert_ok(find_precision_loss(step, master, master.bfloat16(), half(8, 8)))
 
 
-def test_kahans_summation_is_no_lost_update():
+def test_kahan_summation_is_no_lost_update():
     def step(weight, lost, update):
         before = weight.clone()
         weight += lost.add_(update)

@@ -130,7 +130,7 @@ def test_a_float32_sum_or_adapter_may_be_cast_back(check, code):
         "half((y := h + w) + single(half(y) @ h))",
     ],
 )
-def test_an_upcast_that_spreads_or_comes_from_a_table_is_found(check, code):
+def test_an_upcast_that_propagates_or_comes_from_a_table_is_found(check, code):
     assert found(check(code)) == UPCAST
 
 

@@ -35,19 +35,19 @@ def test_a_known_case_is_found_at_its_line(case, pytestconfig):
     assert {(p.before, p.after) for p in report.promotions[:1]} <= {(case.before, case.after)}
 
 
-WIDER, FROM_INT = [("bfloat16", "float32")], [("int32", "float32")]
+UPCAST, FROM_INT = [("bfloat16", "float32")], [("int32", "float32")]
 STORED = [("float32", "bfloat16")]
 # `h` is bfloat16, `w` is float32, `i` is int32, and each has shape (3, 3).
 IN_BOTH = {
-    "h + w": WIDER,
-    "w - h": WIDER,
-    "h > w": WIDER,
-    "h * w[0]": WIDER,
-    "h ** w": WIDER,
-    "xp.maximum(h, w)": WIDER,
-    "xp.concatenate([w, h])": WIDER,
-    "xp.where(h > 0, w, h)": WIDER,
-    "xp.clip(h, -w, w)": WIDER,
+    "h + w": UPCAST,
+    "w - h": UPCAST,
+    "h > w": UPCAST,
+    "h * w[0]": UPCAST,
+    "h ** w": UPCAST,
+    "xp.maximum(h, w)": UPCAST,
+    "xp.concatenate([w, h])": UPCAST,
+    "xp.where(h > 0, w, h)": UPCAST,
+    "xp.clip(h, -w, w)": UPCAST,
     "i * w": FROM_INT,
     "i * 0.5": FROM_INT,
     "i / i": FROM_INT,
@@ -65,12 +65,12 @@ IN_BOTH = {
     "xp.fft.fft(w) * w": [],
 }
 IN_JAX = {
-    "h + np.ones(3, 'float32')": WIDER,
-    "h * jnp.float32(2)": WIDER,
-    "jnp.einsum('ij,jk', h, w)": WIDER,
-    "jnp.stack([h, w])": WIDER,
-    "h + jax.random.normal(jax.random.key(0), (3,))": WIDER,
-    "h * jax.nn.one_hot(i[0], 3)": WIDER,
+    "h + np.ones(3, 'float32')": UPCAST,
+    "h * jnp.float32(2)": UPCAST,
+    "jnp.einsum('ij,jk', h, w)": UPCAST,
+    "jnp.stack([h, w])": UPCAST,
+    "h + jax.random.normal(jax.random.key(0), (3,))": UPCAST,
+    "h * jax.nn.one_hot(i[0], 3)": UPCAST,
     "i.astype('uint8') + i": [("uint8", "int32")],
     "h.astype('float16') + h": [("float16", "float32")],
     "jnp.dot(h, h, preferred_element_type=jnp.float32) + w": [],
@@ -81,19 +81,19 @@ IN_JAX = {
     "jax.random.randint(jax.random.key(0), (3,), 0, i[0, 0] + 5)": [],
     "jnp.take_along_axis(h, i, 0).at[i[0]].set(0.0).at[0].add(h[0])": [],
     "jnp.pad(h, 1) * jnp.sqrt(2.0) * jnp.asarray(0.5)": [],
-    "jnp.array([h[0, 0], w[0, 0]])": WIDER,
-    "jax.grad(lambda h: (h.astype('float32') * w).sum() + h.var())(h)": WIDER,
+    "jnp.array([h[0, 0], w[0, 0]])": UPCAST,
+    "jax.grad(lambda h: (h.astype('float32') * w).sum() + h.var())(h)": UPCAST,
     "jax.grad(lambda w: (w.astype('bfloat16') * h * w.astype('bfloat16')).var())(w)": [],
 }
 IN_TORCH = {
     "h.clone().add_(w)": STORED,
     "torch._foreach_add_([w.clone(), h.clone()], [w, w])": STORED,
-    "torch._foreach_mul([h], [w])": WIDER,
+    "torch._foreach_mul([h], [w])": UPCAST,
     "i.clone().__setitem__(0, w[0])": [("float32", "int32")],
     "torch.add(w, w, out=h.clone())": STORED,
     "h.clone().__setitem__(0, w[0])": STORED,
-    "functional.mse_loss(h, w)": WIDER,
-    "torch.addcmul(w, h, h)": WIDER,
+    "functional.mse_loss(h, w)": UPCAST,
+    "torch.addcmul(w, h, h)": UPCAST,
     "i + i.long()": [("int32", "int64")],
     "h * torch.tensor(2.0)": [],
     "h.float() + h.to(w) + h.type_as(w) + w.clone().copy_(h) + h.to(torch.float32)": [],
@@ -151,43 +151,43 @@ def test_one_line_in_48_layers_is_one_finding_with_its_cause_and_fix(fw):
     assert [caller.source for caller in promotion.callers] == ["x = layer(x, table)"]
 
 
-def widening(x):
+def upcasting(x):
     return (x * jnp.ones(())).astype(x.dtype)  # <- here
 
 
 def with_jvp(x):
     rule = jax.custom_jvp(lambda x: x)
-    rule.defjvps(lambda tangent, y, x: tangent * widening(x))
+    rule.defjvps(lambda tangent, y, x: tangent * upcasting(x))
     return jax.grad(lambda x: rule(x).sum())(x)
 
 
-def with_vjp(x, backward=widening):
+def with_vjp(x, backward=upcasting):
     rule = jax.custom_vjp(lambda x: x)
     rule.defvjp(lambda x: (x, None), lambda _, grad: (backward(grad),))
     return jax.grad(lambda x: rule(x).sum())(x)
 
 
 JAX_WRAPPERS = {
-    "jit": jax.jit(jax.jit(widening)),
-    "scan": lambda x: jax.lax.scan(lambda h, _: (widening(h), None), x, length=3),
-    "while": lambda x: jax.lax.while_loop(lambda h: h[0] < 0, widening, x),
-    "branch not taken": lambda x: jax.lax.cond(x[0] < 0, widening, abs, x),
-    "vmap": jax.vmap(widening),
-    "checkpoint": jax.grad(lambda x: jax.checkpoint(widening)(x).sum()),
+    "jit": jax.jit(jax.jit(upcasting)),
+    "scan": lambda x: jax.lax.scan(lambda h, _: (upcasting(h), None), x, length=3),
+    "while": lambda x: jax.lax.while_loop(lambda h: h[0] < 0, upcasting, x),
+    "branch not taken": lambda x: jax.lax.cond(x[0] < 0, upcasting, abs, x),
+    "vmap": jax.vmap(upcasting),
+    "checkpoint": jax.grad(lambda x: jax.checkpoint(upcasting)(x).sum()),
     "custom_jvp": with_jvp,
     "custom_vjp": with_vjp,
     "custom_vjp in jit": jax.jit(with_vjp),
-    "jit in custom_vjp": partial(with_vjp, backward=jax.jit(widening)),
+    "jit in custom_vjp": partial(with_vjp, backward=jax.jit(upcasting)),
     "custom_vjp in scan": lambda x: jax.lax.scan(lambda h, _: (with_vjp(h), None), x, length=2),
-    "python if": lambda x: widening(x) if x[0] > 0 else x,
-    "donated": jax.jit(widening, donate_argnums=0),
+    "python if": lambda x: upcasting(x) if x[0] > 0 else x,
+    "donated": jax.jit(upcasting, donate_argnums=0),
 }
 
 
 @pytest.mark.parametrize("name", JAX_WRAPPERS)
 def test_jax_sees_through(name):
     x = jnp.ones(2, "bfloat16")
-    assert lines(find_promotions(JAX_WRAPPERS[name], x)) == marked_lines(widening)
+    assert lines(find_promotions(JAX_WRAPPERS[name], x)) == marked_lines(upcasting)
     assert not x.is_deleted()
 
 
@@ -200,7 +200,7 @@ def test_a_backward_rule_may_cast_and_call_a_built_in_derivative():
 @pytest.mark.parametrize("build", [linen.LayerNorm, partial(linen.Dense, 2)])
 def test_a_linen_layer_is_found_only_if_it_was_given_no_dtype(build, dtype):
     layer, x = build(dtype=dtype), jnp.ones((2, 3), "bfloat16")
-    assert found(layer.apply, layer.init(jax.random.key(0), x), x) == ([] if dtype else WIDER)
+    assert found(layer.apply, layer.init(jax.random.key(0), x), x) == ([] if dtype else UPCAST)
 
 
 def test_a_callback_is_listed_as_unchecked():
@@ -341,7 +341,7 @@ def test_a_lost_value_is_shown(vector, number, value, becomes):
 @pytest.mark.parametrize(
     "code", ["h * s", "s * h", "h.clone().mul_(s)", "h / (1 / s)", "torch._foreach_mul([h], s)[0]"]
 )
-def test_a_product_is_found_only_if_its_kernel_narrows_the_number(code):
+def test_a_product_is_found_only_if_its_kernel_downcasts_the_number(code):
     fn = eval(f"lambda h, s: {code}", {"torch": torch})
     h, s = torch.full((2,), 2.0**-10, dtype=torch.float16), torch.tensor(2.0**17)
     assert find_promotions(fn, h, s).ok == (fn(h, s) == 2**7).all()

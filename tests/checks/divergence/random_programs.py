@@ -49,7 +49,7 @@ class Program:
     box: dict = field(default_factory=dict)
 
 
-def draw_program(rng):
+def random_program(rng):
     leaves = []
     for _ in range(rng.integers(1, 5)):
         shape = SHAPES[rng.integers(len(SHAPES))]
