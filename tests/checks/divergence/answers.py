@@ -31,13 +31,22 @@ def assert_same(report):
     assert (report.verdict, report.ok, report.suspects) == ("same", True, ()), str(report)
 
 
-def assert_diverges_in(report, function, side="candidate", most=1):
+def assert_different(report):
     assert report.verdict == "different", str(report)
+
+
+def assert_unchecked(report, words):
+    assert report.verdict == "undecided", str(report)
+    assert any(words in str(item) for item in report.unchecked), str(report)
+
+
+def assert_diverges_in(report, function, side="candidate", most=1):
+    assert_different(report)
     assert lines_named(report, side, most) & set(marked_lines(function)), str(report)
 
 
 def assert_pattern(report, text):
-    assert report.verdict == "different", str(report)
+    assert_different(report)
     assert any(text in pattern for pattern in report.patterns), str(report)
 
 

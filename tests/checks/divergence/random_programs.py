@@ -24,6 +24,7 @@ FORMULAS = [
 ]
 KINDS = ["floats", "floats", "masked", "masked", "ints", "bools", "float", "int", "bool"]
 KINDS += ["tokens", "floats in a list", "text", "key", "wide range"]
+EXACT_KINDS = {"ints", "bools", "int", "bool", "text", "key", "tokens"}
 
 
 @dataclass
@@ -78,7 +79,7 @@ def with_one_change(program, rng):
     leaf = changed.leaves[rng.integers(len(changed.leaves))]
     leaf.place = int(rng.choice(np.flatnonzero(leaf.kept)))
     options = ["negated", "doubled", "zeroed", "one percent", "nan", "rolled", "reshaped"]
-    if leaf.kind in ("ints", "bools", "int", "bool", "text", "key", "tokens"):
+    if leaf.kind in EXACT_KINDS:
         options = ["next", "rolled", "reshaped"] + ["dropped"] * (leaf.kind == "tokens")
     leaf.change = rng.choice(options + ["unmasked"] * (leaf.kind == "masked"))
     return changed
@@ -112,7 +113,7 @@ def _filled(structure, values):
 def _value(fw, leaf, form, x):
     xp, size = fw.xp, math.prod(leaf.shape)
     is_there = fw.constant(np.arange(size) == leaf.place) > 0
-    if leaf.kind in ("ints", "bools", "int", "bool", "text", "key", "tokens"):
+    if leaf.kind in EXACT_KINDS:
         whole = fw.cast(x[:size] * 1000, "int32") + (2**30 if leaf.scale > 1 else 0)
         whole = _moved(fw, leaf, whole + is_there if leaf.change == "next" else whole)
         return _exact(fw, leaf, whole)

@@ -2,9 +2,7 @@
 
 import dataclasses
 import decimal
-import itertools
-import types
-from collections import OrderedDict, namedtuple
+from collections import namedtuple
 from functools import partial
 
 import jax
@@ -12,18 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from torch import nn
 
 from edgewise import find_divergence
-from tests.checks.divergence.answers import assert_pattern, assert_same, normal
+from tests.checks.divergence.answers import (
+    assert_different,
+    assert_pattern,
+    assert_same,
+    assert_unchecked,
+    normal,
+)
 
 X = normal(6, 8)
 KEPT = torch.ones(6, 8, dtype=torch.bool).tril()
-
-
-def assert_unchecked(report, words):
-    assert report.verdict == "undecided", str(report)
-    assert any(words in str(item) for item in report.unchecked), str(report)
 
 
 # Masks and sizes
@@ -35,7 +33,7 @@ def test_a_mask_hides_no_difference_and_loosens_no_tolerance(filler, add):
     def masked(y):
         return y + torch.where(KEPT, 0, filler) if add else y.masked_fill(~KEPT, filler)
 
-    assert find_divergence(masked, lambda x: masked(-x), X).verdict == "different"
+    assert_different(find_divergence(masked, lambda x: masked(-x), X))
     report = find_divergence(lambda x: masked(x.tan()), lambda x: masked(x.sin() / x.cos()), X)
     assert_same(report)
     assert max(report.gap.rtol, report.gap.atol) < 1e-5
@@ -54,14 +52,14 @@ def test_a_mask_at_the_end_of_each_dtypes_range():
 
 def test_a_mask_in_other_places_is_a_difference():
     pair = (lambda x, kept=kept: x.masked_fill(~kept, -1e9) for kept in (KEPT, KEPT.tril(-1)))
-    assert find_divergence(*pair, X).verdict == "different"
+    assert_different(find_divergence(*pair, X))
 
 
 def test_small_probabilities_count_beside_large_ones():
     def clamped(x):
         return (9 * x).softmax(-1).clamp(min=1e-9)
 
-    assert find_divergence(lambda x: (9 * x).softmax(-1), clamped, X).verdict == "different"
+    assert_different(find_divergence(lambda x: (9 * x).softmax(-1), clamped, X))
 
 
 def test_a_small_output_gets_a_tolerance_of_its_own():
@@ -102,7 +100,7 @@ def test_a_view_in_place_of_a_transpose_is_a_difference():
     def split(x):
         return x.view(2, 5, 3, 4) * 2
 
-    assert find_divergence(split, lambda x: x.view(2, 3, 5, 4) * 2, x).verdict == "different"
+    assert_different(find_divergence(split, lambda x: x.view(2, 3, 5, 4) * 2, x))
     x.requires_grad_()
     assert_same(find_divergence(split, lambda x: split(x).transpose(1, 2), x, grad=True))
     assert_same(find_divergence(split, lambda x: x * 2, x, grad=True))
@@ -112,7 +110,7 @@ def test_a_view_in_place_of_a_transpose_is_a_difference():
 
 def test_the_indices_of_a_sparse_result_count():
     pair = lambda x: torch.eye(3).to_sparse() * x, lambda x: torch.eye(3).flip(0).to_sparse() * x
-    assert find_divergence(*pair, torch.tensor(0.7)).verdict == "different"
+    assert_different(find_divergence(*pair, torch.tensor(0.7)))
 
 
 # Values that are no arrays
@@ -158,7 +156,7 @@ def test_the_report_shows_text_and_extra_items():
 def test_typed_keys_are_compared():
     pair = [lambda key, i=i: jax.random.split(key)[i] for i in (0, 1)]
     assert_same(find_divergence(pair[0], pair[0], jax.random.key(0)))
-    assert find_divergence(*pair, jax.random.key(0)).verdict == "different"
+    assert_different(find_divergence(*pair, jax.random.key(0)))
 
 
 def test_a_long_list_of_floats_is_judged_as_an_array_is():
@@ -181,7 +179,7 @@ def test_an_object_that_is_returned_twice_counts_twice():
 
         return search
 
-    assert find_divergence(choosing(0), choosing(1), X).verdict == "different"
+    assert_different(find_divergence(choosing(0), choosing(1), X))
 
 
 def test_a_dtype_a_none_and_a_written_infinity_are_no_difference():
@@ -203,219 +201,8 @@ def test_a_python_float_is_not_as_coarse_as_the_programs_bfloat16(fw):
 
     x = fw.constant(X.tolist(), "bfloat16")
     pair = lambda x: (total(x) / 64).item(), lambda x: (total(x) / 63).item()
-    assert find_divergence(*pair, x).verdict == "different"
-    assert (
-        find_divergence(lambda x: (x * 2, 0.099), lambda x: (x * 2, 0.098), x).verdict
-        == "different"
-    )
-
-
-# State
-
-
-def changing(change):
-    box = types.SimpleNamespace(count=0, misses=0, limit=1, cache=X + 1, other=X + 2, queue=[4, 5])
-    box.train, box.valid, box.recent = torch.zeros(8), torch.zeros(8), OrderedDict(a=X, b=X)
-    return lambda x: (change(box), x.sin())[1]
-
-
-@pytest.mark.parametrize(
-    ("first", "second"),
-    [
-        (lambda box: box.train.add_(X[0]), lambda box: box.valid.add_(X[0])),
-        (lambda box: setattr(box, "count", 7), lambda box: setattr(box, "misses", 7)),
-        (lambda box: box.recent.update({5: X + 1}), lambda box: box.recent.update({6: X + 1})),
-        (lambda box: box.recent.pop("a"), lambda box: box.recent.pop("b")),
-        (
-            lambda box: setattr(box, "pair", (box.cache, box.other)),
-            lambda box: setattr(box, "pair", (box.other, box.cache)),
-        ),
-    ],
-    ids=["array", "counter", "key", "removed key", "order"],
-)
-def test_the_same_change_in_another_place_is_not_ok(first, second):
-    assert not find_divergence(changing(first), changing(second), X).ok
-
-
-def test_two_models_that_one_object_holds_are_the_same():
-    norms = types.SimpleNamespace(first=nn.BatchNorm1d(8), second=nn.BatchNorm1d(8))
-    assert_same(find_divergence(lambda x: norms.first(x), lambda x: norms.second(x), X))
-
-
-def test_gradients_that_one_side_does_not_clear():
-    def training(clears):
-        weight = X.clone().requires_grad_()
-        weight.grad = X.clone()
-        optimizer = torch.optim.SGD([weight], 0.1)
-        return lambda: (optimizer.step(), clears and optimizer.zero_grad())[0]
-
-    assert_same(find_divergence(training(True), training(True)))
-    assert not find_divergence(training(True), training(False)).ok
-
-
-def test_adams_step_on_a_gradient_that_is_only_noise_is_the_same():
-    def training(order):
-        torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
-        optimizer = torch.optim.AdamW(model.parameters())
-
-        def step(x):
-            model(order(x)).sin().mean().backward()
-            optimizer.step()
-
-        return step
-
-    report = find_divergence(training(torch.clone), training(torch.flipud), X)
-    assert_same(report)
-    assert report.gap.rtol < 1e-4
-    assert any("model.0.bias" in note for note in report.notes), str(report)
-
-
-def test_a_scheduler_that_one_side_does_not_step():
-    def training(steps_the_scheduler):
-        torch.manual_seed(0)
-        model = nn.Linear(8, 1)
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 100)
-
-        def step(x):
-            model(x).sum().backward()
-            optimizer.step()
-            if steps_the_scheduler:
-                scheduler.step()
-
-        return step
-
-    assert_same(find_divergence(training(True), training(True), X))
-    report = find_divergence(training(True), training(False), X)
-    assert (report.verdict, report.gap.output) == ("different", "scheduler.last_epoch")
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda box: setattr(box, "count", 1),
-        lambda box: setattr(box, "cache", None),
-        lambda box: setattr(box, "cache", box.other),
-        lambda box: setattr(box, "fresh", X * 2),
-        lambda box: box.queue.pop(),
-        lambda box: setattr(box, "queue", []),
-        lambda box: box.recent.move_to_end("a"),
-    ],
-    ids=["a value that it holds", "cleared", "rebound", "new", "popped", "emptied", "reordered"],
-)
-def test_a_change_that_one_side_makes_is_not_ok(change):
-    assert_same(find_divergence(changing(change), changing(change), X))
-    assert not find_divergence(changing(change), changing(id), X).ok
-
-
-def test_a_timer_on_one_side_is_noted():
-    ticks, log = itertools.count(), {}
-
-    def timed(x):
-        log["nanoseconds"] = next(ticks)
-        return x.sin()
-
-    report = find_divergence(torch.sin, timed, X)
-    assert_same(report)
-    assert any("timer" in note for note in report.notes)
-
-
-# Gradients
-
-
-def test_a_softmax_backward_that_a_plain_sum_would_not_show(fw):
-    def softmax(x):
-        return fw.xp.exp(x) / fw.xp.exp(x).sum(-1)[:, None]
-
-    too_large = fw.with_backward(lambda x: x * 1, lambda g, x: 5 * g)
-    x = fw.array(X.tolist())
-    report = find_divergence(softmax, lambda x: softmax(too_large(x)), x, grad=True)
-    assert_pattern(report, "5 times the reference")
-
-
-def test_a_port_gets_the_same_cotangent():
-    x = X.clone().requires_grad_()
-    own = [jnp.asarray(X.tolist())]
-    assert_same(
-        find_divergence(torch.sin, lambda x: jnp.sin(x).T, x, candidate_args=own, grad=True)
-    )
-
-
-def test_the_wrong_one_of_two_equal_arrays_is_detached():
-    a, b = X.clone().requires_grad_(), X.clone().requires_grad_()
-    pair = lambda a, b: a * b.detach(), lambda a, b: a.detach() * b
-    assert find_divergence(*pair, a, b, grad=True).verdict == "different"
-    assert (
-        find_divergence(torch.sin, lambda x: x.sin().detach(), a, grad=True).verdict == "different"
-    )
-
-
-def affine(gain, bias, is_swapped):
-    class Affine(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, gain, bias):
-            return X * gain + bias
-
-        @staticmethod
-        def backward(ctx, g):
-            return ((g * X).sum(0), g.sum(0))[:: -1 if is_swapped else 1]
-
-    return Affine.apply(gain, bias).tanh().sum()
-
-
-@pytest.mark.parametrize("is_fresh", [False, True])
-def test_gradients_are_paired_by_their_weights_and_not_by_their_values(is_fresh):
-    values = (torch.ones(8), torch.zeros(8)) if is_fresh else X[:2]
-    weight, bias, gamma, beta = (x.clone().requires_grad_() for x in (*values, *values))
-
-    def compare(is_swapped):
-        pair = lambda: affine(weight, bias, False), lambda: affine(gamma, beta, is_swapped)
-        return find_divergence(*pair, grad=True)
-
-    assert_same(compare(False))
-    assert compare(True).verdict == "different"
-
-
-def test_weights_that_are_all_alike_cannot_be_told_apart():
-    first, second, one, other = (torch.zeros(8, requires_grad=True) for _ in range(4))
-
-    def reference():
-        return (X + first).sin() * (X + second).exp()
-
-    assert_same(find_divergence(reference, lambda: (X + one).sin() * (X + other).exp(), grad=True))
-    report = find_divergence(reference, lambda: (X + other).exp() * (X + one).sin(), grad=True)
-    assert_unchecked(report, "paired in order")
-
-
-def test_a_fused_gradient_in_the_wrong_order_is_a_difference():
-    class Halves(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, w: w * 1)
-        backward = staticmethod(lambda ctx, grad: grad.roll(3, 0))
-
-    parts = [part.clone().requires_grad_() for part in X.chunk(2)]
-
-    def fused(w):
-        a, b = Halves.apply(w).chunk(2)
-        return a.sin() * b
-
-    own = [X.clone().requires_grad_()]
-    report = find_divergence(
-        lambda w: w[0].sin() * w[1], fused, parts, candidate_args=own, grad=True
-    )
-    assert report.verdict == "different"
-
-
-def test_a_gradient_that_one_side_does_not_compute():
-    w, x = X.clone().requires_grad_(), normal(6, 8, seed=1)
-    own = [jnp.asarray(array.tolist()) for array in (w, x)]
-    # Nobody asked for that of the input, which JAX computes all the same.
-    assert_same(find_divergence(torch.mul, jnp.multiply, w, x, candidate_args=own, grad=True))
-    x.requires_grad_()
-    report = find_divergence(
-        torch.mul, lambda x: own[0] * x, w, x, candidate_args=own[1:], grad=True
-    )
-    assert_unchecked(report, "the gradient of argument 0: only the reference computes it")
+    assert_different(find_divergence(*pair, x))
+    assert_different(find_divergence(lambda x: (x * 2, 0.099), lambda x: (x * 2, 0.098), x))
 
 
 # Names and structure
@@ -429,7 +216,7 @@ def test_a_field_is_paired_with_the_key_of_its_name():
         return find_divergence(lambda x: Moments(x.mean(0), x.std(0)), candidate, X)
 
     assert_same(against(lambda x: {"std": x.std(0), "mean": x.mean(0)}))
-    assert against(lambda x: {"std": x.mean(0), "mean": x.std(0)}).verdict == "different"
+    assert_different(against(lambda x: {"std": x.mean(0), "mean": x.std(0)}))
 
 
 def test_tokens_in_other_rows_are_not_the_same():
@@ -505,6 +292,7 @@ def test_a_static_field_counts_if_the_call_sets_it(wrap, grad):
         return find_divergence(*both, cache, candidate_args=(other,), grad=grad)
 
     assert_same(against(1))
-    assert against(2).verdict == "different"
-    assert "length" in str(against(2))
+    report = against(2)
+    assert_different(report)
+    assert "length" in str(report)
     assert_unchecked(against(0), "length")

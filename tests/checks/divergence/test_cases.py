@@ -5,7 +5,10 @@ import pytest
 
 from edgewise import find_divergence
 from tests.cases.casebook import cases_about
-from tests.checks.divergence.answers import assert_same, is_right
+from tests.checks.divergence.answers import (
+    assert_same,
+    is_right,
+)
 
 QUICK_WITH_JAX = ("logarithm_of", "square_kernel")
 

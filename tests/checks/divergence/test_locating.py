@@ -11,7 +11,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from edgewise import find_divergence
-from tests.checks.divergence.answers import assert_diverges_in, assert_pattern, assert_same, normal
+from tests.checks.divergence.answers import (
+    assert_diverges_in,
+    assert_pattern,
+    assert_same,
+    normal,
+)
 
 
 def network(depth=3, width=16):

@@ -7,7 +7,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from edgewise import find_divergence
-from tests.checks.divergence.answers import assert_diverges_in, assert_pattern, assert_same, normal
+from tests.checks.divergence.answers import (
+    assert_diverges_in,
+    assert_pattern,
+    assert_same,
+    normal,
+)
 
 
 @pytest.fixture

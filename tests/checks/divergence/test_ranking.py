@@ -14,7 +14,13 @@ from torch.nn.utils import prune
 
 from edgewise import find_divergence
 from edgewise._checks.divergence.ranking import rank
-from tests.checks.divergence.answers import assert_same, mlp, normal, quantized
+from tests.checks.divergence.answers import (
+    assert_different,
+    assert_same,
+    mlp,
+    normal,
+    quantized,
+)
 from tests.core.diagnostics import Cases, each
 
 LAYERS = ["0", "2", "4", "6"]
@@ -70,7 +76,8 @@ def test_the_module_that_ruins_it_is_first(case, ruined):
     first, second, *_ = report.modules
     assert first.module.split(".")[0] == ruined, str(report)
     assert report.suspects[0].module.split(".")[0] == ruined, str(report)
-    assert (first.share == pytest.approx(1, abs=0.1), second.share < 0.2) == (True, True)
+    assert first.share == pytest.approx(1, abs=0.1)
+    assert second.share < 0.2
 
 
 def test_the_figures_are_those_of_swapping_one_layer():
@@ -150,11 +157,8 @@ def test_the_steps_of_a_scan_are_ranked():
     report = find_divergence(
         model, model, weights, x, candidate_args=[(weights * levels).round() / levels, x]
     )
-    assert (len(report.modules), report.modules[0].steps, report.suspects[0].steps) == (
-        4,
-        (2,),
-        (2,),
-    )
+    assert len(report.modules) == 4
+    assert report.modules[0].steps == report.suspects[0].steps == (2,)
 
 
 def test_a_notebook_plots_the_shares_and_names_stay_text():
@@ -188,7 +192,7 @@ def test_logits_get_their_largest_change_and_top_agreement(axis):
 def test_a_shift_of_all_logits_changes_no_prediction():
     x = normal(4, 9).masked_fill(torch.arange(9) > 6, -math.inf)
     report = find_divergence(lambda x: {"logits": x * 2}, lambda x: {"logits": x * 2 + 1}, x)
-    assert report.verdict == "different"
+    assert_different(report)
     assert (report.logits.top_agreement, report.logits.largest_change < 1e-6) == (1, True)
 
 

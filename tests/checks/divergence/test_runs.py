@@ -8,7 +8,11 @@ import torch.nn.functional as F
 
 from edgewise import find_divergence
 from edgewise._checks.divergence.live import LiveSide
-from tests.checks.divergence.answers import assert_diverges_in, assert_same, normal
+from tests.checks.divergence.answers import (
+    assert_diverges_in,
+    assert_same,
+    normal,
+)
 
 
 @pytest.fixture

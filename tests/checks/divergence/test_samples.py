@@ -8,7 +8,13 @@ import torch.nn.functional as F
 from torch import distributions, nn
 
 from edgewise import find_divergence, save_trace
-from tests.checks.divergence.answers import assert_diverges_in, assert_same, mlp, normal
+from tests.checks.divergence.answers import (
+    assert_different,
+    assert_diverges_in,
+    assert_same,
+    mlp,
+    normal,
+)
 
 STEPS, END = 6, 7
 
@@ -129,7 +135,7 @@ def test_sampled_actions_are_no_obstacle(distribution):
     report = find_divergence(lambda: rollout()[0], lambda: score(1))
     assert_same(report)
     assert "cannot see" not in str(report)
-    assert find_divergence(lambda: rollout()[0], lambda: score(3)).verdict == "different"
+    assert_different(find_divergence(lambda: rollout()[0], lambda: score(3)))
 
 
 def test_a_scan_that_samples_in_jax():

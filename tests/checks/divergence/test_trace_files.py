@@ -14,7 +14,12 @@ import torch
 
 from edgewise import find_divergence, save_trace
 from tests.checks.divergence import stored
-from tests.checks.divergence.answers import assert_same, mlp, normal
+from tests.checks.divergence.answers import (
+    assert_different,
+    assert_same,
+    mlp,
+    normal,
+)
 
 
 @pytest.fixture
@@ -71,7 +76,7 @@ def test_each_float32_element_of_a_result_takes_24_bytes_before_compression(tmp_
 
 
 def test_a_damaged_file_is_refused_or_reads_as_before(path):
-    whole, refused = path.read_bytes(), 0
+    whole, refusals = path.read_bytes(), []
     places = range(0, len(whole), 37)
     flipped = [whole[:at] + bytes([whole[at] ^ 0x10]) + whole[at + 1 :] for at in places]
     for damaged in [b"", b"hello", *(whole[:at] for at in places), *flipped]:
@@ -80,10 +85,11 @@ def test_a_damaged_file_is_refused_or_reads_as_before(path):
             # Some bytes of an archive, such as its dates, mean nothing.
             report = find_divergence(path, torch.sin, normal(4, 5))
         except ValueError as error:
-            refused += "before.trace is damaged" in str(error)
+            refusals.append(str(error))
         else:
             assert (report.ok, report.gap.size, len(damaged)) == (True, 0, len(whole))
-    assert refused > 1.5 * len(places)
+    assert len(refusals) > 1.5 * len(places)
+    assert [text for text in refusals if "before.trace is damaged" not in text] == []
 
 
 def test_a_pickle_in_it_is_not_loaded(path):
@@ -138,7 +144,7 @@ def test_other_keywords_are_refused_unless_they_are_the_candidates(tmp_path):
     with pytest.raises(ValueError, match=r"`dim` is 1 in this call, but 0.*candidate_kwargs"):
         find_divergence(path, torch.softmax, x, kwargs={"dim": 1})
     report = find_divergence(path, torch.softmax, x, candidate_kwargs={"dim": 1})
-    assert report.verdict == "different"
+    assert_different(report)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from torch import nn
 from edgewise import find_divergence, save_trace
 from tests.cases.casebook import cases_about
 from tests.checks.divergence.answers import (
+    assert_different,
     assert_diverges_in,
     assert_same,
     is_right,
@@ -72,7 +73,7 @@ def test_in_jax_with_gradients(compare):
     args = jnp.asarray(normal(16, 16).tolist()), jnp.asarray(normal(4, 16, seed=1).tolist())
     assert_same(compare(jax.jit(reference), reference, *args, grad=True))
     report = compare(reference, candidate, *args, grad=True)
-    assert report.verdict == "different", str(report)
+    assert_different(report)
     assert report.gap.output == "a checksum of the gradient of argument 0"
 
 
@@ -107,7 +108,7 @@ def step_of(model, **options):
 def test_a_training_step_is_compared_and_undone(compare):
     model, x = mlp(), normal(6, 32)
     assert_same(compare(step_of(model), step_of(mlp()), x))
-    assert compare(step_of(model), step_of(mlp(), weight_decay=0), x).verdict == "different"
+    assert_different(compare(step_of(model), step_of(mlp(), weight_decay=0), x))
     assert all(map(torch.equal, model.parameters(), mlp().parameters()))
     assert all(weight.grad is None for weight in model.parameters())
 
@@ -123,13 +124,13 @@ def test_one_wrong_element_of_a_gradient_shows_in_its_checksums(compare, place):
         )
         return part.sin()
 
-    assert compare(weight.sin, candidate, grad=True).verdict == "different"
+    assert_different(compare(weight.sin, candidate, grad=True))
 
 
 def test_a_gradient_that_is_cut_off_differs(compare):
     model, x = mlp(), normal(6, 32)
     report = compare(model, lambda x: model[2:](model[:2](x).detach()), x, grad=True)
-    assert report.verdict == "different", str(report)
+    assert_different(report)
 
 
 def test_fresh_norms_are_found_behind_a_wrapper(compare):

@@ -8,7 +8,12 @@ import torch
 from torch import nn
 
 from edgewise import find_divergence
-from tests.checks.divergence.answers import assert_diverges_in, assert_same, mlp, normal
+from tests.checks.divergence.answers import (
+    assert_diverges_in,
+    assert_same,
+    mlp,
+    normal,
+)
 from tests.core.diagnostics import Cases, each
 
 UNSEEN = Cases()

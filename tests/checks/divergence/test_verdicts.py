@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import time
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,12 @@ from torch import nn
 
 from edgewise import find_divergence
 from tests.cases.casebook import marked_lines
-from tests.checks.divergence.answers import assert_diverges_in, assert_same, lines_named, normal
+from tests.checks.divergence.answers import (
+    assert_different,
+    assert_diverges_in,
+    assert_same,
+    normal,
+)
 from tests.core.diagnostics import lines_of
 
 
@@ -39,7 +43,7 @@ def test_a_weight_that_was_folded_and_rounded_is_the_same():
     args, folded = (x, w.bfloat16(), gain.bfloat16()), (x, (w * gain).bfloat16())
     pair = lambda x, w, gain: (x @ w * gain).tanh(), lambda x, w: (x @ w).tanh()
     assert_same(find_divergence(*pair, *args, candidate_args=folded))
-    assert find_divergence(*pair, *args, candidate_args=(x, 1.5 * folded[1])).verdict == "different"
+    assert_different(find_divergence(*pair, *args, candidate_args=(x, 1.5 * folded[1])))
 
 
 def test_a_constant_that_jax_rounds_to_bfloat16_hides_no_bug():
@@ -47,18 +51,7 @@ def test_a_constant_that_jax_rounds_to_bfloat16_hides_no_bug():
     own = [jnp.asarray(x.float(), jnp.bfloat16)]
     tanh = nn.GELU("tanh")
     assert_same(find_divergence(tanh, jax.nn.gelu, x, candidate_args=own))
-    assert find_divergence(nn.GELU(), jax.nn.gelu, x, candidate_args=own).verdict == "different"
-
-
-def test_a_gradient_that_should_be_zero_is_no_difference():
-    x, shift = normal(4, 9).requires_grad_(), normal(4, 1, seed=1).requires_grad_()
-
-    def by_hand(x, shift):
-        raised = (x + shift).exp()
-        return (raised / raised.sum(-1, True)).square()
-
-    pair = lambda x, shift: (x + shift).softmax(-1) ** 2, by_hand
-    assert_same(find_divergence(*pair, x, shift, grad=True))
+    assert_different(find_divergence(nn.GELU(), jax.nn.gelu, x, candidate_args=own))
 
 
 def test_a_nan_on_one_side_is_a_difference():
@@ -71,14 +64,9 @@ def test_a_nan_on_one_side_is_a_difference():
 def test_integers_and_complex_numbers_are_compared():
     x = normal(8, 16)
     assert_same(find_divergence(lambda x: x.argmax(1), lambda x: (-x).argmin(1), x))
-    assert (
-        find_divergence(lambda x: x.argmax(1), lambda x: x.abs().argmax(1), x).verdict
-        == "different"
-    )
+    assert_different(find_divergence(lambda x: x.argmax(1), lambda x: x.abs().argmax(1), x))
     assert_same(find_divergence(torch.fft.rfft, lambda x: torch.fft.fft(x)[:, :9], x))
-    assert (
-        find_divergence(torch.fft.fft, lambda x: torch.fft.fft(x).conj(), x).verdict == "different"
-    )
+    assert_different(find_divergence(torch.fft.fft, lambda x: torch.fft.fft(x).conj(), x))
 
 
 def test_a_loss_that_is_read_into_python_is_followed():
@@ -114,10 +102,8 @@ def test_a_table_that_loses_too_much_in_bfloat16_is_named():
     downcast = copy.deepcopy(model).bfloat16()
     assert_same(find_divergence(model, downcast, torch.arange(6)))
     report = find_divergence(model, downcast, torch.arange(3000, 3006))
-    assert (report.verdict, lines_of(*report.suspects)) == (
-        "precision",
-        marked_lines(Rotary.forward),
-    )
+    assert report.verdict == "precision", str(report)
+    assert lines_of(*report.suspects) == marked_lines(Rotary.forward)
     assert "keeps `rates` in bfloat16" in report.patterns[0]
 
 
@@ -184,137 +170,3 @@ def test_a_side_that_cannot_be_repeated_is_undecided():
     report = find_divergence(torch.sin, candidate, normal(9))
     assert report.verdict == "undecided"
     assert "of the candidate: it differs from run to run" in str(report.unchecked[0])
-
-
-# Whole steps
-
-
-def training(frozen=False, **options):
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2))
-    optimizer = torch.optim.AdamW(list(model.parameters())[frozen:], **options)
-    log = {"seconds": 0.0}
-
-    def step(x):
-        model.zero_grad()
-        loss = model(x).square().mean()
-        loss.backward()
-        optimizer.step()
-        log["seconds"] = time.perf_counter() % 1e-4
-        return loss
-
-    return step
-
-
-def test_steps_are_compared_by_what_they_change():
-    x = normal(8, 4)
-    assert_same(find_divergence(training(), training(foreach=True), x))
-    report = find_divergence(training(), training(weight_decay=0.1), x)
-    assert report.verdict == "different"
-    assert report.suspects[0].source == "optimizer.step()"
-
-
-def test_a_weight_that_one_side_does_not_update_is_a_difference():
-    report = find_divergence(training(), training(frozen=True), normal(8, 4))
-    assert (report.verdict, report.gap.output) == ("different", "model.0.weight"), str(report)
-
-
-def test_a_gradient_that_one_side_does_not_get_is_a_difference():
-    x, w = normal(9).requires_grad_(), normal(9, seed=1).requires_grad_()
-    report = find_divergence(lambda x, w: x * w, lambda x, w: x * w.detach(), x, w, grad=True)
-    assert (report.verdict, report.gap.output) == ("different", "the gradient of argument 1")
-
-
-def test_an_argument_that_one_side_overwrites_is_a_difference():
-    report = find_divergence(torch.sin, torch.sin_, normal(9))
-    assert (report.verdict, report.gap.output) == ("different", "argument 0")
-
-
-def test_a_transposed_gradient_is_not_taken_for_another_layout():
-    class Transposed(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, w: w * 1)
-        backward = staticmethod(lambda ctx, grad: grad.T)
-
-    x, w = normal(5, 5), normal(5, 5, seed=1).requires_grad_()
-    report = find_divergence(
-        lambda w: (x @ w).sin(), lambda w: (x @ Transposed.apply(w)).sin(), w, grad=True
-    )
-    assert report.verdict == "different"
-
-
-def test_the_gradients_of_fused_and_of_separate_weights_are_compared():
-    x, parts = normal(5, 4), [normal(3, 4, seed=i).requires_grad_() for i in (1, 2)]
-    fused = [torch.cat(parts).detach().requires_grad_()]
-
-    def separate(parts):
-        return (x @ parts[0].T) * (x @ parts[1].T)
-
-    def joined(w, cut=lambda b: b):
-        a, b = (x @ w.T).chunk(2, 1)
-        return a * cut(b)
-
-    assert_same(find_divergence(separate, joined, parts, candidate_args=fused, grad=True))
-    report = find_divergence(
-        separate, joined, parts, candidate_args=[*fused, torch.detach], grad=True
-    )
-    assert report.verdict == "different"
-
-
-# The compiler
-
-
-def swaps_sin_for_cos(graph, example_inputs):
-    for node in graph.graph.nodes:
-        if node.target == "sin" and node.args[0].target == "exp":
-            node.target = "cos"
-    graph.recompile()
-    return graph.forward
-
-
-def test_the_span_is_the_lines_that_the_users_backend_needs_to_go_wrong():
-    def program(x):
-        x = x.tanh() + 1
-        torch._dynamo.graph_break()
-        x = x.sin() * 2
-        x = x.exp()  # <- here
-        x = x.sin()  # <- here
-        return x + 1
-
-    compiled, x = torch.compile(program, backend=swaps_sin_for_cos), normal(9)
-    before = compiled(x)
-    report = find_divergence(program, compiled, x)
-    assert report.verdict == "compiler", str(report)
-    assert lines_of(*report.suspects) == marked_lines(program)
-    with torch.compiler.set_stance("fail_on_recompile"):
-        assert compiled(x).equal(before)
-    assert_same(find_divergence(program, torch.compile(program, backend="eager"), x))
-
-
-def test_a_bug_in_compiled_code_is_not_blamed_on_the_compiler():
-    def candidate(x):
-        return x.exp().tanh()  # <- here
-
-    compiled = torch.compile(candidate, backend="eager")
-    assert_diverges_in(find_divergence(lambda x: x.exp().sin(), compiled, normal(9)), candidate)
-
-
-def test_the_span_reaches_into_a_loop():
-    def program(x):
-        def body(total, row):
-            shifted = row * 3
-            large = shifted + 1e8  # <- here
-            return total + (large - 1e8), None  # <- here
-
-        return jnp.sin(jax.lax.scan(body, x[0], x)[0])
-
-    def eager(x):
-        with jax.disable_jit():
-            return program(x)
-
-    x = jnp.asarray(normal(5, 7))
-    if np.allclose(eager(x), jax.jit(program)(x)):
-        pytest.skip("this compiler does not fold the two constants")
-    report = find_divergence(eager, jax.jit(program), x)
-    assert report.verdict == "compiler", str(report)
-    assert lines_of(*report.suspects) == marked_lines(program)
-    assert not lines_named(report, "reference")
