@@ -6,9 +6,9 @@ import ml_dtypes
 import numpy as np
 import torch
 
+from tests.checks.grad.small_functions import FLOATS
 from tests.frameworks import FRAMEWORKS, check
 
-DTYPES = ["bfloat16", "float16", "float32", "float64"]
 # Each is smooth, keeps the shape, and lets every element of `a` reach the result.
 STEPS = [
     lambda xp, a, b: a + 0.3 * xp.sin(2 * a),
@@ -51,7 +51,7 @@ class Program:
         rng = self.rng = np.random.default_rng([self.seed, len(self.framework)])
         self.fw = FRAMEWORKS[self.framework]
         self.shape = tuple(int(n) for n in rng.choice([1, 2, 5, 17, 40, 100], 2))
-        self.dtype = str(rng.choice(DTYPES))
+        self.dtype = str(rng.choice(FLOATS))
         self.mode = str(rng.choice(["reverse", "forward"], p=[0.7, 0.3]))
         self.steps = [STEPS[i] for i in rng.integers(len(STEPS), size=rng.integers(1, 8))]
         self.ending = ENDINGS[rng.integers(len(ENDINGS))]
@@ -112,7 +112,7 @@ def with_other_arithmetic(framework, seed):
     """The report of a correct program whose kernel works in other dtypes, and what those are."""
     program = Program(framework, seed)
     fw, rng = program.fw, program.rng
-    forward, backward = (str(rng.choice(DTYPES[: 3 + (framework == "torch")])) for _ in "fb")
+    forward, backward = (str(rng.choice(FLOATS[: 3 + (framework == "torch")])) for _ in "fb")
     sums, is_hidden = rng.random(2) < 0.5
 
     def within(dtype, function):

@@ -11,18 +11,15 @@ import torch
 from edgewise._checks.grad import thresholds
 from edgewise._core import progress
 from edgewise._limits import devices_of
+from tests.checks.grad.small_functions import (
+    runs_of,
+)
 from tests.frameworks import FRAMEWORKS, check, normal
 
 
 def calls_of(capsys, fn, arrays):
-    """Counted by a print, since a check puts a list or a counter back."""
-
-    def counted(xs):
-        print(end=".")
-        return fn(torch.stack(xs))
-
     xs = [torch.tensor(normal(8, seed=i)).float().requires_grad_() for i in range(arrays)]
-    return check(counted, xs), len(capsys.readouterr().out)
+    return runs_of(capsys, lambda xs: fn(torch.stack(xs)), xs)
 
 
 def test_ten_times_the_arrays_take_about_as_many_calls(capsys):

@@ -9,6 +9,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from tests.checks.grad.small_functions import (
+    doubled,
+)
 from tests.frameworks import FRAMEWORKS, both_modes, check, normal
 
 
@@ -139,8 +142,7 @@ def test_a_bug_in_a_tiny_and_noisy_array_does_not_pass_as_noise(factor):
 
 @pytest.mark.parametrize("offset", [1e15, -1e30])
 def test_a_derivative_that_is_too_tiny_to_measure_is_not_taken_for_zero(fw, offset):
-    doubled = fw.with_backward(lambda x: x * 1, lambda g, x: 2 * g)
-    report = check(lambda x: (doubled(x) + offset).sum(), fw.array([0.3, 0.7]))
+    report = check(lambda x: (doubled(fw)(x) + offset).sum(), fw.array([0.3, 0.7]))
     assert not report.ok, str(report)
 
 

@@ -77,7 +77,7 @@ def test_a_numpy_rule_that_cannot_be_traced():
     assert check(rule(2), array(normal(5))).mismatches[0].pattern == "factor"
 
 
-def test_dropout_in_bfloat16():
+def test_random_numbers_in_bfloat16_are_the_same_in_the_float64_run():
     def fn(x, key):
         return (jnp.tanh(x) * jax.random.normal(key, x.shape, x.dtype)).sum()
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 from jax.experimental import pallas
 
-from tests.checks.grad.programs import with_fault_above_resolution, with_other_arithmetic
 from tests.frameworks import FRAMEWORKS, check, normal
 
 
@@ -86,9 +85,8 @@ def test_a_while_loop_that_only_counts_loosens_nothing():
 
     def fn(x):
         x = fw.with_slope(lambda x: x * 1, lambda x: 1.001)(x)
-        return jax.lax.while_loop(lambda c: c[0] < 5, lambda c: (c[0] + 1, jnp.sin(c[1])), (0, x))[
-            1
-        ]
+        _, y = jax.lax.while_loop(lambda c: c[0] < 5, lambda c: (c[0] + 1, jnp.sin(c[1])), (0, x))
+        return y
 
     assert check(fn, fw.array(normal(100)), mode="forward").verdict == "wrong"
 
@@ -105,18 +103,3 @@ def test_a_grouped_product_loosens_nothing(derivative, verdict):
     report = check(fn, fw.array(normal(16, 8)), fw.array(normal(2, 8, 8)))
     assert report.verdict == verdict
     assert "float64 it raises" not in " ".join(report.notes)
-
-
-@pytest.mark.parametrize(
-    ("framework", "seed"),
-    [("torch", 600019), ("torch", 600022), ("torch", 600026), ("jax", 700007)],
-)
-def test_an_array_that_hardly_moves_a_rounding_kernel_is_not_wrong(framework, seed):
-    """It crosses no jump, so up close its path through the kernel is flat."""
-    report, kernel = with_other_arithmetic(framework, seed)
-    assert (report.verdict, kernel[:15]) == ("undecided", "hidden bfloat16")
-
-
-def test_a_bug_is_not_excused_by_its_own_tiny_effect_on_another_array():
-    _, buggy, _ = with_fault_above_resolution("torch", 800071)
-    assert buggy.verdict == "wrong"

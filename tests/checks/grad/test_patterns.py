@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+import torch
 
 from tests.frameworks import both_modes, check, normal
 
@@ -64,8 +65,6 @@ def test_a_cut_inside_jit_and_scan():
 
 
 def test_a_cut_through_data():
-    import torch
-
     x = torch.tensor([1.0, 2.0], requires_grad=True)
     assert "x.data" in check(lambda x: x * x.data, x).mismatches[0].cuts[0].source
 

@@ -7,44 +7,16 @@ import pytest
 import torch
 
 from edgewise import Location
+from tests.checks.grad.small_functions import (
+    LAYERS,
+    doubled,
+    network,
+    paths,
+    runs_of,
+    sine,
+    weights,
+)
 from tests.frameworks import FRAMEWORKS, both_modes, check, normal
-
-LAYERS = 8
-
-
-def weights(fw, dtype="float32", count=LAYERS):
-    return [fw.array(normal(6, 6, seed=seed) / 3, dtype) for seed in range(count)]
-
-
-def network(fw, at, dtype="float32"):
-    """`at` has a function for some layers. The residual mixes their errors with correct terms."""
-    batch = fw.constant(normal(4, 6, seed=99), dtype)
-
-    def loss(weights):
-        h = batch
-        for depth, weight in enumerate(weights):
-            h = h + fw.xp.tanh(at.get(depth, lambda x: x)(h @ weight))
-        return (h * h).mean()
-
-    return loss
-
-
-def sine(fw, factor=1.0):
-    return fw.with_slope(fw.xp.sin, lambda x: factor * fw.xp.cos(x))
-
-
-def paths(arrays):
-    return [int(array.path.strip("[]")) for array in arrays]
-
-
-def runs_of(capsys, fn, *args):
-    """Counted by a print, since a check puts a list or a counter back."""
-
-    def counted(*args):
-        print(end=".")
-        return fn(*args)
-
-    return check(counted, *args), len(capsys.readouterr().out)
 
 
 @both_modes
@@ -103,8 +75,7 @@ def test_a_rule_that_is_wrong_in_one_of_its_calls(fw):
 
 
 def test_two_wrong_rules_are_both_named(fw):
-    doubled = fw.with_backward(lambda x: x * 1, lambda grad, x: 2 * grad)
-    report = check(network(fw, {2: doubled, 6: sine(fw, -1)}), weights(fw))
+    report = check(network(fw, {2: doubled(fw), 6: sine(fw, -1)}), weights(fw))
     assert [own.pattern for own in report.rule_mismatches] == ["sign", "factor"]
     assert len(set(report.wrong_rules)) == 2
 

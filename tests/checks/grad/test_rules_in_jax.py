@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from tests.checks.grad.test_rules import network, paths, weights
+from tests.checks.grad.small_functions import network, paths, weights
 from tests.frameworks import FRAMEWORKS, check
 
 fw = FRAMEWORKS["jax"]
@@ -48,6 +48,9 @@ WRAPPERS = {
 }
 
 
+SOFT_SIGN = [("def soft_sign_jvp(primals, tangents):", "x", "sign")]
+
+
 def named(report):
     return [(own.rule.source, own.path, own.pattern) for own in report.rule_mismatches]
 
@@ -66,7 +69,7 @@ def test_a_custom_vjp_is_named_through_what_wraps_it(wrapper):
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_a_custom_jvp_is_named_through_what_wraps_it(wrapper):
     report = check(jax.jit(network(fw, {5: WRAPPERS[wrapper](soft_sign)})), weights(fw))
-    assert named(report) == [("def soft_sign_jvp(primals, tangents):", "x", "sign")]
+    assert named(report) == SOFT_SIGN
 
 
 def test_the_function_given_to_custom_gradient_is_named():
@@ -108,17 +111,17 @@ def test_a_result_that_the_model_does_not_use_needs_no_derivative():
     with_total = jax.custom_vjp(lambda x: (x * 1, x.sum()))
     with_total.defvjp(lambda x: (with_total(x), None), lambda _, grads: grads[:1])
     at = {5: lambda x: with_total(x)[0], 6: soft_sign}
-    assert len(check(network(fw, at), weights(fw)).wrong_rules) == 1
+    assert named(check(network(fw, at), weights(fw))) == SOFT_SIGN
 
 
 def test_a_correct_rule_is_not_named_for_the_rounding_of_its_constants_to_16_bits():
     cubic = fw.with_backward(lambda x: x + 0.044715 * x**3, lambda g, x: g + g * 0.134145 * x**2)
     at = {3: lambda x: cubic(9 * x) / 9, 4: soft_sign}
     report = check(jax.jit(network(fw, at, "float16")), weights(fw, "float16", count=5))
-    assert named(report) == [("def soft_sign_jvp(primals, tangents):", "x", "sign")]
+    assert named(report) == SOFT_SIGN
 
 
 def test_a_function_that_branches_in_python():
     at = {5: lambda x: soft_sign(x) if x.sum() < 1e9 else x}
     report = check(network(fw, at), weights(fw))
-    assert named(report) == [("def soft_sign_jvp(primals, tangents):", "x", "sign")]
+    assert named(report) == SOFT_SIGN

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from tests.checks.grad.test_rules import network, paths, weights
+from tests.checks.grad.small_functions import network, paths, weights
 from tests.frameworks import FRAMEWORKS, check
 
 fw = FRAMEWORKS["torch"]

@@ -1,9 +1,7 @@
-"""What is particular to PyTorch: modules, captured tensors, custom ops and mutable state."""
+"""What is particular to PyTorch: modules, captured tensors, custom ops and compilation."""
 
 import copy
-import itertools
 import queue
-import random
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,19 +10,15 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.checkpoint import checkpoint
 
 from edgewise.recipes.torch import linear
 from tests import standin
 from tests.cases.casebook import marked_lines
+from tests.checks.grad.small_functions import randn
 from tests.core.diagnostics import needs_inductor
 from tests.frameworks import Torch, both_modes, check
 
 doubled = Torch().with_slope(lambda x: x.clone(), lambda x: 2.0)
-
-
-def randn(*shape, **options):
-    return torch.randn(shape, requires_grad=True, **options)
 
 
 def transformer(activation="gelu"):
@@ -88,32 +82,6 @@ def test_a_parameter_may_be_both_captured_and_named_by_argnums():
     assert (report.verdict, [array.argnum for array in report.checked]) == ("ok", [1])
 
 
-def test_a_tensor_that_a_class_holds_is_checked_and_restored():
-    class Holder:
-        weight = randn(3)
-        calls = torch.zeros(())
-
-    Holder.weight.grad = gradient = torch.ones(3)
-
-    def fn():
-        Holder.calls += 1
-        return doubled(Holder.weight) * Holder.calls
-
-    (mismatch,) = check(fn, framework="torch").mismatches
-    assert (mismatch.path, Holder.calls.item()) == ("Holder.weight", 0)
-    assert Holder.weight.grad is gradient
-
-
-@both_modes
-def test_tensors_with_a_history_keep_it(mode):
-    base = randn(3)
-    given, captured = base.exp(), base.sin()
-    loss = (given * captured).sum()
-    assert check(lambda x: x.mul_(2) * captured * base, given, mode=mode).verdict == "ok"
-    loss.backward()
-    torch.testing.assert_close(base.grad, base.exp() * (base.sin() + base.cos()))
-
-
 def test_tensors_in_a_dataclass_and_a_result_in_one():
     @dataclass
     class Pair:
@@ -150,127 +118,6 @@ def test_a_half_precision_function_whose_kernel_goes_up_to_float32():
     report = check(Torch().with_slope(kernel, torch.cos), x)
     assert (report.verdict, report.measured_in) == ("ok", "float32")
     assert "AssertionError" in str(report)
-
-
-@pytest.mark.parametrize(
-    "noisy",
-    [
-        lambda x: x * torch.randn(40),
-        lambda x: x * torch.randn_like(x) * torch.rand_like(x, dtype=torch.float32),
-        lambda x: x * torch.empty_like(x).exponential_(),
-        lambda x: x * torch.normal(torch.zeros_like(x), 1.0),
-        lambda x: torch.native_dropout(x, 0.5, True)[0],
-        lambda x: functional.gumbel_softmax(x),
-        lambda x: torch.distributions.Normal(x, x.exp()).rsample(),
-        lambda x: x * random.random() * np.random.rand(),
-        lambda x: checkpoint(lambda y: y * torch.rand_like(y), x, use_reentrant=False),
-    ],
-    ids=range(9),
-)
-def test_random_numbers_are_replayed_in_the_float64_run(noisy):
-    x = randn(40)
-    state = torch.get_rng_state(), random.getstate(), np.random.get_state()[1:3]
-    report = check(noisy, x)
-    assert (report.verdict, report.measured_in) == ("ok", "float64"), str(report)
-    assert torch.get_rng_state().equal(state[0])
-    np.testing.assert_equal((random.getstate(), np.random.get_state()[1:3]), state[1:])
-
-
-def test_generators_of_ones_own_are_replayed():
-    generator = torch.Generator(torch.get_default_device()).manual_seed(1)
-    numpy_generator, state = np.random.default_rng(1), generator.get_state()
-
-    def noisy(x):
-        return x * torch.randn(3, generator=generator) * numpy_generator.random()
-
-    assert check(noisy, randn(3)).verdict == "ok"
-    assert generator.get_state().equal(state)
-    assert numpy_generator.random() == np.random.default_rng(1).random()
-
-
-def test_a_backward_that_samples_a_new_mask_is_wrong():
-    def dropout(x):
-        return x * (torch.rand_like(x) > 0.5)
-
-    assert check(Torch().with_backward(dropout, lambda g, x: dropout(g)), randn(30)).mismatches
-
-
-@pytest.mark.parametrize("is_buggy", [False, True])
-def test_a_whole_training_step(is_buggy):
-    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
-    optimizer = torch.optim.Adam(model.parameters())
-    before = copy.deepcopy(model.state_dict())
-
-    def step(model, optimizer, x):
-        optimizer.zero_grad()
-        loss = (doubled if is_buggy else torch.sin)(model(x)).square().mean()
-        loss.backward()
-        optimizer.step()
-        return loss.item()
-
-    report = check(step, model, optimizer, torch.randn(5, 3))
-    assert report.verdict == ("wrong" if is_buggy else "ok"), str(report)
-    assert not optimizer.state
-    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
-
-
-@pytest.mark.any_device
-@pytest.mark.parametrize("memory", ["numpy", "shared", "own"])
-def test_a_weight_is_restored_in_the_memory_that_it_has(memory):
-    data = torch.from_numpy(np.ones(3, "float32")) if memory == "numpy" else torch.ones(3)
-    weight = nn.Parameter(data.share_memory_() if memory == "shared" else data)
-    optimizer, address = torch.optim.SGD([weight], 0.1), weight.data_ptr()
-
-    def step():
-        weight.square().sum().backward()
-        optimizer.step()
-
-    assert check(step).verdict == "ok"
-    assert (weight.tolist(), weight.data_ptr(), weight.grad) == ([1, 1, 1], address, None)
-
-
-@pytest.mark.parametrize("failing_run", [1, 3])
-def test_everything_is_restored_after_an_exception(failing_run):
-    x, buffer, log, runs = randn(3), torch.zeros(3), {"seen": []}, itertools.count(1)
-    x.grad = gradient = torch.ones(3)
-    pending, data, state = (x * buffer).sum(), x.data_ptr(), torch.get_rng_state()
-
-    def fn(x, buffer, log):
-        buffer += torch.rand(3)
-        log["seen"].append(1)
-        if next(runs) == failing_run:
-            raise KeyboardInterrupt
-        return x * buffer
-
-    with pytest.raises(KeyboardInterrupt):
-        check(fn, x, buffer, log)
-    assert (x.dtype, x.data_ptr(), buffer.tolist()) == (torch.float32, data, [0, 0, 0])
-    assert x.grad is gradient
-    assert log == {"seen": []}
-    assert torch.get_rng_state().equal(state)
-    pending.backward()
-
-
-def test_a_cache_that_a_module_fills_is_dropped():
-    class Rotary(nn.Module):
-        table = None
-
-        def forward(self, x):
-            if self.table is None:
-                self.table = torch.arange(len(x), dtype=x.dtype).cos()
-            return x * self.table
-
-    model = Rotary()
-    assert check(lambda x: model(x), randn(4)).verdict == "ok"
-    assert model.table is None
-
-
-def test_a_backward_that_overwrites_what_it_saved():
-    x = randn(5)
-    before = x.detach().clone()
-    thrifty = Torch().with_backward(torch.sin, lambda g, x: x.data.cos_().mul_(g))
-    assert check(thrifty, x).verdict == "ok"
-    assert x.equal(before)
 
 
 def test_the_layout_of_an_input_is_kept():
@@ -358,7 +205,7 @@ def test_a_backward_that_views_its_cotangent_says_why_it_raised():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("mode", ["reverse", "forward"])
+@both_modes
 def test_the_padding_row_of_an_embedding_is_no_bug_and_hides_none(dtype, mode):
     torch.manual_seed(0)
     table, ids = nn.Embedding(4, 3, padding_idx=1, dtype=dtype), torch.tensor([1, 2, 1])

@@ -1,16 +1,11 @@
 """Smooth functions: correct rules pass and wrong ones fail, at any dtype, size and scale."""
 
-import jax
 import numpy as np
 import pytest
+import torch
 
-from tests.frameworks import FRAMEWORKS, both_modes, check, normal
-
-FLOATS = ["bfloat16", "float16", "float32", "float64"]
-
-
-def sine(fw, factor=1.0):
-    return fw.with_slope(fw.xp.sin, lambda x: factor * fw.xp.cos(x))
+from tests.checks.grad.small_functions import FLOATS, assert_ok_unless_lost, doubled, sine
+from tests.frameworks import both_modes, check, normal
 
 
 @pytest.mark.sweep("mode")
@@ -114,13 +109,6 @@ def test_a_derivative_that_rounds_to_zero_is_no_bug(fw, function, dtype):
     assert_ok_unless_lost(report)
 
 
-def assert_ok_unless_lost(report):
-    """Only a derivative that the dtype loses may be left unchecked, and then it must be."""
-    assert report.verdict in ("ok", "undecided"), str(report)
-    assert all("exact one" in item.reason for item in report.unchecked), str(report)
-    assert (report.resolution or 0) < 1
-
-
 def saturated_logits(seed):
     rng = np.random.default_rng(seed)
     return rng.normal(size=(3, 4)) + 22 * np.eye(4)[rng.integers(4, size=3)]
@@ -150,8 +138,7 @@ def test_a_derivative_that_saturation_cancels_is_no_bug(fw, pytestconfig):
 
 
 def test_saturation_excuses_no_bug_that_every_dtype_has(fw):
-    doubled = fw.with_backward(lambda x: x * 1, lambda grad, x: 2 * grad)
-    report = check(lambda x: softmax(fw)(doubled(x)), fw.array(saturated_logits(0)))
+    report = check(lambda x: softmax(fw)(doubled(fw)(x)), fw.array(saturated_logits(0)))
     assert report.mismatches[0].pattern == "factor"
 
 
@@ -196,8 +183,6 @@ def test_a_solver_with_a_tolerance(fw, quantum):
 
 
 def test_steps_do_not_cross_zero_into_an_endless_iteration():
-    import torch
-
     def square_root(a):
         x = a + 1
         for _ in range(500):
@@ -245,113 +230,6 @@ def test_infinite_masks_are_constants(fw, mode):
     report = check(scores, fw.array(normal(3)), fw.array([0, -np.inf, 0]), mode=mode)
     assert report.verdict == "ok", str(report)
     assert "Infinite elements" in str(report)
-
-
-class TestUndecided:
-    def test_a_nan_result(self, fw):
-        report = check(fw.xp.log, fw.array([-1.0, 1.0]))
-        assert (report.verdict, report.ok, report.mismatches) == ("undecided", False, ())
-        assert "not finite" in report.unchecked[0].reason
-
-    def test_state_that_cannot_be_replayed(self, fw):
-        counter = iter(range(1, 10_000))
-        report = check(lambda x: x * next(counter), fw.array([1.0]))
-        assert "two calls gave different results" in report.unchecked[0].reason
-
-    def test_a_term_that_is_lost_in_the_result(self, fw):
-        kernel = fw.with_slope(fw.in_numpy(np.sin, "float32"), fw.xp.cos)
-        a, b = fw.array([1.0, 2.0]), fw.array([3.0, 4.0])
-        report = check(lambda a, b: (kernel(a) + 1e-8 * b).sum(), a, b)
-        assert [item.what for item in report.unchecked] == ["argument 1"]
-        assert "lost in the noise" in str(report)
-
-    def test_a_frequency_too_high_for_the_dtype(self, fw):
-        kernel = fw.in_numpy(lambda x: np.sin(3e7 * x), "float32")
-        rule = fw.with_slope(kernel, lambda x: 3e7 * fw.xp.cos(3e7 * x))
-        assert check(rule, fw.array(normal(5))).verdict == "undecided"
-
-    def test_a_function_that_refuses_every_other_point(self):
-        import torch
-
-        def strict(p):
-            if p.sum() != 1:
-                raise ValueError("not a distribution")
-            return p.log()
-
-        report = check(strict, torch.tensor([0.25, 0.75], requires_grad=True))
-        assert "raises or returns a non-finite" in report.unchecked[0].reason
-
-
-class TestNoFalseAlarm:
-    @pytest.mark.sweep("fw", "margin")
-    @pytest.mark.parametrize("dtype", FLOATS)
-    @pytest.mark.parametrize("margin", [7, 15, 30])
-    def test_a_loss_that_is_mostly_rounding(self, fw, dtype, margin):
-        def cross_entropy(logits):
-            return fw.xp.log(fw.xp.exp(logits - logits[0]).sum())
-
-        report = check(cross_entropy, fw.array([margin, 0, 1], dtype))
-        assert_ok_unless_lost(report)
-
-    @pytest.mark.sweep("fw", "at")
-    @pytest.mark.parametrize("at", [[0.0] * 3, [0.0, 0.3, 0.7]], ids=["all zero", "one zero"])
-    @pytest.mark.parametrize(
-        "function",
-        [
-            lambda xp, x: x / xp.sqrt((x * x).sum() + 1e-24),
-            lambda xp, x: xp.log(x + 1e-12),
-            lambda xp, x: x / xp.clip(abs(x).max(), min=1e-12),
-        ],
-        ids=["norm", "log", "clamped norm"],
-    )
-    def test_a_tiny_epsilon_at_zero(self, fw, function, at):
-        report = check(lambda x: function(fw.xp, x), fw.array(at))
-        assert report.verdict == "ok", str(report)
-
-    @pytest.mark.parametrize("at", [[0.0] * 3, [0.0, 0.3, 0.7]], ids=["all zero", "one zero"])
-    def test_the_epsilon_of_the_dtype_at_zero(self, fw, at):
-        def normalized(x):
-            return x / fw.xp.sqrt((x[0] * x[0]) + float(fw.xp.finfo(x.dtype).eps))
-
-        assert_ok_unless_lost(check(normalized, fw.array(at)))
-
-    @pytest.mark.sweep("fw")
-    def test_an_ill_conditioned_determinant(self, fw):
-        a = normal(6, 6)
-        a[5] = a[4] + 0.01 * a[5]
-        # In TF32 this derivative is really a third off.
-        with jax.default_matmul_precision("highest"):
-            report = check(lambda a: fw.xp.linalg.slogdet(a @ a.T)[1], fw.array(a))
-        assert report.verdict == "ok", str(report)
-
-    def test_rounding_in_an_ill_conditioned_function_is_a_note(self, fw):
-        # Any device rounds this sum alike, and by more than the 6% that a GPU is allowed for TF32.
-        report = check(lambda x: fw.xp.log(x[0] + x[1] - x[2]), fw.array([2**20, 0.44, 2**20]))
-        assert report.verdict == "ok", str(report)
-        assert "differs by 12.0% from the exact one" in report.notes[0]
-
-    def test_a_solver_that_stops_at_a_tolerance(self):
-        import jax
-
-        def solve(a, b):
-            def product(v):
-                return (2 + a) * v - jax.numpy.roll(v, 1) - jax.numpy.roll(v, -1)
-
-            return jax.scipy.sparse.linalg.cg(product, b)[0]
-
-        a, b = (jax.numpy.asarray(x, "float32") for x in (0.1 + abs(normal(200)), normal(200)))
-        assert check(solve, a, b).verdict == "ok"
-
-    @pytest.mark.parametrize(("factor", "verdict"), [(1, "ok"), (1.01, "wrong")])
-    def test_a_python_loop_that_stops_at_a_tolerance(self, factor, verdict):
-        def solve(a):
-            x = 0 * a
-            while (a + x / 2 - x).abs().max() > 1e-4:
-                x = a + x / 2
-            return x
-
-        fw = FRAMEWORKS["torch"]
-        assert check(fw.with_slope(solve, lambda a: 2 * factor), fw.array([1.1])).verdict == verdict
 
 
 @pytest.mark.parametrize("x", [1.001, 1.005, 1.01, 1.02, 1.2])
