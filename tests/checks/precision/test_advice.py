@@ -134,9 +134,8 @@ def test_centring_is_advised_for_cdist_only_where_it_helps(mean):
     points = normal(8, 64, mean=mean).repeat(4, 1)
     before, after = (find_precision_loss(torch.cdist, x, x) for x in (points, points - mean))
     helps = after.error < before.error / 10
-    assert ("the mean of the points" in before.culprits[0].advice) == helps == bool(mean), str(
-        before
-    )
+    is_advised = "the mean of the points" in before.culprits[0].advice
+    assert is_advised == helps == bool(mean), str(before)
     # Where the exact distance is zero, a large error is no underflow.
     assert after.culprits[0].cause == "inside", str(after)
 

@@ -1,11 +1,8 @@
-"""The numbers in a report, what it leaves unchecked, and misuse."""
+"""The numbers in a report, its cost, and misuse."""
 
 import itertools
-import time
 import types
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -13,23 +10,12 @@ import torch
 from edgewise import find_precision_loss
 from edgewise._checks.precision.sketches import Sketcher
 from tests.cases.casebook import marked_lines
-from tests.core.diagnostics import assert_ok, lines_of
-
-SMALL = np.linspace(1e-5, 3e-5, 8, dtype=np.float32)
-
-
-def gain(xp, x):
-    grown = xp.exp(x)  # <- here
-    return 2 * (grown - 1)
+from tests.checks.precision.answers import SMALL, gain
+from tests.core.diagnostics import lines_of
 
 
 def on_host(array):
     return np.array(array.tolist())
-
-
-def assert_unchecked(report, words):
-    assert (report.ok, report.culprits) == (False, ()), str(report)
-    assert any(words in str(item) for item in report.unchecked), str(report)
 
 
 def test_the_numbers_are_those_of_a_plain_comparison(fw):
@@ -87,94 +73,10 @@ def test_argnums_chooses_the_gradients(fw):
     assert {r.name for r in report.results} == {"the result", "the gradient of argument 1"}
 
 
-def test_a_kernel_with_no_float64_is_unchecked(fw):
-    assert_unchecked(
-        find_precision_loss(fw.in_numpy(np.sin, "float32"), fw.constant(SMALL)), "float64"
-    )
-
-
-def test_a_custom_op_is_unchecked():
-    @torch.library.custom_op("edgewise_tests::doubled", mutates_args=())
-    def doubled(x: torch.Tensor) -> torch.Tensor:
-        return 2 * x
-
-    assert_unchecked(find_precision_loss(doubled, torch.ones(2)), "doubled")
-
-
-def test_a_bug_beside_a_kernel_is_found_all_the_same():
-    def both(x):
-        return gain(jnp, x) * jax.pure_callback(np.cos, x, x)
-
-    report = find_precision_loss(both, jnp.asarray(SMALL))
-    assert (lines_of(*report.culprits), len(report.unchecked)) == (marked_lines(gain), 1)
-
-
-def test_runs_that_differ_are_unchecked_and_no_line_is_blamed():
-    scales = itertools.count(1)
-    report = find_precision_loss(lambda x: x.exp() * next(scales), torch.ones(2))
-    assert_unchecked(report, "differs from run to run")
-
-
-def test_a_timer_is_left_out():
-    log = types.SimpleNamespace(seconds=0.0)
-    ticks = itertools.count()
-
-    def timed(x):
-        log.seconds = time.perf_counter() % 1 + next(ticks)
-        return x.exp()
-
-    report = find_precision_loss(timed, torch.ones(2))
-    assert_ok(report)
-    assert "timer" in str(report)
-
-
-def test_a_loss_that_only_compiled_code_has_is_unchecked():
-    def rounds_to_bfloat16(graph, _):
-        return lambda *args: [x.bfloat16().float() for x in graph(*args)]
-
-    compiled = torch.compile(lambda x: x.exp(), backend=rounds_to_bfloat16)
-    assert_unchecked(find_precision_loss(compiled, torch.randn(8)), "compiled code")
-
-
-@pytest.mark.parametrize(
-    ("fn", "words"),
-    [
-        (lambda x: None, "nor changes any numbers"),
-        (lambda x: (-x).sqrt(), "find_nonfinite"),
-        (lambda x: x.exp().log() - x, "zero in float64"),
-        (lambda x: (y for y in x), "does not hold its values"),
-    ],
-)
-def test_what_cannot_be_compared_is_unchecked(fn, words):
-    assert_unchecked(find_precision_loss(fn, torch.linspace(0.1, 0.9, 9)), words)
-
-
-def test_a_step_that_the_scaler_skips_is_unchecked():
-    weight = torch.ones(2, requires_grad=True)
-    optimizer, scaler = torch.optim.SGD([weight]), torch.amp.GradScaler(weight.device.type)
-
-    def step(x):
-        scaler.scale((weight.half() * x).float().sum()).backward()
-        scaler.step(optimizer)
-
-    assert_unchecked(find_precision_loss(step, torch.ones(2).half()), "GradScaler")
-
-
 def test_a_program_in_float64_gets_a_note():
     report = find_precision_loss(lambda x: gain(torch, x), torch.tensor(SMALL).double())
     assert (report.ok, report.error) == (True, 0)
     assert "already computes in float64" in report.notes[0]
-
-
-def test_an_exception_of_fn_comes_through_and_one_in_float64_alone_does_not():
-    def testing(x):
-        if (x + 1e-9).sum().item() != 2:
-            raise KeyError("not two")
-        return x + 1
-
-    assert_unchecked(find_precision_loss(testing, torch.ones(2)), "KeyError")
-    with pytest.raises(KeyError, match="not two"):
-        find_precision_loss(testing, torch.ones(3))
 
 
 def test_work_that_cannot_fit_is_refused_after_one_run(monkeypatch):
