@@ -9,18 +9,14 @@ from flax import linen
 from torch import nn
 
 from edgewise import find_promotions
+from tests.checks.promotions.answers import DOWNCAST, UPCAST, found
 
 COUNT, CAST_BACK, TOTAL = "a count", "downcast to 16 bits again", "running total"
-UPCAST = [("bfloat16", "float32")]
 
 
 def assert_meant(report, words):
     assert report.ok, str(report)
     assert any(words in note for note in report.notes), str(report)
-
-
-def found(report):
-    return [(p.before, p.after) for p in report.promotions]
 
 
 @pytest.fixture
@@ -220,7 +216,7 @@ def test_an_adapter_may_be_added_in_place_to_an_activation_but_not_to_a_weight()
     h, w = torch.ones(4, 4, dtype=torch.bfloat16), torch.ones(4, 4)
     assert_meant(find_promotions(lambda h, w: (h @ h).add_(h.float() @ w), h, w), CAST_BACK)
     report = find_promotions(lambda h, w: h.add_(h.float() @ w), h, w)
-    assert found(report) == [("float32", "bfloat16")]
+    assert found(report) == DOWNCAST
 
 
 def test_a_torch_accumulator_is_followed_through_writes_to_its_views():
