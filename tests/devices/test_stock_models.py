@@ -172,3 +172,44 @@ def test_a_jax_layer_that_is_large_enough_to_stay_on_the_device():
     assert_ok(ew.find_precision_loss(layer, weight, x, grad=True))
     assert_ok(ew.find_divergence(layer, jax.jit(layer), weight, x))
     assert ew.find_nonfinite(lambda x: layer(weight, jax.numpy.log(x)), x).origin.op == "log"
+
+
+def left_padded_llama(ignores_first_token, wrap=lambda x: x):
+    """The last padded position attends to nothing, and predicts the first real token."""
+    model, ids, _ = models.llama()
+    mask = torch.ones_like(ids)
+    mask[1, :3] = 0
+    labels = ids.masked_fill(mask == 0, -100)
+    if ignores_first_token:
+        labels[1, 3] = -100
+    model.model.norm.register_forward_hook(lambda _, __, hidden: wrap(hidden))
+    task = models.Task(model, ids, lambda model, ids: model(ids, mask, labels=labels).loss)
+    return ew.check_grad(loss_function(task, torch.bfloat16), model, ids, raise_exception=False)
+
+
+def test_a_loss_that_reads_a_fully_masked_row_is_not_wrong_and_the_advice_helps():
+    report = left_padded_llama(ignores_first_token=False)
+    assert report.verdict in ("ok", "undecided"), str(report)
+    assert all("-100" in item.reason for item in report.unchecked), str(report)
+    assert_ok(left_padded_llama(ignores_first_token=True))
+
+
+def test_a_fully_masked_row_hides_no_wrong_rule():
+    report = left_padded_llama(ignores_first_token=False, wrap=TooSteep.apply)
+    assert (report.verdict, len(report.wrong_rules)) == ("wrong", 1), str(report)
+
+
+@pytest.mark.parametrize("kernel", [KERNELS[0], KERNELS[2]], ids=lambda kernel: kernel.name)
+def test_a_masked_row_that_is_not_read_excuses_no_bug_of_the_dtype(kernel):
+    keep = torch.ones(8, 8, dtype=torch.bool).tril()
+    keep[0] = False
+
+    def attend(query, key, value):
+        if value.dtype == torch.bfloat16:
+            value = (value + value.detach()) / 2
+        with sdpa_kernel(kernel):
+            return F.scaled_dot_product_attention(query, key, value, keep)[:, :, 1:]
+
+    inputs = [torch.randn(1, 2, 8, 16, dtype=torch.bfloat16).requires_grad_() for _ in range(3)]
+    report = ew.check_grad(attend, *inputs, raise_exception=False)
+    assert [mismatch.argnum for mismatch in report.mismatches] == [2], str(report)

@@ -12,7 +12,7 @@ from edgewise._checks.grad import kinks, thresholds
 from edgewise._checks.grad.faint import doubt_faint_derivatives
 from edgewise._checks.grad.interfaces import Mode, Subject
 from edgewise._checks.grad.isolation import CheckRule, IsolatedRules
-from edgewise._checks.grad.masks import excuse_masked_rows
+from edgewise._checks.grad.masks import excuse_filled_rows, excuse_masked_rows
 from edgewise._checks.grad.native import compare_with_native
 from edgewise._checks.grad.precision import same_results, start_survey
 from edgewise._checks.grad.probes import Inputs, random_factors, random_weights
@@ -193,7 +193,9 @@ def _check(names: Names, mode: Mode, check_rule: CheckRule) -> GradientReport:
         kinks.settle(survey)
     notes = []
     if survey.point.program is not subject.native:
+        passed_in_shadow = [leaf for leaf in survey.not_wrong if leaf not in survey.doubts]
         notes = compare_with_native(subject, survey)
+        excuse_filled_rows(subject, survey, passed_in_shadow)
         doubt_faint_derivatives(subject, survey)
     rules.excuse_rounding_kernels()
     rules.excuse_built_in_rounding()

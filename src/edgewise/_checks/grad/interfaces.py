@@ -62,6 +62,9 @@ class Subject(Protocol):
     def with_masks_at(self, value: float) -> Program:
         """A float64 shadow that adds `value` in place of each finite mask. It may fail to run."""
 
+    def reads_masked_row(self, cotangent: Vector) -> bool:
+        """Whether the gradient passes a fully masked row that a fused attention left nonzero."""
+
     def derivative(self, seed: Vector) -> "Subject":
         """The derivative as a function of the inputs and then of `seed`, a cotangent or tangent."""
 

@@ -1,4 +1,4 @@
-"""Keeps a row that is wholly masked by addition from being taken for a wrong rule.
+"""Keeps a row that is fully masked from being taken for a wrong rule.
 
 In ``scores + mask``, a mask such as ``finfo.min`` rounds the scores away, even in float64. A
 softmax of a row that is all masked is then constant, while its derivative is that of the exact sum.
@@ -28,6 +28,21 @@ _REASON = (
     "a smaller mask value it does match. Mask with `where`, `masked_fill` or a boolean mask, or "
     "leave one element of each row unmasked"
 )
+_FILLED_BY_KERNEL = (
+    "the result depends on an attention row that is fully masked. This GPU's kernel returns "
+    "arbitrary values for such a row and float64 returns zeros, so their gradients differ. Leave "
+    "the row out of the loss. With left padding, set the label of the first real token to -100"
+)
+
+
+def excuse_filled_rows(subject: Subject, survey: Survey, passed_in_shadow: list[Leaf]) -> None:
+    """An error in the own dtype shows nothing if the shadow computes another function."""
+    failed = survey.wrong | survey.doubts.keys()
+    blamed = [leaf for leaf in passed_in_shadow if leaf in failed]
+    if blamed and subject.reads_masked_row(survey.weights[0].values):
+        for leaf in blamed:
+            survey.findings.pop(leaf, None)
+            survey.doubts[leaf] = _FILLED_BY_KERNEL
 
 
 def excuse_masked_rows(subject: Subject, survey: Survey, behind_wrong_rules: set[Leaf]) -> None:

@@ -132,6 +132,10 @@ class _Subject:
     def with_masks_at(self, value: float) -> Program:
         return _Upcast(self, None, evaluator=MasksAt(value=value))
 
+    def reads_masked_row(self, cotangent: Vector) -> bool:
+        # JAX chooses no fused kernel by itself, and a shadow keeps one that the user chose.
+        return False
+
     def derivative(self, seed: Vector) -> Subject:
         count, transform = len(self.inputs), self.transform
         seeded = self.seeded(transform)

@@ -25,6 +25,7 @@ from edgewise._checks.grad.in_torch.flat_call import FlatCall
 from edgewise._checks.grad.in_torch.rule_calls import Recorder
 from edgewise._checks.grad.in_torch.shadow import (
     Dtypes,
+    MaskedRows,
     Upcast,
     masks_at,
     rounding_to,
@@ -130,6 +131,14 @@ class _Subject:
 
     def with_masks_at(self, value: float) -> Program:
         return _Program(self, FLOAT64, upcasts=True, mask=value)
+
+    def reads_masked_row(self, cotangent: Vector) -> bool:
+        # Each fused kernel for the CPU gives zeros, as the shadow does.
+        if self.mode == "forward" or all(tensor.is_cpu for tensor in self.tensors):
+            return False
+        rows = MaskedRows()
+        replace(self.native, observer=rows).vjp(self.space.read, cotangent, strided=False)
+        return rows.are_read
 
     def derivative(self, seed: Vector) -> Subject:
         self.flat.demand.require(order=2)

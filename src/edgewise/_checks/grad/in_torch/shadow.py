@@ -133,6 +133,22 @@ def masks_at(value: float, observer: Observer) -> Observer:
     return replacing
 
 
+class MaskedRows:
+    """An observer. cuDNN's attention gives a fully masked row values, and a shadow gives zeros."""
+
+    def __init__(self) -> None:
+        self.are_read = False
+
+    def __call__(self, op: Op) -> Any:
+        if op.name.startswith("scaled_dot_product") and op.name.endswith("attention_backward"):
+            arguments = kernels.named(op.schema, op.args, op.kwargs)
+            if (bias := arguments.get("attn_bias")) is not None:
+                is_masked = (bias < MASKED).all(-1)
+                is_filled, is_read = arguments["out"].any(-1), op.args[0].any(-1)
+                self.are_read |= bool((is_masked & is_filled & is_read).any())
+        return op.run()
+
+
 def without_tf32(op: Op) -> Any:
     """An observer. It goes by way of float64, since PyTorch's switches hold for all threads."""
     if not op.uses_tf32:
