@@ -49,7 +49,7 @@ class Torch:
         return Custom.apply
 
     def with_slope(self, forward, slope):
-        """An elementwise function with a rule for both modes."""
+        """An elementwise function whose derivative is `slope`, in forward and reverse mode."""
 
         class Custom(torch.autograd.Function):
             @staticmethod
@@ -79,7 +79,7 @@ class Torch:
         return kernel
 
     def on_host(self, function, *xs):
-        """What NumPy makes of the arrays in float64, in the dtype of the first."""
+        """Applies a NumPy function in float64, and casts the result to the first array's dtype."""
         result = function(*(x.double().numpy(force=True) for x in xs))
         return torch.as_tensor(result.astype(float)).to(xs[0])
 

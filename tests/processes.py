@@ -1,7 +1,7 @@
 """Runs a test in processes of its own.
 
 That is for what a process can set up only once (a process group, the number of JAX devices), and
-for faults that would end the process.
+for crashes that would end the process.
 """
 
 import functools
@@ -57,9 +57,9 @@ def join_ranks():
 
     rank, ranks = int(os.environ["ISOLATED_RANK"]), int(os.environ["ISOLATED_RANKS"])
     store = dist.FileStore(os.environ["ISOLATED_STORE"], ranks)
-    # A rank that waits in vain then fails with a traceback, which shows where.
-    patience = timedelta(seconds=90)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=patience)
+    # A rank that times out fails with a traceback, which shows where it was waiting.
+    timeout = timedelta(seconds=90)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=timeout)
     return rank
 
 
@@ -112,7 +112,7 @@ def _failures(test, ranks, devices, folder):
 
 
 def _exit_codes(children):
-    """Wait for all, or for one to fail: the others might wait for that one for ever."""
+    """Wait for all, or for one to fail: the others might wait for that one forever."""
     deadline = time.monotonic() + _SECONDS
     while True:
         codes = [child.poll() for child in children]

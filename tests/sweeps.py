@@ -13,7 +13,7 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--whole-sweeps", action="store_true", help="take no sample of the sweeps")
-    parser.addoption("--sweep-seed", type=int, default=0, help="draws the sample of each sweep")
+    parser.addoption("--sweep-seed", type=int, default=0, help="chooses the sample of each sweep")
 
 
 def pytest_configure(config):
@@ -34,7 +34,7 @@ def pytest_collection_modifyitems(config, items):
     seed = config.getoption("--sweep-seed")
     left_out = set()
     for (*_, keep), members in sweeps.items():
-        left_out.update(sorted(members, key=lambda item: _lot(seed, item))[keep:])
+        left_out.update(sorted(members, key=lambda item: _sort_key(seed, item))[keep:])
     config.hook.pytest_deselected(items=[item for item in items if item in left_out])
     items[:] = [item for item in items if item not in left_out]
 
@@ -51,6 +51,6 @@ def _sweep_of(item, *swept, keep=1, kind=""):
     return item.parent.nodeid, item.originalname, others, kind, keep
 
 
-def _lot(seed, item):
-    """The same in every worker, and whichever other tests there are."""
+def _sort_key(seed, item):
+    """A hash that is the same in every worker, whichever other tests are collected."""
     return hashlib.sha256(f"{seed} {item.nodeid}".encode()).digest()

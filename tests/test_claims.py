@@ -21,15 +21,15 @@ def test_a_true_claim_is_shown_and_a_false_one_is_not(capsys, array):
 
 
 def test_a_false_claim_says_where_and_what_was_seen():
-    slope = 0.5
+    derivative = 0.5
     line = inspect.currentframe().f_lineno + 2
     with pytest.raises(ClaimError) as caught:
-        claim("The slope ∂y/∂x is one.", abs(slope) == 1)
+        claim("The derivative ∂y/∂x is one.", abs(derivative) == 1)
     assert str(caught.value).splitlines() == [
-        "false claim: The slope ∂y/∂x is one.",
+        "false claim: The derivative ∂y/∂x is one.",
         f"  at: {__file__}:{line}",
-        "  check: abs(slope) == 1",
-        "  seen: slope = 0.5",
+        "  check: abs(derivative) == 1",
+        "  seen: derivative = 0.5",
     ]
 
 

@@ -28,14 +28,14 @@ def test_recipes_need_only_their_own_framework(pytestconfig, present, absent):
     assert result.returncode == 0, result.stderr
 
 
-def test_every_public_name_can_be_had_and_no_other():
+def test_every_public_name_is_available_and_no_other():
     assert [getattr(edgewise, name).__name__ for name in edgewise.__all__] == edgewise.__all__
     assert set(edgewise.__all__) <= set(dir(edgewise))
     with pytest.raises(AttributeError, match="'check_grads'"):
         edgewise.check_grads  # noqa: B018
 
 
-def test_no_module_imports_itself_by_way_of_others(pytestconfig):
+def test_there_is_no_import_cycle(pytestconfig):
     """Imports that are only for a type checker count too."""
     source = pytestconfig.rootpath / "src"
     files = {

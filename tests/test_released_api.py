@@ -1,4 +1,4 @@
-"""What has been released stays. This lists it: add to it at each release, and never take away."""
+"""The released API, which must stay compatible. Add to it at each release, and never remove."""
 
 import dataclasses
 import inspect
@@ -106,7 +106,7 @@ def breaks(released, current):
 @pytest.mark.parametrize(
     ("module", "name"), [(module, name) for module in MODULES for name in MODULES[module]]
 )
-def test_a_name_is_exported_and_takes_what_it_took(module, name):
+def test_a_name_is_exported_and_accepts_the_released_parameters(module, name):
     imported, released = import_module(module), MODULES[module][name]
     assert name in imported.__all__
     assert callable(item := getattr(imported, name))

@@ -1,4 +1,4 @@
-"""The diagnostics by name, and what the tests of the core ask of their reports."""
+"""The diagnostics by name, and assertions about their reports."""
 
 import shutil
 from importlib import metadata

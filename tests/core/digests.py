@@ -14,7 +14,7 @@ import numpy as np
 
 
 def digest(root, folder):
-    """From each path to what is there. An object's identity is a part of it."""
+    """Maps the path of each object and file to its contents, and each object's identity."""
     found = dict(_objects("root", root))
     for path in sorted(folder.rglob("*")):
         if path.is_symlink():

@@ -1,4 +1,4 @@
-"""Draws a graph of objects and files from a seed, and writes a step that edits it in many ways."""
+"""Generates a random graph of objects and files, and a step that edits it in many ways."""
 
 import array
 import collections
@@ -46,7 +46,7 @@ class Layer(torch.nn.Module):
 HOLDERS = [Plain, Slotted, ListWithAttributes, DictWithAttributes, Worker, Child, Layer]
 HOLDERS.append(types.SimpleNamespace)
 DTYPES = ["f2", "f4", "f8", "i1", "u8", "?", "c8", "U3", "S2", "M8[s]", ">f4", "O", "f4,i2", "O,f8"]
-# The largest is past any budget for what no code names.
+# The largest exceeds the budget for saving data that no code refers to by name.
 BYTES = [64, 64, 4096, 2**19, 2**22 + 4096]
 
 
@@ -59,7 +59,7 @@ class Program:
 
     def __init__(self, seed, folder, with_files=True):
         self.rng, self.folder = random.Random(seed), folder
-        self.globals = {"__name__": "drawn", "handed_back": handed_back, "torch": torch}
+        self.globals = {"__name__": "generated", "handed_back": handed_back, "torch": torch}
         self.globals |= {"np": np, "os": os, "shutil": shutil, "operator": operator}
         self.lines, self.handles, self._count = [], [], 0
         self._leaves = [self._numbers, self._records, self._array, self._array, self._views]
@@ -82,7 +82,7 @@ class Program:
             "        return x.log()\n    return step\n"
         )
         self.globals |= {"root": self.root} if way == "global" else {}
-        exec(compile(self.source, str(self.folder.parent / "drawn.py"), "exec"), self.globals)
+        exec(compile(self.source, str(self.folder.parent / "generated.py"), "exec"), self.globals)
         self.step = self.globals["make"](self.root)
         self.arguments = [self.root] if way == "argument" else []
 
@@ -91,12 +91,12 @@ class Program:
         return f"{prefix}{self._count}"
 
     def _constant(self, value):
-        """An expression for it, in which the step's code does not spell it out."""
+        """The name of a new global with this value, so that the step has no literal for it."""
         self.globals[name := self._fresh("CONSTANT")] = value
         return name
 
     def _edit(self, target, edits):
-        """Some of the edits, made on the spot, through a variable or in another function."""
+        """Adds some of the edits: directly, through a variable, or in another function."""
         for edit in self.rng.sample(edits, min(len(edits), self.rng.randint(0, 2))):
             name = self._fresh("edit")
             way = self.rng.choice(["in place", "variable", "returned", "function"])
@@ -205,7 +205,7 @@ class Program:
         return self._zeros()
 
     def _views(self, path):
-        """Of one array, which may itself be out of the step's reach."""
+        """Two views of one array, which may itself be out of the step's reach."""
         base = self._zeros()
         for position in range(2):
             self._edit(f"{path}[{position}]", self._array_edits())

@@ -1,10 +1,10 @@
-"""Draws a training script from a seed: some pieces of state, and a way to reach each one.
+"""Generates a random training script: some pieces of state, and a way to reach each one.
 
 The script is written out as source and imported. So its step reaches state by the very bytecode
 that a person's would, and a failure can be read, and run, as an ordinary file.
 
-Every script has the same three traps, each on a line that ends in its name. A sound batch sets
-none of them off, so one compiled step serves for training and for every fault.
+Every script has the same three latent bugs, each on a line that ends in its name. A healthy batch
+triggers none of them, so one compiled step serves for training and for every bug.
 """
 
 import importlib
@@ -78,7 +78,7 @@ class Program:
         (folder / f"{name}.py").write_text(self.source(f"{name}_elsewhere"))
         importlib.invalidate_caches()
         module = importlib.import_module(name)
-        # After the imports, some of which draw numbers.
+        # After the imports, some of which consume random numbers.
         seed_global_generators(0)
         return Script(module.__file__, *module.build())
 
@@ -142,7 +142,7 @@ class Script:
         return [(self.filename, number) for number, line in lines if line.endswith(f"# {mark}")]
 
 
-def draw_ways(rng, pieces):
+def choose_ways(rng, pieces):
     return {piece.name: rng.choice(list(WAYS)) for piece in pieces}
 
 
@@ -151,7 +151,7 @@ def _indented(blocks):
 
 
 # State that is the same in either framework. `weight` scales the loss, so whatever feeds it
-# must also be rewound between a diagnostic's runs.
+# must also be restored between a diagnostic's runs.
 PYTHON_PIECES = [
     Piece("count", "0", "weight /= 1 + $count", "$count += 1", is_rebound=True),
     Piece("history", "[]", "weight += 0.1 * len($history)", "$history.append(detach(loss))"),

@@ -1,8 +1,8 @@
-"""The JAX scripts that `programs` draws from: a pure update, in a step that keeps its state."""
+"""The random JAX scripts of `programs.py`: a pure update, in a step that keeps its state."""
 
 import jax.numpy as jnp
 
-from tests.core.programs import PYTHON_PIECES, Piece, Program, draw_ways
+from tests.core.programs import PYTHON_PIECES, Piece, Program, choose_ways
 
 HEADER = """\
 import collections
@@ -91,7 +91,7 @@ DECORATORS = {
 }
 
 
-def draw(rng, style):
+def generate(rng, style):
     """`style` is a key of `DECORATORS`."""
     if style.startswith("nnx"):
         header, core = HEADER + NNX, "loss = update($model, $optimizer, batch, weight)"
@@ -112,9 +112,9 @@ def draw(rng, style):
     printing = "jax.debug.print('{}', batch['is_doubled'])  # print" if rng.random() < 0.5 else ""
     header = header.replace("{transform}", rng.choice(TRANSFORMS)).replace("{print}", printing)
     header = header.replace("{decorator}", DECORATORS[style])
-    return Program(header, pieces, core, draw_ways(rng, pieces))
+    return Program(header, pieces, core, choose_ways(rng, pieces))
 
 
-def batch(x, y, fault=None):
-    x = jnp.asarray(x, jnp.bfloat16 if fault == "promotion" else jnp.float32)
-    return {"x": x, "y": jnp.asarray(y, jnp.float32), "is_doubled": jnp.array(fault == "gradient")}
+def batch(x, y, bug=None):
+    x = jnp.asarray(x, jnp.bfloat16 if bug == "promotion" else jnp.float32)
+    return {"x": x, "y": jnp.asarray(y, jnp.float32), "is_doubled": jnp.array(bug == "gradient")}

@@ -1,8 +1,8 @@
-"""The PyTorch scripts that `programs` draws from."""
+"""The random PyTorch scripts of `programs.py`."""
 
 import torch
 
-from tests.core.programs import PYTHON_PIECES, Piece, Program, draw_ways
+from tests.core.programs import PYTHON_PIECES, Piece, Program, choose_ways
 
 HEADER = """\
 import collections
@@ -77,7 +77,7 @@ TENSOR_PIECES = [
 ]
 
 
-def draw(rng, compiled=None, backend="aot_eager"):
+def generate(rng, compiled=None, backend="aot_eager"):
     """`compiled` is None, "model" or "step"."""
     pieces = [
         Piece("model", f"Net({rng.choice(MIDDLES)})"),
@@ -109,12 +109,12 @@ def draw(rng, compiled=None, backend="aot_eager"):
         HEADER.replace("{print}", printing),
         pieces,
         "\n".join([loss, backward, *update, "loss = loss.detach()"]),
-        draw_ways(rng, pieces),
+        choose_ways(rng, pieces),
         f"torch.compile({{}}, backend={backend!r})" if compiled == "step" else "{}",
     )
 
 
-def batch(x, y, fault=None):
-    x = torch.tensor(x, dtype=torch.bfloat16 if fault == "promotion" else torch.float32)
+def batch(x, y, bug=None):
+    x = torch.tensor(x, dtype=torch.bfloat16 if bug == "promotion" else torch.float32)
     y = torch.tensor(y, dtype=torch.float32)
-    return {"x": x, "y": y, "is_doubled": torch.tensor(fault == "gradient")}
+    return {"x": x, "y": y, "is_doubled": torch.tensor(bug == "gradient")}

@@ -33,7 +33,7 @@ def seed_global_generators(seed):
 
 
 def global_state():
-    """What a process keeps for itself: its generators and its switches."""
+    """The state of the process: its global RNGs and its settings."""
     on_gpu = torch.get_default_device().type == "cuda"
     return {
         "torch": torch.get_rng_state(),

@@ -43,7 +43,7 @@ def compilations():
 
 @pytest.fixture
 def waits_for_its_threads(monkeypatch):
-    """Otherwise the run may get to a kernel first. It gives what was compiled ahead."""
+    """Keeps the run from reaching a kernel first. Gives a reader of what was precompiled."""
     submit, compiled = ahead._submit, SimpleQueue()
 
     def submit_and_wait(pool, *args):
@@ -73,7 +73,7 @@ def test_the_search_for_a_nan_finds_its_kernels_compiled(waits_for_its_threads):
     assert waits_for_its_threads()["jit(sin)"] == names["jit(sin)"] == SHAPES
 
 
-def test_the_search_for_lost_digits_finds_both_dtypes_compiled(waits_for_its_threads):
+def test_the_search_for_precision_loss_finds_both_dtypes_compiled(waits_for_its_threads):
     step = jax.jit(lambda arrays: [jnp.exp(x) - 1 for x in arrays])
     with compilations() as names:
         assert ew.find_precision_loss(step, arrays_of_new_shapes()).culprits[0].op == "exp"

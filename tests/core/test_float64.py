@@ -1,4 +1,4 @@
-"""The run in float64: it equals a program written in float64, and with its roundings, the call."""
+"""The float64 run equals a program written in float64. With rounding, it equals the plain call."""
 
 import copy
 
@@ -53,7 +53,7 @@ class Mixed(torch.nn.Module):
     [((24, 8), (3, 8, 8)), ((3, 8, 8), (8, 24)), ((8, 24), (24, 8)), ((3, 8, 8), (3, 8, 8))],
     ids=str,
 )
-def test_a_grouped_product_runs_in_float64_though_it_has_no_kernel(left, right, dtype):
+def test_a_grouped_matmul_runs_in_float64_though_it_has_no_kernel(left, right, dtype):
     ends = None if len(left) == len(right) == 3 else torch.tensor([8, 8, 24], dtype=torch.int32)
 
     def squares(left, right):
@@ -61,12 +61,13 @@ def test_a_grouped_product_runs_in_float64_though_it_has_no_kernel(left, right, 
 
     torch.manual_seed(0)
     args = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in (left, right)]
-    plain, wide, rounded = (
-        outputs_of(squares, *args, how=how, grad=torch.sum) for how in ("plain", "wide", "rounded")
+    plain, upcast, rounded = (
+        outputs_of(squares, *args, how=how, grad=torch.sum)
+        for how in ("plain", "float64", "rounded")
     )
     assert_same(rounded, plain, 1e-12)
     for name, values in plain.items():
-        error = np.linalg.norm(wide[name] - values) / np.linalg.norm(values)
+        error = np.linalg.norm(upcast[name] - values) / np.linalg.norm(values)
         assert 0 < error < 2 * torch.finfo(dtype).eps
 
 
@@ -83,14 +84,17 @@ def test_a_torch_training_step_equals_its_copy_in_float64(options):
     torch.manual_seed(0)
     model, x = Mixed(), torch.randn(3, 4, 8)
     runs = []
-    for own, data, how in (model, x, "wide"), (copy.deepcopy(model).double(), x.double(), "plain"):
+    for own, data, how in (
+        (model, x, "float64"),
+        (copy.deepcopy(model).double(), x.double(), "plain"),
+    ):
         optimizer = torch.optim.SGD(own.parameters(), 0.1, 0.9, **options)
         runs.append(outputs_of(step, own, optimizer, data, how=how))
     assert_same(*runs, 1e-12)
 
 
 @pytest.mark.parametrize("grad", [False, True])
-def test_torch_with_its_roundings_is_the_call_with_its_draws_and_autocast(grad):
+def test_torch_with_rounding_equals_the_plain_call_under_dropout_and_autocast(grad):
     def fn(x, weight):
         with torch.autocast(x.device.type, torch.bfloat16):
             hidden = torch.nn.functional.dropout(x @ weight, 0.5)
@@ -102,9 +106,9 @@ def test_torch_with_its_roundings_is_the_call_with_its_draws_and_autocast(grad):
     args = torch.randn(5, 4), torch.randn(4, 4).mul(0.3).requires_grad_()
     plain = outputs_of(fn, *args, grad=grad)
     assert_same(outputs_of(fn, *args, how="rounded", grad=grad), plain, 0)
-    wide = outputs_of(fn, *args, how="wide", grad=grad)
-    assert_same(wide, plain, 0.2)
-    assert (wide["the result"] != plain["the result"]).any()
+    upcast = outputs_of(fn, *args, how="float64", grad=grad)
+    assert_same(upcast, plain, 0.2)
+    assert (upcast["the result"] != plain["the result"]).any()
 
 
 def jax_program(x):
@@ -118,18 +122,18 @@ def jax_program(x):
 @pytest.mark.parametrize("grad", [False, True])
 def test_jax_equals_the_program_in_float64_constants_included(grad):
     x = jnp.asarray(np.linspace(0, 1, 6).reshape(3, 2), jnp.bfloat16)
-    wide = outputs_of(jax.jit(jax_program), x, how="wide", grad=grad)
+    upcast = outputs_of(jax.jit(jax_program), x, how="float64", grad=grad)
     with jax.enable_x64(True):
         expected = outputs_of(jax_program, x.astype(jnp.float64), grad=grad)
     # 0.999 is a float32 constant. As bfloat16's 1.0 it would be off by 1e-3.
-    assert_same(wide, expected, 1e-6)
+    assert_same(upcast, expected, 1e-6)
 
 
-def test_a_jax_ref_has_a_twin():
+def test_a_jax_ref_accumulates_in_float64():
     def fn(total, x):
         total[...] += x
         total[0] = total[0] + x[0]
 
     args = jax.new_ref(jnp.ones(2)), jnp.full(2, 2.0**-30)
-    (values,) = outputs_of(fn, *args, how="wide").values()
+    (values,) = outputs_of(fn, *args, how="float64").values()
     assert list(values) == [1 + 2.0**-29, 1 + 2.0**-30]

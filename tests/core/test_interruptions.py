@@ -166,7 +166,7 @@ def test_torch_compile_still_compiles_after_two_diagnostics_overlap():
     def diagnose(began, awaited):
         def fn(x):
             began.set()
-            # This runs out if diagnostics take turns, which is as good.
+            # This times out if a lock serializes the diagnostics, which is correct too.
             awaited.wait(1)
             return x.sin()
 
@@ -203,7 +203,7 @@ def test_a_diagnostic_may_be_called_at_a_pdb_prompt(diagnose):
 
 
 @each_eager_diagnostic
-def test_a_diagnostic_may_be_called_under_cprofile_which_then_goes_on(diagnose):
+def test_a_diagnostic_may_be_called_under_cprofile_which_keeps_profiling(diagnose):
     def afterwards():
         pass
 

@@ -1,4 +1,4 @@
-"""An iterator cannot be rewound, so it is replayed if it is an argument, and else left alone."""
+"""An iterator cannot be rewound, so it is replayed if it is an argument. Others are left alone."""
 
 import itertools
 
@@ -56,15 +56,15 @@ def notes_an_iterator(report):
 @pytest.mark.parametrize("kind", ITERATORS)
 def test_an_argument_advances_once_and_every_run_gets_the_same_items(kind, pair):
     fw, diagnose = pair
-    # A list would be put back after each run.
+    # A list would be restored after each run.
     runs, matches = itertools.count(), itertools.count()
 
     def step(x, scales):
         next(runs)
-        drawn = next(scales), next(scales)
-        if drawn == (2, 3):
+        taken = next(scales), next(scales)
+        if taken == (2, 3):
             next(matches)
-        return fw.xp.sin(x) * sum(drawn)
+        return fw.xp.sin(x) * sum(taken)
 
     scales = ITERATORS[kind]([1, 2, 3, 4, 5])
     next(scales)
@@ -154,7 +154,7 @@ def test_the_bad_batch_of_a_data_loader_is_the_one_that_is_followed():
 
 # Workers are forked, which is not safe once JAX has started its threads.
 @isolated()
-def test_a_data_loader_with_workers_goes_on_in_order():
+def test_a_data_loader_with_workers_continues_in_order():
     batches = batches_of(*range(1, 21), num_workers=1, timeout=60)
     next(batches)
     for diagnose in EAGER.values():

@@ -1,4 +1,4 @@
-"""Where a NaN makes the function raise, the exception says where the NaN was born."""
+"""Where a NaN makes the function raise, the exception says where the NaN came from."""
 
 import pytest
 import torch

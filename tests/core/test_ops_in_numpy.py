@@ -64,9 +64,9 @@ def ordinary(dtype, shape=SHAPE, seed=0):
 
 def extremes(dtype):
     limits = np.finfo(dtype)
-    root = np.sqrt(limits.tiny)
+    sqrt_tiny = np.sqrt(limits.tiny)
     sizes = [0, limits.smallest_subnormal, limits.tiny / 2, limits.tiny, 1.5 * limits.tiny]
-    sizes += [root / 2, root, 1 - limits.epsneg, 1, limits.max]
+    sizes += [sqrt_tiny / 2, sqrt_tiny, 1 - limits.epsneg, 1, limits.max]
     return [np.full(2, sign * size, dtype) for size in sizes for sign in (1, -1)]
 
 
@@ -79,7 +79,7 @@ def facts(array):
 
 
 def ran_in_numpy(function, *operands):
-    """Of the last primitive that `function` binds, which must give the same either way."""
+    """Whether the last primitive of `function` ran in NumPy. Asserts that it agrees with JAX."""
     on_host._uses.cache_clear()
     jaxpr = jax.make_jaxpr(function)(*operands)
     last = jaxpr.eqns[-1]

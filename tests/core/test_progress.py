@@ -1,4 +1,4 @@
-"""Long work says where it is, and grows no faster than what it is given."""
+"""Long work reports its progress, and its cost is linear in the size of the input."""
 
 import re
 import sys

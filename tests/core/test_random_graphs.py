@@ -23,14 +23,14 @@ from tests.core.graphs import Program
 SEEDS = 40 * int(os.environ.get("EDGEWISE_GRAPHS", "1"))
 
 
-def drawn(seed, tmp_path, **options):
+def random_program(seed, tmp_path, **options):
     (folder := tmp_path / str(seed) / "files").mkdir(parents=True)
     return closing(Program(seed, folder, **options))
 
 
 def harm_done(seed, tmp_path, diagnose=find_nonfinite):
     """The places that differ after a diagnostic, and those that one plain call changes."""
-    with drawn(seed, tmp_path) as program:
+    with random_program(seed, tmp_path) as program:
         before = digest(program.root, program.folder)
         # The NaN makes find_nonfinite run the step twice.
         x = torch.tensor([-1.0 if diagnose is find_nonfinite else 1.0], requires_grad=True)
@@ -55,7 +55,7 @@ def test_a_diagnostic_leaves_the_digest_as_it_was(first, tmp_path):
 def test_watch_restores_each_place_or_names_what_it_could_not(first, tmp_path):
     whole = 0
     for seed in range(first, first + 10):
-        with drawn(seed, tmp_path, with_files=seed % 4 == 0) as program:
+        with random_program(seed, tmp_path, with_files=seed % 4 == 0) as program:
             before = digest(program.root, program.folder)
             error = caught(watch(program.step), -torch.ones(1), *program.arguments)
             harmed = differences(before, digest(program.root, program.folder))
@@ -76,7 +76,7 @@ def nothing(*args):
 BREAKS = {
     "attributes are not restored": (Snapshot, "restore_attributes", nothing),
     "a name leads nowhere": (Walk, "_named_attributes", nothing),
-    "large data is passed over": (FollowedState, "admits", lambda *args: False),
+    "large data is skipped": (FollowedState, "admits", lambda *args: False),
     "arrays of objects are not opened": (SavedArray, "objects", lambda self: []),
     "torch.save is not seen": (Files, "meet_writer", nothing),
 }
@@ -90,7 +90,7 @@ def test_the_oracle_notices_a_broken_walk(name, tmp_path, monkeypatch):
         try:
             return bool(harm_done(seed, tmp_path)[0])
         except (AttributeError, LookupError, OSError):
-            # The second run stumbled over what the first had left.
+            # The second run failed on what the first left behind, so the digest was not compared.
             return False
 
     assert any(map(is_noticed, range(40)))

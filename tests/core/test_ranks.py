@@ -1,4 +1,4 @@
-"""A model that is spread over processes still works as one after a diagnostic."""
+"""A model that is distributed over processes stays synchronized after a diagnostic."""
 
 import torch
 from torch import nn
@@ -15,11 +15,11 @@ def backward(model, x):
 
 
 @isolated(ranks=2)
-def test_ddp_keeps_its_gradients_and_goes_on_averaging_them():
+def test_ddp_keeps_its_gradients_and_still_averages_them():
     x = torch.full((1, 2), 1.0 + join_ranks())
 
     def assert_it_averages(model, when):
-        # DDP lays its buckets out anew after the first step.
+        # DDP rebuilds its buckets after the first step.
         for _ in range(3):
             model.zero_grad()
             backward(model, x)

@@ -27,9 +27,9 @@ from tests.frameworks import check
 
 
 def divide(x, squares):
-    root = jnp.sqrt(squares)
-    jax.debug.print("{}", root)
-    return x / root
+    norm = jnp.sqrt(squares)
+    jax.debug.print("{}", norm)
+    return x / norm
 
 
 def perturbed():
@@ -96,7 +96,7 @@ def assert_it_holds(data, value):
 
 
 @each_report
-def test_ok_is_a_plain_boolean_and_notes_are_sentences(name):
+def test_ok_is_a_plain_boolean_and_notes_are_a_tuple_of_strings(name):
     report = report_of(name)
     assert report.ok is (name in OK)
     assert isinstance(report.notes, tuple)

@@ -1,4 +1,4 @@
-"""No all-clear for what was not looked at, and no blame for what edgewise itself cannot do."""
+"""A bug is seen wherever its result goes, and what edgewise cannot see is unchecked."""
 
 import collections
 import dataclasses
@@ -113,7 +113,7 @@ def test_a_nan_that_is_only_stored_is_seen(place, fw):
     assert last is LAST is Trainer.best is None
 
 
-def spoil(model, optimizer, x):
+def corrupt(model, optimizer, x):
     """The loss is finite, and the weights are not afterwards."""
     loss = (model(x) * 0).sqrt().sum()  # <- here
     loss.backward()
@@ -130,24 +130,24 @@ def test_a_nan_in_the_weights_is_seen_however_they_are_reached(way, monkeypatch)
 
     class Script:
         def step(self, x):
-            return spoil(MODEL, OPTIMIZER, x)
+            return corrupt(MODEL, OPTIMIZER, x)
 
     class Shared:
         state = model, optimizer
 
     step = {
         "global": Script().step,
-        "default": lambda x, state=(model, optimizer): spoil(*state, x),
-        "class attribute": lambda x: spoil(*Shared.state, x),
+        "default": lambda x, state=(model, optimizer): corrupt(*state, x),
+        "class attribute": lambda x: corrupt(*Shared.state, x),
     }[way]
-    assert_born_in(find_nonfinite(step, torch.ones(2)), spoil)
+    assert_born_in(find_nonfinite(step, torch.ones(2)), corrupt)
     assert model.weight.isfinite().all()
 
 
 def test_grad_may_be_asked_of_a_step_that_calls_backward_itself():
     model = nn.Linear(2, 1)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    assert_born_in(find_nonfinite(spoil, model, optimizer, torch.ones(2), grad=True), spoil)
+    assert_born_in(find_nonfinite(corrupt, model, optimizer, torch.ones(2), grad=True), corrupt)
 
 
 def test_a_nan_written_to_a_ref_is_seen():
@@ -190,9 +190,9 @@ def test_a_nan_in_the_weights_of_a_bound_nnx_model_is_seen(way):
 
 
 def divide(x, squares):
-    root = jnp.sqrt(squares)
-    jax.debug.print("{}", root)  # <- here
-    return x / root
+    norm = jnp.sqrt(squares)
+    jax.debug.print("{}", norm)  # <- here
+    return x / norm
 
 
 def test_a_print_that_changes_only_what_is_stored_is_blamed():
@@ -209,15 +209,15 @@ def test_a_print_that_changes_only_what_is_stored_is_blamed():
     assert trainer.params.tolist() == x.tolist()
 
 
-def widen(x):
+def upcast(x):
     return x * jnp.ones(x.shape, jnp.float32)  # <- here
 
 
 def test_a_promotion_inside_shard_map_is_seen():
     mesh, spec = jax.make_mesh((1,), ("data",), (AxisType.Auto,)), PartitionSpec("data")
-    sharded = jax.jit(jax.shard_map(widen, mesh=mesh, in_specs=spec, out_specs=spec))
+    sharded = jax.jit(jax.shard_map(upcast, mesh=mesh, in_specs=spec, out_specs=spec))
     report = find_promotions(sharded, jnp.ones(4, jnp.bfloat16))
-    assert lines_of(*report.promotions) == marked_lines(widen), str(report)
+    assert lines_of(*report.promotions) == marked_lines(upcast), str(report)
 
 
 def project(x):
@@ -247,8 +247,8 @@ def unknown_primitive():
 
 
 def test_a_promotion_inside_an_unknown_primitive_is_seen(unknown_primitive):
-    report = find_promotions(unknown_primitive(widen), jnp.ones(2, jnp.bfloat16))
-    assert lines_of(*report.promotions) == marked_lines(widen), str(report)
+    report = find_promotions(unknown_primitive(upcast), jnp.ones(2, jnp.bfloat16))
+    assert lines_of(*report.promotions) == marked_lines(upcast), str(report)
 
 
 def test_a_print_inside_an_unknown_primitive_is_seen(unknown_primitive):
@@ -258,13 +258,15 @@ def test_a_print_inside_an_unknown_primitive_is_seen(unknown_primitive):
 
 
 def test_a_nan_inside_an_unknown_primitive_is_not_blamed_on_its_caller(unknown_primitive):
-    def root(x):
+    def square_root(x):
         return jnp.sqrt(x)  # <- here
 
-    report = find_nonfinite(lambda x: unknown_primitive(root)(x).sum(), jnp.array([4.0, -1.0]))
+    report = find_nonfinite(
+        lambda x: unknown_primitive(square_root)(x).sum(), jnp.array([4.0, -1.0])
+    )
     assert not report.ok
     if not report.unchecked:
-        assert_born_in(report, root)
+        assert_born_in(report, square_root)
 
 
 @pytest.mark.parametrize("folder", ["plain", "my_flax_project", "jax", "torch", "edgewise"])

@@ -1,4 +1,4 @@
-"""A run that is diagnosed between its steps goes, bit for bit, where its undiagnosed twin does.
+"""A run that is diagnosed between its steps matches an undiagnosed run bit for bit.
 
 Set EDGEWISE_TWINS to a whole number to try that many times as many seeds, with --whole-sweeps.
 """
@@ -16,7 +16,7 @@ from tests.core.diagnostics import ALL, EAGER, lines_of, needs_inductor, needs_n
 from tests.core.programs import PYTHON_PIECES, WAYS
 from tests.core.snapshots import assert_same, global_state, snapshot
 
-FAULTS = {"check_grad": "gradient", "find_nonfinite": "nan", "find_promotions": "promotion"}
+BUGS = {"check_grad": "gradient", "find_nonfinite": "nan", "find_promotions": "promotion"}
 
 
 class Family:
@@ -31,11 +31,11 @@ class Family:
             return pytest.mark.sweep("family", "seed", kind=self.options.get("backend", "compiled"))
         return pytest.mark.sweep("seed", keep=4)
 
-    def draw(self, seed):
-        """A program, and what comes before each step: a diagnostic and a fault, or nothing."""
+    def generate(self, seed):
+        """A program, and what comes before each step: a diagnostic and a bug, or nothing."""
         rng = random.Random(f"{self.name} {seed}")
-        program = self.programs.draw(rng, **self.options)
-        visits = [(name, None) for name in self.diagnostics] + list(FAULTS.items())
+        program = self.programs.generate(rng, **self.options)
+        visits = [(name, None) for name in self.diagnostics] + list(BUGS.items())
         if self.programs is programs_jax and seed % 2 == 0:
             # Finding the wrong element takes longer in JAX than all the other visits together.
             visits.remove(("check_grad", "gradient"))
@@ -43,12 +43,12 @@ class Family:
         # With no step before it, a diagnostic meets empty caches and an optimizer with no state.
         return program, [None] * rng.randrange(3) + visits + [None]
 
-    def batch(self, step, fault=None):
+    def batch(self, step, bug=None):
         rng = np.random.default_rng(step)
         x, y = rng.uniform(0.5, 2, (6, 3)), rng.normal(size=(6, 2))
-        if fault == "nan":
+        if bug == "nan":
             x[2, 1] = -1
-        return self.programs.batch(x, y, fault)
+        return self.programs.batch(x, y, bug)
 
 
 FAMILIES = [
@@ -64,7 +64,7 @@ FAMILIES = [
     Family("nnx", 1, programs_jax, ALL, [needs_nnx], style="nnx"),
     Family("nnx.jit", 1, programs_jax, ALL, [needs_nnx], style="nnx.jit"),
 ]
-DRAWS = [
+SCRIPTS = [
     pytest.param(family, seed, id=f"{family.name}-{seed}", marks=[*family.marks, family.sweep()])
     for family in FAMILIES
     for seed in range(family.seeds * int(os.environ.get("EDGEWISE_TWINS", "1")))
@@ -98,7 +98,7 @@ def train(script, family, step):
 
 
 def assert_only_the_compiler_is_unchecked(report, family):
-    """The model counts its compiled calls, and Inductor draws its own dropout."""
+    """The model counts its compiled calls, and Inductor has its own RNG for dropout."""
     (entry,) = report.unchecked
     assert not report.culprits, str(report)
     if family.name == "inductor":
@@ -107,68 +107,70 @@ def assert_only_the_compiler_is_unchecked(report, family):
         assert all(name.endswith("compiled_calls") for name in entry.what.split(", ")), str(report)
 
 
-def assert_right_answer(report, script, name, fault):
-    context = f"{name} with the fault {fault} in {script.filename}:\n{report}"
+def assert_right_answer(report, script, name, bug):
+    context = f"{name} with the bug {bug} in {script.filename}:\n{report}"
     assert not report.unchecked, context
-    assert report.ok == (fault is None), context
+    assert report.ok == (bug is None), context
     if name == "find_perturbation":
         assert report.changed is False, context
         assert lines_of(*report.statements) == script.lines_marked("print"), context
-    elif fault == "nan":
+    elif bug == "nan":
         assert lines_of(report.origin) == script.lines_marked("nan"), context
         assert (report.origin.op, report.origin.index) == ("log", (2, 1)), context
-    elif fault == "promotion":
+    elif bug == "promotion":
         assert lines_of(*report.promotions) == script.lines_marked("promotion"), context
-    elif fault == "gradient":
+    elif bug == "gradient":
         assert report.verdict == "wrong", context
         for mismatch in report.mismatches:
-            # Only what comes before the trap is wrong: the first layer, and in JAX the batch.
+            # Only what comes before the bug is wrong: the first layer, and in JAX the batch.
             assert "first" in mismatch.path or mismatch.path == "['x']", context
             assert mismatch.claimed == pytest.approx(2 * mismatch.measured, rel=0.01), context
 
 
 # PyTorch says so when a NaN makes the scaler skip the optimizer's very first step.
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step:UserWarning")
-@pytest.mark.parametrize(("family", "seed"), DRAWS)
-def test_a_diagnosed_run_gets_its_answers_and_matches_its_twin(family, seed, load):
-    program, visits = family.draw(seed)
-    twin = load(program, "undiagnosed")
-    expected = [train(twin, family, step) for step in range(len(visits))]
+@pytest.mark.parametrize(("family", "seed"), SCRIPTS)
+def test_a_diagnosed_run_gets_its_answers_and_matches_a_plain_run(family, seed, load):
+    program, visits = family.generate(seed)
+    plain = load(program, "undiagnosed")
+    expected = [train(plain, family, step) for step in range(len(visits))]
 
     script = load(program, "diagnosed")
     for step, visit in enumerate(visits):
         when = f"in {script.filename} at step {step} of {visits}"
         if visit:
-            name, fault = visit
+            name, bug = visit
             before = read(script)
-            report = ALL[name](script.step, family.batch(step, fault), *script.arguments)
+            report = ALL[name](script.step, family.batch(step, bug), *script.arguments)
             assert_same(before, read(script), f"right after {name} {when}")
             if name == "find_precision_loss" and family.options.get("compiled"):
                 assert_only_the_compiler_is_unchecked(report, family)
             else:
-                assert_right_answer(report, script, name, fault)
+                assert_right_answer(report, script, name, bug)
         assert_same(expected[step], train(script, family, step), when)
     if family.options.get("compiled"):
         assert script.read_state()["model"].compiled_calls == len(visits)
 
 
-def test_the_draws_cover_every_way_and_every_piece():
+def test_the_seeds_cover_every_way_and_every_piece():
     for programs, own in [
         (programs_torch, programs_torch.TENSOR_PIECES),
         (programs_jax, programs_jax.ARRAY_PIECES),
     ]:
         families = [family for family in FAMILIES if family.programs is programs]
-        drawn = [family.draw(seed)[0] for family in families for seed in range(family.seeds)]
-        assert {way for program in drawn for way in program.ways.values()} == set(WAYS)
-        names = {name for program in drawn for name in program.ways}
+        generated = [
+            family.generate(seed)[0] for family in families for seed in range(family.seeds)
+        ]
+        assert {way for program in generated for way in program.ways.values()} == set(WAYS)
+        names = {name for program in generated for name in program.ways}
         assert names >= {piece.name for piece in own}
         if programs is programs_torch:
             assert names >= {"scaler", "scheduler", "accumulated", *(p.name for p in PYTHON_PIECES)}
 
 
 @pytest.mark.parametrize("family", [FAMILIES[0], FAMILIES[5]], ids=lambda family: family.name)
-def test_twins_match_until_one_takes_a_step_more(family, load):
-    program, _ = family.draw(0)
+def test_two_copies_match_until_one_takes_an_extra_step(family, load):
+    program, _ = family.generate(0)
     first, second, third = (
         [train(script, family, step) for step in steps]
         for name, steps in {"first": [0, 1], "second": [0, 1], "third": [0, 0, 1]}.items()

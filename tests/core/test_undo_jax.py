@@ -1,4 +1,4 @@
-"""What JAX can change or destroy is put back: donated arrays, Refs and NNX objects."""
+"""What JAX can change or destroy is restored: donated arrays, Refs and NNX objects."""
 
 import functools
 import types
@@ -82,7 +82,7 @@ def a_ref_that_a_jitted_function_captures():
 @pytest.mark.sweep("diagnose")
 @each_diagnostic
 @each(CASES)
-def test_a_sound_step_is_ok_and_undone(case, diagnose):
+def test_a_healthy_step_is_ok_and_undone(case, diagnose):
     assert_ok(assert_harmless(case, diagnose))
 
 
@@ -102,7 +102,7 @@ def test_an_array_that_is_donated_and_not_replaced_is_still_there(is_captured, d
 @pytest.mark.sweep("diagnose")
 @needs_nnx
 @each_diagnostic
-def test_an_nnx_model_bound_by_cached_partial_is_ok_and_put_back(diagnose):
+def test_an_nnx_model_bound_by_cached_partial_is_ok_and_restored(diagnose):
     @nnx.jit
     def step(model, optimizer, x):
         loss, gradients = nnx.value_and_grad(lambda model: jnp.sin(model(x)).sum())(model)

@@ -1,4 +1,4 @@
-"""Python's own state is put back, whatever holds it and however the step spells its way there."""
+"""Python's own state is restored, whatever holds it and however the step reaches it."""
 
 import collections
 import dataclasses
@@ -87,7 +87,7 @@ CONTAINERS = {
 @in_each_framework_each_diagnostic
 @pytest.mark.parametrize("is_captured", [False, True], ids=["argument", "captured"])
 @pytest.mark.parametrize("name", CONTAINERS)
-def test_a_container_is_put_back(name, is_captured, fw, diagnose):
+def test_a_container_is_restored(name, is_captured, fw, diagnose):
     make, change = CONTAINERS[name]
 
     def step(x, state):
@@ -239,7 +239,7 @@ def one_record_of_many():
     return records[7_336:7_339], change
 
 
-class Watch:
+class Variable:
     """Shows `snapshot` a variable that no object holds."""
 
     def __init__(self, read):
@@ -256,7 +256,7 @@ def a_global_counter():
         STEPS += 1
         return STEPS
 
-    return Watch(lambda: STEPS), change
+    return Variable(lambda: STEPS), change
 
 
 @STATES.add
@@ -268,7 +268,7 @@ def a_global_that_the_step_creates():
         LAST = 2
         return LAST
 
-    return Watch(lambda: "LAST" in globals()), change
+    return Variable(lambda: "LAST" in globals()), change
 
 
 @STATES.add
@@ -280,7 +280,7 @@ def a_nonlocal_counter():
         steps += 1
         return steps
 
-    return Watch(lambda: steps), change
+    return Variable(lambda: steps), change
 
 
 @STATES.add
@@ -292,7 +292,7 @@ def a_counter_on_the_class():
             type(self).calls += 1
             return self.calls
 
-    return Watch(lambda: Layer.calls), Layer()
+    return Variable(lambda: Layer.calls), Layer()
 
 
 @STATES.add
@@ -302,7 +302,7 @@ def a_counter_on_the_function():
         return change.calls
 
     change.calls = 0
-    return Watch(lambda: change.calls), change
+    return Variable(lambda: change.calls), change
 
 
 @STATES.add
@@ -314,7 +314,7 @@ def a_mutable_default():
 @pytest.mark.sweep("diagnose")
 @in_each_framework_each_diagnostic
 @each(STATES)
-def test_state_is_put_back(case, fw, diagnose):
+def test_state_is_restored(case, fw, diagnose):
     def build():
         state, change = case()
         return lambda x: fw.xp.sin(x) * change(), [fw.array([0.5, 1.0])], state

@@ -1,4 +1,4 @@
-"""Tensors, modules and optimizers are put back, however a step changes them."""
+"""Tensors, modules and optimizers are restored, however a step changes them."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ from tests.frameworks import check
 from tests.processes import isolated
 
 # Each returns a function, its arguments and its state.
-SOUND = Cases()
+HEALTHY = Cases()
 # For these, a complaint from check_grad would be fair.
 ODD = Cases()
 MODEL = OPTIMIZER = None
@@ -40,7 +40,7 @@ def with_adam():
     return model, torch.optim.Adam(model.parameters())
 
 
-@SOUND.add
+@HEALTHY.add
 def weights_rebound_through_data():
     def step(model, x):
         loss = model(x).square().mean()
@@ -54,7 +54,7 @@ def weights_rebound_through_data():
 
 
 @ODD.add
-def a_frozen_average_rebound_through_data():
+def a_frozen_ema_rebound_through_data():
     def step(student, teacher, x):
         teacher.weight.data = teacher.weight.data.lerp(student.weight.data, 0.1)
         return (student(x) - teacher(x)).square().mean()
@@ -86,7 +86,7 @@ def a_layer_that_the_step_freezes():
     return loss, [model, torch.randn(4, 2)], model
 
 
-@SOUND.add
+@HEALTHY.add
 def a_shape_changed_in_place():
     x = torch.ones(2)
     return lambda model, x: model(x.unsqueeze_(0)), [nn.Linear(2, 1), x], x
@@ -115,7 +115,7 @@ def a_hook_put_on_a_weight():
     return step, [model, torch.ones(2)], model
 
 
-@SOUND.add
+@HEALTHY.add
 def a_hook_put_on_a_module():
     def loss(model, x):
         model.register_forward_hook(lambda module, inputs, output: output / 2)
@@ -125,13 +125,13 @@ def a_hook_put_on_a_module():
     return loss, [model, torch.ones(2)], model
 
 
-@SOUND.add
+@HEALTHY.add
 def a_model_switched_to_eval():
     model = nn.Sequential(nn.Linear(2, 2), nn.Dropout())
     return lambda x: model.eval()(x), [torch.ones(2)], model
 
 
-@SOUND.add
+@HEALTHY.add
 def a_buffer_registered_on_first_use():
     class Positions(nn.Linear):
         def forward(self, x):
@@ -143,8 +143,8 @@ def a_buffer_registered_on_first_use():
     return model, [torch.ones(2)], model
 
 
-@SOUND.add
-def a_cache_written_by_slices():
+@HEALTHY.add
+def a_kv_cache_written_by_slices():
     class Decoder(nn.Linear):
         def forward(self, x):
             self.keys[self.length] = x
@@ -156,7 +156,7 @@ def a_cache_written_by_slices():
     return model, [torch.ones(2)], model
 
 
-@SOUND.add
+@HEALTHY.add
 def a_hidden_state_carried_between_calls():
     class Stateful(nn.RNNCell):
         hidden = None
@@ -170,7 +170,7 @@ def a_hidden_state_carried_between_calls():
     return model, [torch.ones(2)], model
 
 
-@SOUND.add
+@HEALTHY.add
 def views_of_one_flat_buffer():
     flat = torch.zeros(4)
     counts, totals = flat[:2], flat[1:]
@@ -197,7 +197,7 @@ def rows_that_an_embedding_renormalizes():
     return table, [torch.tensor([0, 2])], table
 
 
-@SOUND.add
+@HEALTHY.add
 def gradients_clipped_and_then_dropped():
     model, optimizer = with_adam()
     model(torch.ones(2)).backward()
@@ -213,7 +213,7 @@ def gradients_clipped_and_then_dropped():
     return step, [torch.randn(4, 2)], [model, optimizer]
 
 
-@SOUND.add
+@HEALTHY.add
 def a_global_model_that_a_method_trains():
     global MODEL, OPTIMIZER
     MODEL, OPTIMIZER = with_adam()
@@ -225,13 +225,13 @@ def a_global_model_that_a_method_trains():
     return Trainer().step, [torch.ones(2)], [MODEL, OPTIMIZER]
 
 
-@SOUND.add
+@HEALTHY.add
 def a_model_in_a_default_argument():
     state = with_adam()
     return lambda x, state=state: train(*state, x), [torch.ones(2)], state
 
 
-@SOUND.add
+@HEALTHY.add
 def a_scheduler_bound_by_partial():
     def step(model, optimizer, x, *, scheduler):
         loss = train(model, optimizer, x)
@@ -246,8 +246,8 @@ def a_scheduler_bound_by_partial():
 
 @pytest.mark.sweep("diagnose")
 @each_eager_diagnostic
-@each(SOUND)
-def test_a_sound_step_is_ok_and_undone(case, diagnose):
+@each(HEALTHY)
+def test_a_healthy_step_is_ok_and_undone(case, diagnose):
     assert_ok(assert_harmless(case, diagnose))
 
 
@@ -323,9 +323,9 @@ def a_quantizer_that_resizes_its_buffers():
     return quantizer, [torch.randn(3, 2, requires_grad=True)], quantizer
 
 
-# A tensor that is put back at the wrong size ends the process.
+# A tensor that is restored at the wrong size ends the process.
 @isolated()
-def test_buffers_that_are_resized_are_put_back():
+def test_buffers_that_are_resized_are_restored():
     for diagnose in EAGER.values():
         report = assert_harmless(a_quantizer_that_resizes_its_buffers, diagnose)
         if diagnose is find_precision_loss:
@@ -335,7 +335,7 @@ def test_buffers_that_are_resized_are_put_back():
 
 
 @needs_inductor
-def test_what_inductor_writes_is_put_back_and_the_step_stays_compiled():
+def test_what_inductor_writes_is_restored_and_the_step_stays_compiled():
     @torch.compile
     def decay(weight, x):
         # Inductor does this with no operation that a mode could see.
@@ -348,8 +348,8 @@ def test_what_inductor_writes_is_put_back_and_the_step_stays_compiled():
     assert decay(weight, x) == 5
 
 
-def test_what_pytorch_generates_as_it_traces_is_no_code_of_the_users():
-    """Or the compiler's own objects, which such code leads to, would count as results."""
+def test_what_pytorch_generates_as_it_traces_is_not_user_code():
+    """Otherwise the compiler's own objects, which such code leads to, would count as results."""
     from functorch.compile import aot_function, nop
 
     def compiling_late(graph, inputs):

@@ -214,7 +214,7 @@ class Replay:
 
 
 @pytest.mark.parametrize("way", [name for name in vars(Replay) if name.startswith("by_")])
-def test_a_write_to_bulk_data_is_put_back_whatever_else_the_step_calls_it(way):
+def test_a_write_to_bulk_data_is_restored_whatever_else_the_step_calls_it(way):
     buffer = Replay()
     write, alias = getattr(buffer, way), buffer.rows
 

@@ -45,7 +45,7 @@ def test_a_sparse_operand_gets_a_report(diagnose):
 
 
 @isolated()
-def test_a_dtensor_gets_a_report_and_is_put_back():
+def test_a_dtensor_gets_a_report_and_is_restored():
     from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
     def step(weight, optimizer):

@@ -70,8 +70,8 @@ def test_clip_derivative(x64, jacobian, at_bounds, dtype):
     # Neither bound is exact in binary, so each must be rounded as x was.
     x = jnp.array([-1.0, 0.1, 0.5, 0.7, 2.0], dtype)
     assert_array_equal(clip(x, 0.1, 0.7, at_bounds=at_bounds), x.clip(0.1, 0.7), strict=True)
-    slopes = jax.jit(jacobian(clip))(x, 0.1, 0.7, at_bounds=at_bounds).diagonal()
-    assert slopes.tolist() == [0, at_bounds, 1, at_bounds, 0]
+    derivatives = jax.jit(jacobian(clip))(x, 0.1, 0.7, at_bounds=at_bounds).diagonal()
+    assert derivatives.tolist() == [0, at_bounds, 1, at_bounds, 0]
 
 
 def test_clip_gives_the_rest_of_the_gradient_to_the_bound():

@@ -126,8 +126,8 @@ def test_clip_derivative(jacobian, at_bounds, dtype):
     # Neither bound is exact in binary, so each must be rounded as x was.
     x = torch.tensor([-1.0, 0.1, 0.5, 0.7, 2.0], dtype=dtype)
     assert_close(clip(x, 0.1, 0.7, at_bounds=at_bounds), x.clamp(0.1, 0.7), rtol=0, atol=0)
-    slopes = jacobian(lambda x: clip(x, 0.1, 0.7, at_bounds=at_bounds))(x).diagonal()
-    assert slopes.tolist() == [0, at_bounds, 1, at_bounds, 0]
+    derivatives = jacobian(lambda x: clip(x, 0.1, 0.7, at_bounds=at_bounds))(x).diagonal()
+    assert derivatives.tolist() == [0, at_bounds, 1, at_bounds, 0]
 
 
 def test_clip_gives_the_rest_of_the_gradient_to_the_bound():

@@ -1,4 +1,4 @@
-"""JAX programs for `programs`."""
+"""JAX training programs with known answers. `programs.py` describes their form."""
 
 from functools import partial
 
@@ -20,7 +20,7 @@ def start(dtype=jnp.float32, **shapes):
 
 
 def batch():
-    """It has the shape of a weight."""
+    """The inputs have the same shape as a weight, so shape alone cannot tell them apart."""
     return np.random.randn(BATCH, BATCH).astype("float32"), np.random.randint(3, size=BATCH)
 
 
@@ -126,10 +126,10 @@ def softmax_over_the_batch_within_a_scan(is_buggy):
         return -(scores * jax.nn.one_hot(y, 3)).mean()
 
     def accumulated(step):
-        def turn(params, data):
+        def body(params, data):
             return step(params, *data), None
 
-        return jax.jit(lambda params, *data: jax.lax.scan(turn, params, data)[0])
+        return jax.jit(lambda params, *data: jax.lax.scan(body, params, data)[0])
 
     return fit(
         loss, data=lambda: map(np.stack, zip(batch(), batch(), strict=True)), compile=accumulated
@@ -202,11 +202,11 @@ def noise_from_a_key_that_is_never_split(is_buggy):
 def one_key_for_a_whole_scanned_epoch(is_buggy):
     @jax.jit
     def epoch(params, key, x, y):
-        def turn(params, number):
+        def body(params, number):
             own = key if is_buggy else jax.random.fold_in(key, number)
             return descend(params, jax.grad(classify)(params, x, y, own)), None
 
-        return jax.lax.scan(turn, params, jnp.arange(5))[0]
+        return jax.lax.scan(body, params, jnp.arange(5))[0]
 
     params = start()
     for number in range(STEPS):
@@ -283,10 +283,10 @@ def inner_step_of_meta_learning():
 @healthy
 def recurrent_network_in_a_scan():
     def loss(params, x, y):
-        def turn(state, column):
+        def body(state, column):
             return jnp.tanh(state @ params["hidden"] + column[:, None]), None
 
-        return classify(params, jax.lax.scan(turn, jnp.zeros_like(x), x.T)[0], y)
+        return classify(params, jax.lax.scan(body, jnp.zeros_like(x), x.T)[0], y)
 
     return fit(loss)
 
@@ -363,7 +363,7 @@ def adapted_to_each_of_many_tasks():
 
 
 @bug("repeated randomness")
-def same_key_in_a_step_that_is_jitted_anew_each_time(is_buggy):
+def same_key_in_a_step_that_is_jitted_again_each_time(is_buggy):
     params = start()
     for number in range(STEPS):
         gradient = jax.jit(jax.grad(classify))

@@ -1,4 +1,4 @@
-"""PyTorch programs for `programs`."""
+"""PyTorch training programs with known answers. `programs.py` describes their form."""
 
 import copy
 import warnings
@@ -39,7 +39,7 @@ def fit(model, loss_of=classify, after_step=lambda step: None, optimizer=None, s
 
 
 class Model(nn.Module):
-    """Its forward pass is a function of itself and its inputs."""
+    """A module with these layers, whose forward pass is `function(module, *inputs)`."""
 
     def __init__(self, function, **layers):
         super().__init__()
@@ -200,7 +200,7 @@ def gate_under_no_grad(is_buggy):
 
 
 @bug("frozen weights", also=["nonfinite"])
-def scaler_skips_for_ever(is_buggy):
+def scaler_skips_forever(is_buggy):
     model, scaler = mlp(), torch.amp.GradScaler(device_type())
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for step in range(40):
@@ -366,9 +366,10 @@ def critic_with_a_gradient_penalty_and_more_updates():
     for step in range(25):
         with torch.no_grad():
             fake = generator(batch()[0])
-        (slope,) = torch.autograd.grad(critic(fake.requires_grad_()).sum(), fake, create_graph=True)
+        score = critic(fake.requires_grad_()).sum()
+        (gradient,) = torch.autograd.grad(score, fake, create_graph=True)
         fast.zero_grad()
-        (critic(fake).mean() - critic(batch()[0]).mean() + slope.square().mean()).backward()
+        (critic(fake).mean() - critic(batch()[0]).mean() + gradient.square().mean()).backward()
         fast.step()
         if step % 5 == 4:
             slow.zero_grad()
@@ -926,7 +927,7 @@ def left_in_eval_mode_before_the_first_step(is_buggy):
 
 
 @bug("repeated randomness")
-def generator_made_anew_for_each_batch(is_buggy):
+def generator_recreated_for_each_batch(is_buggy):
     shared = torch.Generator(device_type()).manual_seed(1)
 
     def loss_of(model):

@@ -17,7 +17,7 @@ from tests.stacks.states import assert_same_bits, bits
 
 class Programs:
     def __init__(self):
-        self.bugs, self.healthy_ones = [], []
+        self.bugs, self.healthy_programs = [], []
 
     def bug(self, kind, also=()):
         def add(program):
@@ -27,7 +27,7 @@ class Programs:
         return add
 
     def healthy(self, program):
-        self.healthy_ones.append(pytest.param(program, id=program.__name__))
+        self.healthy_programs.append(pytest.param(program, id=program.__name__))
         return program
 
 
@@ -51,7 +51,7 @@ def seeded(program, *args):
 
 
 def checked(program, *args):
-    """The report, once the run has ended exactly where its plain twin does."""
+    """The report, once the run has ended exactly where an unchecked run does."""
     plain = seeded(program, *args)
     with check_training() as check:
         observed = seeded(program, *args)

@@ -97,13 +97,13 @@ def test_a_healthy_script_prints_the_same_and_ends_with_zero(python, tmp_path):
 
 
 @pytest.mark.parametrize(("ignored", "status"), [("clipping", 1), ("stale-gradients", 0)])
-def test_it_stops_after_so_many_updates(python, tmp_path, ignored, status):
+def test_steps_limits_the_number_of_updates(python, tmp_path, ignored, status):
     (tmp_path / "train.py").write_text(TRAINING)
     done = python("-m", "edgewise", "--steps", "6", "--ignore", ignored, "train.py")
     assert (done.returncode, len(done.stdout.splitlines())) == (status, 5)
 
 
-def test_it_counts_jitted_steps_after_the_close_look_too(python, tmp_path):
+def test_steps_counts_jitted_steps_after_the_close_look_too(python, tmp_path):
     (tmp_path / "train.py").write_text(
         "import jax\n"
         "step = jax.jit(lambda w: w - 0.1 * jax.grad(lambda w: (w**2).sum())(w))\n"

@@ -1,4 +1,4 @@
-"""A look at one model, loss or evaluation of a run does not vouch for the others."""
+"""Each model, loss and evaluation of a run is checked, and not only the first."""
 
 import gc
 import weakref
@@ -37,7 +37,7 @@ def test_each_model_that_one_line_trains_is_replayed(earlier):
     assert found(program) == ["mixed examples"]
 
 
-def test_each_of_many_architectures_is_looked_at():
+def test_each_of_many_architectures_is_inspected():
     def program():
         for depth in range(20):
             model = mlp(*(nn.Linear(16, 16) for _ in range(depth)))
@@ -61,7 +61,7 @@ def test_a_model_that_starts_at_the_end_of_a_close_look_gets_its_own(steps_befor
     assert found(program) == ["stale gradients"]
 
 
-def test_an_optimizer_that_is_made_anew_every_few_steps_is_not_watched_for_ever():
+def test_an_optimizer_that_is_recreated_every_few_steps_is_not_inspected_forever():
     def program():
         model = mlp()
         for _ in range(40):
@@ -86,7 +86,7 @@ def test_models_that_a_script_is_done_with_are_freed(is_alike):
     assert most_alive <= 2
 
 
-def test_the_last_of_many_optimizers_that_take_turns_is_looked_at():
+def test_the_last_of_many_optimizers_that_take_turns_is_inspected():
     def program():
         models = [mlp() for _ in range(30)]
         optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in models]
@@ -184,7 +184,7 @@ def test_weights_that_are_thrown_away_for_long_are_found_before_the_run_ends():
         assert [finding.kind for finding in check.report.findings] == ["frozen weights"]
 
 
-def test_such_an_optimizer_is_looked_at_again_after_many_updates():
+def test_an_optimizer_that_is_often_recreated_is_inspected_again_after_many_updates():
     def program():
         for fold in range(19):
             model = mlp(nn.Softmax(0 if fold == 18 else 1))
@@ -209,7 +209,7 @@ def test_each_jax_program_for_the_same_weights_is_replayed(earlier):
     assert found(program) == ["mixed examples"]
 
 
-def test_a_second_eager_jax_model_is_looked_at():
+def test_a_second_eager_jax_model_is_inspected():
     def mixing(params, x, y):
         return in_jax.classify(params, jax.nn.softmax(x @ params["hidden"], 0), y)
 

@@ -37,7 +37,7 @@ def in_a_thread():
         in_a_thread,
     ],
 )
-def test_a_run_with_no_training_in_sight_is_not_ok(program):
+def test_a_run_with_no_visible_training_is_not_ok(program):
     with check_training() as check:
         program()
     report = check.report
@@ -46,7 +46,7 @@ def test_a_run_with_no_training_in_sight_is_not_ok(program):
         report.raise_if_failed()
 
 
-def test_a_run_that_fails_before_it_trains_is_said_to_have_failed():
+def test_a_run_that_fails_before_it_trains_is_reported_as_failed():
     with pytest.raises(KeyError), check_training() as check:
         raise KeyError
     (item,) = check.report.unchecked

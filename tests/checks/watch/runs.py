@@ -1,4 +1,4 @@
-"""Small training runs in PyTorch, and the twin test that each must pass."""
+"""Small training runs in PyTorch, and their comparison with an unwatched run."""
 
 import random
 
@@ -27,7 +27,7 @@ def batches(count=6, bad=()):
 
 
 class Run:
-    """Dropout, batch norm, a schedule, a counter and draws from all three global generators."""
+    """Dropout, batch norm, a schedule, a counter and random numbers from all three global RNGs."""
 
     optimizer_options = ()
 
@@ -61,8 +61,9 @@ class Run:
 
     def state(self):
         parts = [self.model, self.optimizer, self.scheduler]
-        draws = torch.get_rng_state(), random.getstate(), np.random.get_state()
-        return bits([[x.state_dict() for x in parts], self.count, self.history, self.extra, draws])
+        rng_states = torch.get_rng_state(), random.getstate(), np.random.get_state()
+        own = [self.count, self.history, self.extra]
+        return bits([[x.state_dict() for x in parts], *own, rng_states])
 
 
 def trained(run, step, data):
@@ -76,11 +77,11 @@ def trained(run, step, data):
     return run.state() | bits(results), errors
 
 
-def assert_skips_as_its_twin(make, bad=(3,), count=6):
+def assert_bad_batches_are_skipped(make, bad=(3,), count=6):
     """A watched run on data with bad batches ends as a plain one on the data without them."""
-    data, twin = batches(count, bad), make()
+    data, plain = batches(count, bad), make()
     expected, _ = trained(
-        twin, twin.step, [x for i, x in enumerate(batches(count)) if i not in bad]
+        plain, plain.step, [x for i, x in enumerate(batches(count)) if i not in bad]
     )
     run = make()
     state, errors = trained(run, watch(run.step), data)
@@ -90,7 +91,6 @@ def assert_skips_as_its_twin(make, bad=(3,), count=6):
         assert "be restored" not in " ".join(str(error).split()), str(error)
         assert_same_bits(bits(error.arguments), bits(batches(count, bad)[position]))
     assert_same_bits(state, expected)
-    return errors
 
 
 def caught(step, *args, **kwargs):

@@ -116,7 +116,7 @@ def a_step_that_optax_skips():
 @pytest.mark.sweep("donates")
 @pytest.mark.parametrize("donates", [False, True])
 @each(HEALTHY)
-def test_a_healthy_jax_run_is_the_same_as_its_twin(case, donates):
+def test_a_healthy_jax_run_matches_an_unwatched_run(case, donates):
     def train(wrap):
         (extra, step), w, seen = case(), jnp.ones(4), []
         step = wrap(jax.jit(step, donate_argnums=(0, 1) if donates else ()))
@@ -128,7 +128,7 @@ def test_a_healthy_jax_run_is_the_same_as_its_twin(case, donates):
     assert train(watch) == train(lambda step: step)
 
 
-def test_a_metric_is_looked_into_once_and_the_loss_beside_it_is_still_caught():
+def test_a_metric_is_investigated_once_and_the_loss_beside_it_is_still_caught():
     calls, step = [], jax.jit(a_metric_that_comes_before_the_loss()[1])
 
     @watch
@@ -170,7 +170,7 @@ def test_an_overflow_of_adams_second_moment_is_caught_in_jax():
     assert "nu" in caught(step, w, state, 1e25).report.origin.reaches
 
 
-def test_a_baseline_that_would_spoil_the_next_step_is_caught_in_jax():
+def test_a_baseline_that_would_corrupt_the_next_step_is_caught_in_jax():
     @watch
     @jax.jit
     def step(state, x, y, reward):
@@ -274,8 +274,8 @@ class KeepsMetrics(Run):
 
 
 def test_metrics_and_placeholders_in_pytorch_are_no_alarm_and_change_nothing():
-    twin = KeepsMetrics()
-    expected, _ = trained(twin, twin.step, batches())
+    plain = KeepsMetrics()
+    expected, _ = trained(plain, plain.step, batches())
     run = KeepsMetrics()
     state, errors = trained(run, watch(run.step), batches())
     assert not errors
@@ -311,7 +311,7 @@ def test_an_overflow_of_adams_second_moment_is_caught_and_undone():
 
 
 @pytest.mark.parametrize("way", ["data", "replaced"])
-def test_an_average_that_goes_bad_after_the_update_is_caught(way):
+def test_an_ema_that_goes_bad_after_the_update_is_caught(way):
     run = Run()
     averages = {name: x.detach().clone() for name, x in run.model.named_parameters()}
 
@@ -329,7 +329,7 @@ def test_an_average_that_goes_bad_after_the_update_is_caught(way):
     assert "averages['0.weight']" in str(caught(step, *batch, math.nan))
 
 
-def test_a_baseline_that_would_spoil_the_next_step_is_caught_in_pytorch():
+def test_a_baseline_that_would_corrupt_the_next_step_is_caught_in_pytorch():
     class WithBaseline(Run):
         baseline = 0.0
 
@@ -358,7 +358,7 @@ def test_a_baseline_that_the_caller_feeds_back_is_caught():
     assert caught(step, *batch, baseline, math.nan).step == 2
 
 
-def test_a_normaliser_that_overflows_is_caught_though_the_loss_stays_finite():
+def test_a_normalizer_that_overflows_is_caught_though_the_loss_stays_finite():
     run, squares = Run(), [torch.ones(3)]
 
     @watch

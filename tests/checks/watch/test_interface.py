@@ -1,4 +1,4 @@
-"""What holds in both frameworks."""
+"""The interface of `watch` and of its error, which is the same in both frameworks."""
 
 import inspect
 import pickle
@@ -14,18 +14,18 @@ from edgewise import NonfiniteError, NonfiniteReport, watch
 from tests.checks.watch.runs import Run, batches, caught
 
 
-def test_it_is_a_method_with_the_signature_and_the_results_of_the_step():
+def test_a_watched_method_is_a_method_with_the_signature_and_the_results_of_the_step():
     class Trainer:
         @watch
         def step(self, x, *, power=0.5):
-            """A root."""
+            """A power."""
             self.result = x**power
             return self.result
 
     trainer = Trainer()
     assert trainer.step(torch.ones(1)) is trainer.result
     assert str(inspect.signature(trainer.step)) == "(x, *, power=0.5)"
-    assert trainer.step.__doc__ == "A root."
+    assert trainer.step.__doc__ == "A power."
     error = caught(trainer.step, -torch.ones(1), power=0.25)
     assert (error.step, error.arguments[0], error.keywords) == (1, trainer, {"power": 0.25})
     assert trainer.result == 1
@@ -81,7 +81,7 @@ def test_another_thread_is_not_stopped_and_what_it_does_is_not_undone():
     assert other.model[0].weight.isnan().any()
 
 
-def test_a_step_with_nothing_to_test_is_warned_of():
+def test_a_step_with_nothing_to_test_gives_a_warning():
     step = watch(lambda x: None)
     for _ in range(9):
         step(torch.ones(1))
@@ -102,7 +102,7 @@ def test_misuse_is_refused_at_once():
         watch(lambda x: x)(1.0)
 
 
-def test_it_imports_no_framework_and_no_trainer(pytestconfig):
+def test_watch_imports_no_framework_and_no_trainer(pytestconfig):
     code = (
         "import sys, edgewise; edgewise.watch(print);"
         "assert not {'torch', 'jax', 'transformers', 'lightning'} & set(sys.modules)"

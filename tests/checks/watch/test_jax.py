@@ -119,29 +119,29 @@ class WithNnx:
         return jax.tree.leaves((self.model, self.optimizer))
 
 
-def assert_skips_as_its_twin(case):
+def assert_bad_batches_are_skipped(case):
     bad, errors = (0, 5), []
-    twin, run = case(lambda step: step), case(watch)
+    plain, run = case(lambda step: step), case(watch)
     for position, (x, same) in enumerate(zip(batches(bad=bad), batches(bad=bad), strict=True)):
         try:
             run.take(x)
-            twin.take(same)
+            plain.take(same)
         except NonfiniteError as error:
             errors.append((position, error.step))
             assert_born_in(error.report, length)
             assert_same_bits(bits(error.arguments[-1]), bits(same))
-        assert_same_bits(bits(run.state), bits(twin.state))
+        assert_same_bits(bits(run.state), bits(plain.state))
     assert errors == [(0, 0), (5, 4)]
 
 
 @each(RUNS)
-def test_going_on_equals_never_having_seen_the_batch(case):
-    assert_skips_as_its_twin(case)
+def test_continuing_after_an_error_equals_skipping_the_batch(case):
+    assert_bad_batches_are_skipped(case)
 
 
 @needs_nnx
-def test_a_model_of_nnx_that_returns_nothing_is_watched():
-    assert_skips_as_its_twin(WithNnx)
+def test_an_nnx_model_that_returns_nothing_is_watched():
+    assert_bad_batches_are_skipped(WithNnx)
 
 
 def test_donation_still_happens_and_the_arguments_of_the_error_can_be_used_again():
@@ -165,7 +165,7 @@ def test_a_step_that_does_not_donate_is_not_copied_nor_is_a_frozen_argument(monk
         assert copied == expected
 
 
-def test_a_first_donation_that_comes_late_is_said_to_be_lost():
+def test_a_first_donation_that_comes_late_is_reported_as_not_restored():
     donating = jax.jit(jnp.log, donate_argnums=0)
     step, x = watch(lambda x, donates: donating(x) if donates else -x), jnp.ones(2)
     for _ in range(5):

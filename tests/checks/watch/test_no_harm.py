@@ -15,7 +15,7 @@ from torch.utils.data import TensorDataset
 
 from edgewise import watch
 from edgewise._checks.watch.in_torch import gradients
-from tests.checks.watch.runs import Run, assert_skips_as_its_twin, batches, caught, trained
+from tests.checks.watch.runs import Run, assert_bad_batches_are_skipped, batches, caught, trained
 from tests.core.diagnostics import each
 from tests.core.test_iterators import Loader
 from tests.stacks.states import assert_same_bits, bits
@@ -99,7 +99,7 @@ def test_a_bad_call_keeps_the_gradients_that_other_calls_accumulated():
     assert_same_bits(accumulated(batches(1, bad=[0])[0])[0], accumulated()[0])
 
 
-def test_with_no_room_for_a_copy_a_bad_loss_spares_them_and_a_bad_gradient_is_named(monkeypatch):
+def test_with_no_room_for_a_copy_gradients_survive_a_bad_loss_and_not_a_bad_gradient(monkeypatch):
     monkeypatch.setattr(gradients, "_has_room_for", lambda gradients: not gradients)
     x, y = batches(1)[0]
     found, error = accumulated([x * math.nan, y])
@@ -180,7 +180,7 @@ class Teacher(Run):
     ("case", "bad"), [(Sam, 0), (SamThroughData, 0), (SamThatReturnsExactly, 0), (Teacher, 3)]
 )
 def test_weights_that_move_before_the_update_are_restored(case, bad):
-    assert_skips_as_its_twin(case, bad=(bad, 5), count=7)
+    assert_bad_batches_are_skipped(case, bad=(bad, 5), count=7)
 
 
 def test_a_write_that_first_comes_in_the_bad_step_is_named():
@@ -245,7 +245,7 @@ COLLATORS = {
 
 
 @pytest.mark.parametrize("name", COLLATORS)
-def test_rows_are_told_from_their_prefixes_and_from_columns_that_were_dropped(name):
+def test_rows_are_distinguished_from_their_prefixes_despite_dropped_columns(name):
     dataset = [{"ids": ids, "dropped": list(range(i, i + 9))} for i, ids in enumerate(ROWS)]
     batch = COLLATORS[name]([torch.tensor(ROWS[i]) for i in (0, 3, 4)])
     step = watch(lambda batch, best: (-1.0 * getattr(batch, "ids", batch)).sqrt())

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from edgewise import find_nonfinite, watch
 from tests.checks.watch.runs import (
     Run,
-    assert_skips_as_its_twin,
+    assert_bad_batches_are_skipped,
     batches,
     caught,
     distance,
@@ -210,13 +210,13 @@ class AveragesAfterwards(Run):
 
 
 @each(RUNS)
-def test_going_on_equals_never_having_seen_the_batch(case):
-    # That an optimizer goes unused is learned from the first step.
+def test_continuing_after_an_error_equals_skipping_the_batch(case):
+    # `watch` needs one step to learn that the optimizer is never used.
     first = 1 if case.__name__.endswith("ByHand") else 0
-    assert_skips_as_its_twin(case, bad=(first, 4, 5), count=8)
+    assert_bad_batches_are_skipped(case, bad=(first, 4, 5), count=8)
 
 
-def test_a_first_step_with_no_optimizer_is_put_back():
+def test_a_first_step_with_no_optimizer_is_restored():
     weight = torch.ones(3, 2, requires_grad=True)
 
     @watch
@@ -250,7 +250,7 @@ def test_compiled_code_is_watched_and_is_not_compiled_again(part):
             distance(self.model(x), y).backward()
             self.optimizer.step()
 
-    assert_skips_as_its_twin(Compiled)
+    assert_bad_batches_are_skipped(Compiled)
     run = Compiled()
     step = watch(run.step)
     trained(run, step, batches(3))
@@ -263,7 +263,7 @@ def test_compiled_code_is_watched_and_is_not_compiled_again(part):
 STEPS_TAKEN = 0
 
 
-def test_globals_closed_over_variables_and_class_attributes_are_put_back():
+def test_globals_closed_over_variables_and_class_attributes_are_restored():
     run, calls = Run(), 0
 
     class Tally:
@@ -396,11 +396,9 @@ def test_large_finite_values_are_no_alarm():
 
 @pytest.mark.parametrize("foreach", [False, True])
 @pytest.mark.parametrize("late", [0, 4])
-def test_a_nan_of_the_optimizers_own_has_its_cause_and_the_weights_are_said_to_be_gone(
-    late, foreach
-):
+def test_a_nan_from_the_optimizer_has_its_cause_and_the_weights_are_reported_lost(late, foreach):
     model = nn.Linear(2, 1, bias=False).half()
-    # The gradient of its second row is zero until that is looked up.
+    # Its second element gets a zero gradient, and Adam's eps is zero in float16.
     spare = nn.Parameter(torch.ones(2).half())
     optimizer = torch.optim.Adam([model.weight, spare], foreach=foreach)
 
@@ -438,7 +436,7 @@ def test_an_overflow_of_a_weight_and_a_bad_line_after_the_optimizer_are_named():
         assert "weights were overwritten" in " ".join(error.report.notes)
 
 
-def test_weights_that_an_earlier_optimizer_wrote_are_said_not_to_be_restored():
+def test_weights_that_an_earlier_optimizer_wrote_are_reported_as_not_restored():
     first, second = Run(), Run()
 
     @watch
@@ -499,8 +497,8 @@ class NeedsAScaleBelowOne(Scaled):
 @each([Scaled, ScaledAndFused, ScaledTooHigh, NeedsAScaleBelowOne])
 def test_steps_that_a_scaler_skips_are_no_alarm(case):
     data = batches(32, bad=[29])
-    twin = case()
-    expected, _ = trained(twin, twin.step, data)
+    plain = case()
+    expected, _ = trained(plain, plain.step, data)
     run = case()
     state, errors = trained(run, watch(run.step), data)
     assert not errors
@@ -570,7 +568,7 @@ def test_a_step_costs_two_reads_and_no_copy_of_the_weights(case, monkeypatch):
             with counts[-1]:
                 step(*batch)
     for number, (plain, watched) in enumerate(zip(counts[:5], counts[5:], strict=True)):
-        # The first step also looks after each backward pass.
+        # The first step also checks the gradients after each backward pass.
         assert 1 <= watched.reads - plain.reads <= (2 if number else 4)
         assert watched.bytes - plain.bytes < 20_000
 
