@@ -10,6 +10,7 @@ import pytest
 from edgewise import find_nonfinite, find_perturbation, find_promotions
 from tests.cases.casebook import marked_lines
 from tests.core.diagnostics import HAS_NNX
+from tests.core.snapshots import assert_same, snapshot
 from tests.frameworks import Jax, check, normal
 
 if not HAS_NNX:
@@ -42,7 +43,7 @@ class Block(nnx.Module):
 @pytest.mark.parametrize("given", ["as fn", "as a method", "as an argument"])
 def test_a_wrong_gradient_is_found_in_a_stateful_model_and_the_state_is_restored(given):
     model, x = Block(doubled), array(normal(6, 3))
-    before = str(nnx.state(model))
+    before = snapshot(model)
     fn, args = {
         "as fn": (model, [x]),
         "as a method": (model.loss, [x]),
@@ -51,7 +52,7 @@ def test_a_wrong_gradient_is_found_in_a_stateful_model_and_the_state_is_restored
     report = check(fn, *args)
     assert [m.path for m in report.mismatches] == ["gain"]
     assert (report.measured_in, report.unchecked) == ("float64", ())
-    assert str(nnx.state(model)) == before
+    assert_same(before, snapshot(model))
 
 
 def test_an_nnx_step_that_writes_nan_into_its_model_is_found_and_undone():

@@ -24,10 +24,6 @@ def digest(root, folder):
     return found
 
 
-def differences(before, after):
-    return sorted(path for path in before | after if before.get(path) != after.get(path))
-
-
 def _hashed(data):
     return hashlib.sha1(data).hexdigest()
 

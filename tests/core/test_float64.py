@@ -59,7 +59,6 @@ def test_a_grouped_matmul_runs_in_float64_though_it_has_no_kernel(left, right, d
     def squares(left, right):
         return torch.nn.functional.grouped_mm(left, right, offs=ends).square()
 
-    torch.manual_seed(0)
     args = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in (left, right)]
     plain, upcast, rounded = (
         outputs_of(squares, *args, how=how, grad=torch.sum)
@@ -81,7 +80,6 @@ def test_a_torch_training_step_equals_its_copy_in_float64(options):
         optimizer.step()
         return loss.item()
 
-    torch.manual_seed(0)
     model, x = Mixed(), torch.randn(3, 4, 8)
     runs = []
     for own, data, how in (

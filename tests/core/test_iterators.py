@@ -7,31 +7,18 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from edgewise import find_nonfinite, find_perturbation, watch
+from edgewise import find_nonfinite, watch
 from tests.core.diagnostics import (
     EAGER,
     assert_born_in,
     assert_born_in_or_unchecked,
     assert_ok,
     each_eager_diagnostic,
+    in_each_framework_each_diagnostic,
 )
-from tests.frameworks import FRAMEWORKS, check
+from tests.core.readers import Loader, Reader
+from tests.frameworks import check
 from tests.processes import isolated
-
-
-class Reader:
-    def __init__(self, items):
-        self.items, self.position = items, 0
-
-    def __iter__(self):
-        return self
-
-    def __next__(self):
-        if self.position == len(self.items):
-            raise StopIteration
-        self.position += 1
-        return self.items[self.position - 1]
-
 
 ITERATORS = {
     "list": iter,
@@ -41,21 +28,13 @@ ITERATORS = {
 }
 
 
-@pytest.fixture(
-    params=[*itertools.product(FRAMEWORKS, EAGER), ("jax", "find_perturbation")], ids="-".join
-)
-def pair(request):
-    framework, name = request.param
-    return FRAMEWORKS[framework], EAGER.get(name, find_perturbation)
-
-
 def notes_an_iterator(report):
     return any("iterator" in note for note in report.notes) and "iterator" in str(report)
 
 
 @pytest.mark.parametrize("kind", ITERATORS)
-def test_an_argument_advances_once_and_every_run_gets_the_same_items(kind, pair):
-    fw, diagnose = pair
+@in_each_framework_each_diagnostic
+def test_an_argument_advances_once_and_every_run_gets_the_same_items(kind, fw, diagnose):
     # A list would be restored after each run.
     runs, matches = itertools.count(), itertools.count()
 
@@ -76,8 +55,8 @@ def test_an_argument_advances_once_and_every_run_gets_the_same_items(kind, pair)
 
 
 @pytest.mark.parametrize("place", ["keyword", "in a dict"])
-def test_a_keyword_or_a_nested_argument_is_replayed_too(place, pair):
-    fw, diagnose = pair
+@in_each_framework_each_diagnostic
+def test_a_keyword_or_a_nested_argument_is_replayed_too(place, fw, diagnose):
     x, scales = fw.array([0.5, 1.0]), iter([1, 2, 3])
     if place == "keyword":
         report = diagnose(lambda x, scales: x * next(scales), x, kwargs={"scales": scales})
@@ -88,20 +67,20 @@ def test_a_keyword_or_a_nested_argument_is_replayed_too(place, pair):
     assert notes_an_iterator(report), str(report)
 
 
-def test_every_run_reaches_the_same_end(pair):
-    fw, diagnose = pair
+@in_each_framework_each_diagnostic
+def test_every_run_reaches_the_same_end(fw, diagnose):
     scales = iter([1, 2, 3])
     assert_ok(diagnose(lambda x, scales: x * sum(scales), fw.array([0.5, 1.0]), scales))
     assert list(scales) == []
 
 
-def test_a_call_with_no_iterator_has_no_such_note(pair):
-    fw, diagnose = pair
+@in_each_framework_each_diagnostic
+def test_a_call_with_no_iterator_has_no_such_note(fw, diagnose):
     assert not notes_an_iterator(diagnose(lambda x, scales: x * scales[0], fw.array([1.0]), [2]))
 
 
-def test_a_captured_iterator_is_left_alone(pair):
-    fw, diagnose = pair
+@in_each_framework_each_diagnostic
+def test_a_captured_iterator_is_left_alone(fw, diagnose):
     runs, scales = itertools.count(), (2 for _ in range(10_000))
 
     def step(x):
@@ -165,12 +144,6 @@ def test_a_data_loader_with_workers_continues_in_order():
 def test_a_captured_iterator_that_one_run_advances_gets_a_note():
     batches = iter([torch.ones(2), torch.zeros(2)])
     assert notes_an_iterator(find_nonfinite(lambda x: x * next(batches), torch.ones(2)))
-
-
-class Loader(Reader):
-    def __iter__(self):
-        self.position = 0
-        return self
 
 
 @each_eager_diagnostic

@@ -17,8 +17,9 @@ from edgewise._core.undo.snapshot import Snapshot
 from edgewise._core.undo.walk import Walk
 from tests.checks.watch.runs import caught
 from tests.core.diagnostics import EAGER
-from tests.core.digests import differences, digest
+from tests.core.digests import digest
 from tests.core.graphs import Program
+from tests.core.snapshots import differences
 
 SEEDS = 40 * int(os.environ.get("EDGEWISE_GRAPHS", "1"))
 

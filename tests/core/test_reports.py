@@ -66,8 +66,13 @@ each_report = pytest.mark.parametrize("name", OK | NOT_OK)
 
 
 @functools.cache
+def two_reports_of(name):
+    """Both calls are made from one line, since a report may include the stack of its call."""
+    return [(OK | NOT_OK)[name]() for _ in range(2)]
+
+
 def report_of(name):
-    return (OK | NOT_OK)[name]()
+    return two_reports_of(name)[0]
 
 
 def assert_plain(data):
@@ -114,8 +119,10 @@ def test_to_dict_gives_every_field_as_plain_data(name):
 
 @each_report
 def test_the_same_call_gives_the_same_report(name):
-    first, second = report_of(name), (OK | NOT_OK)[name]()
+    first, second = two_reports_of(name)
     assert str(first) == str(second)
+    # As JSON, in which a NaN equals itself.
+    assert json.dumps(first.to_dict()) == json.dumps(second.to_dict())
 
 
 @pytest.mark.parametrize("name", OK)
@@ -155,9 +162,10 @@ def test_ipython_prints_the_report_and_not_its_fields(diagnose):
     assert pretty(report) == str(report)
 
 
-@pytest.mark.parametrize("words_before", range(12, 18))
+@pytest.mark.parametrize("words_before", range(8, 18))
 def test_a_line_does_not_break_inside_code(words_before):
     text = "word " * words_before + "set `allow_tf32 = False` or `x = 1` first"
     assert "`allow_tf32 = False`" in wrapped(text)
+    assert "`x = 1`" in wrapped(text)
     assert wrapped(text).split() == text.split()
     assert max(map(len, wrapped(text).splitlines())) <= 88

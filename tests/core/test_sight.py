@@ -209,14 +209,17 @@ def test_a_print_that_changes_only_what_is_stored_is_blamed():
     assert trainer.params.tolist() == x.tolist()
 
 
+def sharded(function):
+    mesh, spec = jax.make_mesh((1,), ("data",), (AxisType.Auto,)), PartitionSpec("data")
+    return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec))
+
+
 def upcast(x):
     return x * jnp.ones(x.shape, jnp.float32)  # <- here
 
 
 def test_a_promotion_inside_shard_map_is_seen():
-    mesh, spec = jax.make_mesh((1,), ("data",), (AxisType.Auto,)), PartitionSpec("data")
-    sharded = jax.jit(jax.shard_map(upcast, mesh=mesh, in_specs=spec, out_specs=spec))
-    report = find_promotions(sharded, jnp.ones(4, jnp.bfloat16))
+    report = find_promotions(sharded(upcast), jnp.ones(4, jnp.bfloat16))
     assert lines_of(*report.promotions) == marked_lines(upcast), str(report)
 
 
@@ -226,9 +229,7 @@ def project(x):
 
 def test_tf32_inside_shard_map_is_seen(monkeypatch):
     monkeypatch.setattr(kernels, "has_tf32", lambda: True)
-    mesh, spec = jax.make_mesh((1,), ("data",), (AxisType.Auto,)), PartitionSpec("data")
-    sharded = jax.jit(jax.shard_map(project, mesh=mesh, in_specs=spec, out_specs=spec))
-    journal = JaxJournal(describe_call(sharded, (jnp.ones((2, 2)),), None, None))
+    journal = JaxJournal(describe_call(sharded(project), (jnp.ones((2, 2)),), None, None))
     with journal.undoing(), jax.default_matmul_precision("default"):
         journal.execute(journal.invoke, lambda op: op.run())
     assert journal.gpu.tf32 is not None
@@ -264,9 +265,7 @@ def test_a_nan_inside_an_unknown_primitive_is_not_blamed_on_its_caller(unknown_p
     report = find_nonfinite(
         lambda x: unknown_primitive(square_root)(x).sum(), jnp.array([4.0, -1.0])
     )
-    assert not report.ok
-    if not report.unchecked:
-        assert_born_in(report, square_root)
+    assert_born_in_or_unchecked(report, square_root)
 
 
 @pytest.mark.parametrize("folder", ["plain", "my_flax_project", "jax", "torch", "edgewise"])

@@ -145,6 +145,7 @@ def test_too_many_records_are_refused_even_if_only_a_package_names_them(records,
 
     with pytest.raises(MemoryError, match="about 100,001 Python objects"):
         find_nonfinite(step, torch.ones(2))
+    # The refusal comes in the middle of the step, which is then undone.
     assert calls == []
 
 

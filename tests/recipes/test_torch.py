@@ -1,6 +1,5 @@
 import itertools
 import math
-import shutil
 
 import pytest
 import torch
@@ -11,13 +10,9 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from edgewise.recipes.torch import batch_norm, clip, linear
+from tests.core.diagnostics import needs_inductor
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 def linear_inputs(batch=(2, 3), bias=True, dtype=torch.float64):
@@ -92,10 +87,7 @@ def test_linear_under_autocast(dtype, bias):
     assert_close(gradients(ours, inputs), gradients(builtin, inputs), rtol=0.02, atol=0.02)
 
 
-needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs g++")
-
-
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=needs_compiler)])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=needs_inductor)])
 def test_linear_under_compile(backend):
     inputs = linear_inputs(dtype=torch.float32)
     ours = torch.compile(lambda *args: linear(*args).tanh(), backend=backend)(*inputs)

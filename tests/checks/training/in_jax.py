@@ -168,7 +168,7 @@ def dropout_in_an_evaluation_after_the_close_look(is_buggy):
 
 
 @bug("nonfinite")
-def logarithm_of_a_negative_score(is_buggy):
+def logarithm_of_a_negative_score_under_jit(is_buggy):
     def loss(params, x, y):
         logarithms = jnp.log(predict(params, x) + (0 if is_buggy else 100))  # here
         return jnp.square(logarithms).mean()
@@ -215,7 +215,7 @@ def one_key_for_a_whole_scanned_epoch(is_buggy):
 
 
 @bug("nonfinite")
-def nan_long_after_the_close_look(is_buggy):
+def nan_in_a_batch_long_after_the_close_look(is_buggy):
     factors = iter([1.0] * 10 + [np.nan if is_buggy else 1.0] * 3)
     params = fit(data=lambda: (batch()[0] * next(factors), batch()[1]), steps=13)  # here
     return params, str(float(classify(params, *batch())))

@@ -51,6 +51,27 @@ class Model(nn.Module):
         return self.function(self, *inputs)
 
 
+class Unseen(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        result = torch.empty_like(x)
+        # As a Triton kernel would.
+        with torch._C._DisableTorchDispatch():
+            result.copy_(x)
+        return result + x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+
+
+def model_with_a_custom_kernel():
+    def forward(model, x):
+        return model.head(Unseen.apply(model.first(x)))
+
+    return Model(forward, first=nn.Linear(6, 6), head=mlp())
+
+
 def device_type():
     return torch.zeros(()).device.type
 

@@ -4,7 +4,6 @@ A program with a bug takes a flag that plants it, and has ``# here`` on a line t
 must name. Each program returns its weights, which must be those of an unchecked run.
 """
 
-import random
 import warnings
 
 import numpy as np
@@ -12,6 +11,7 @@ import pytest
 import torch
 
 from edgewise import check_training
+from tests.core.snapshots import seed_global_generators
 from tests.stacks.states import assert_same_bits, bits
 
 
@@ -32,9 +32,7 @@ class Programs:
 
 
 def seeded(program, *args):
-    random.seed(0)
-    np.random.seed(0)
-    torch.manual_seed(0)
+    seed_global_generators(0)
     # On a GPU, atomic additions make even two plain runs differ.
     torch.use_deterministic_algorithms(torch.zeros(()).is_cuda, warn_only=True)
     try:

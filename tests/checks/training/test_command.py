@@ -137,7 +137,8 @@ def test_bad_options_are_refused_before_anything_runs(
 ):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").write_text("raise AssertionError")
-    with pytest.raises(SystemExit, match="2"):
+    with pytest.raises(SystemExit) as exited:
         main(arguments.split())
+    assert exited.value.code == 2
     assert message in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["train.py"]

@@ -13,9 +13,17 @@ from torch import nn
 from edgewise import check_training
 from edgewise._checks.training.rules import broadcast
 from tests.checks.training import in_jax
-from tests.checks.training.in_torch import VOCABULARY, Model, batch, classify, fit, mlp, tokens
+from tests.checks.training.in_torch import (
+    VOCABULARY,
+    Model,
+    batch,
+    classify,
+    fit,
+    mlp,
+    model_with_a_custom_kernel,
+    tokens,
+)
 from tests.checks.training.programs import checked
-from tests.checks.training.test_report import Unseen
 
 
 def found(program):
@@ -26,6 +34,22 @@ def unchecked(program):
     report = checked(program)
     assert not report.findings
     return {item.what: item.reason for item in report.unchecked}
+
+
+def jax_loss_with_softmax(axis):
+    """Along axis 0, the softmax mixes the examples of the batch."""
+
+    def loss(params, x, y):
+        return in_jax.classify(params, jax.nn.softmax(x @ params["hidden"], axis), y)
+
+    return loss
+
+
+def fit_without_zero_grad(model):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(4):
+        classify(model).backward()
+        optimizer.step()
 
 
 @pytest.mark.parametrize("earlier", [1, 12])
@@ -53,10 +77,7 @@ def test_a_model_that_starts_at_the_end_of_a_close_look_gets_its_own(steps_befor
         idle = torch.optim.SGD((first := mlp()).parameters(), 0.1)
         fit(first, optimizer=idle)
         fit(mlp(), steps=steps_before)
-        optimizer = torch.optim.SGD((last := mlp()).parameters(), 0.1)
-        for _ in range(4):
-            classify(last).backward()
-            optimizer.step()
+        fit_without_zero_grad(mlp())
 
     assert found(program) == ["stale gradients"]
 
@@ -106,7 +127,9 @@ def test_a_second_optimizer_that_never_steps_is_a_note():
         idle = torch.optim.SGD(other.parameters(), 0.1)
         fit(mlp(), lambda model: classify(model) + classify(other), lambda _: idle.zero_grad())
 
-    assert any("never took a step" in note for note in checked(program).notes)
+    report = checked(program)
+    assert not report.findings
+    assert any("never took a step" in note for note in report.notes)
 
 
 def test_float32_weights_that_do_not_move_beside_others_that_do_are_a_note():
@@ -127,10 +150,7 @@ def test_a_step_that_has_raised_does_not_hide_the_optimizers_after_it():
         fit(first, optimizer=failed)
         with pytest.raises(ZeroDivisionError):
             failed.step(lambda: 1 / 0)
-        optimizer = torch.optim.SGD((second := mlp()).parameters(), 0.1)
-        for _ in range(4):
-            classify(second).backward()
-            optimizer.step()
+        fit_without_zero_grad(mlp())
 
     assert found(program) == ["stale gradients"]
 
@@ -152,14 +172,11 @@ def test_a_step_within_the_step_of_a_wrapper_is_not_a_second_update():
 
 
 def test_an_eager_grad_that_has_raised_does_not_hide_the_jitted_steps_after_it():
-    def mixing(params, x, y):
-        return in_jax.classify(params, jax.nn.softmax(x @ params["hidden"], 0), y)
-
     def program():
         in_jax.fit()
         with pytest.raises(ZeroDivisionError):
             jax.grad(lambda params: 1 / 0)(in_jax.start())
-        in_jax.fit(mixing)
+        in_jax.fit(jax_loss_with_softmax(0))
 
     assert found(program) == ["mixed examples"]
 
@@ -196,36 +213,24 @@ def test_an_optimizer_that_is_often_recreated_is_inspected_again_after_many_upda
 
 @pytest.mark.parametrize("earlier", [1, 17])
 def test_each_jax_program_for_the_same_weights_is_replayed(earlier):
-    def loss_with(axis):
-        def loss(params, x, y):
-            return in_jax.classify(params, jax.nn.softmax(x @ params["hidden"], axis), y)
-
-        return loss
-
     def program():
         for axis in [1] * earlier + [0]:
-            in_jax.fit(loss_with(axis))
+            in_jax.fit(jax_loss_with_softmax(axis))
 
     assert found(program) == ["mixed examples"]
 
 
 def test_a_second_eager_jax_model_is_inspected():
-    def mixing(params, x, y):
-        return in_jax.classify(params, jax.nn.softmax(x @ params["hidden"], 0), y)
-
     def program():
         in_jax.fit(compile=in_jax.eagerly)
-        in_jax.fit(mixing, compile=in_jax.eagerly)
+        in_jax.fit(jax_loss_with_softmax(0), compile=in_jax.eagerly)
 
     assert found(program) == ["mixed examples"]
 
 
 def test_a_model_that_cannot_be_replayed_is_unchecked_beside_one_that_can():
-    def forward(model, x):
-        return model.head(Unseen.apply(model.first(x)))
-
     def program():
-        for model in (mlp(), Model(forward, first=nn.Linear(6, 6), head=mlp())):
+        for model in (mlp(), model_with_a_custom_kernel()):
             fit(model)
 
     assert "custom kernel" in unchecked(program)["mixed examples"]

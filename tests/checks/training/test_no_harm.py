@@ -1,4 +1,4 @@
-"""The run is the user's own: its hooks, its memory, its errors and its compiled code."""
+"""The run is the user's own: its hooks, its memory, its errors and its jitted code."""
 
 import copy
 import gc
@@ -11,7 +11,6 @@ from collections import Counter
 import jax
 import pytest
 import torch
-import torch.nn.functional as F
 from jax._src import pjit
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -20,10 +19,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from edgewise import check_training, find_nonfinite
 from edgewise._backends.torch import compat
 from edgewise._checks.training.rules.broadcast import Broadcast
-from tests import standin
-from tests.checks.training import in_jax, in_torch
-from tests.checks.training.in_torch import batch, classify, fit, mlp
-from tests.checks.training.programs import assert_found, checked
+from tests.checks.training import in_jax
+from tests.checks.training.in_torch import classify, fit, mlp
+from tests.checks.training.programs import checked
 
 
 def test_no_code_of_the_users_runs_twice():
@@ -96,11 +94,14 @@ def test_later_steps_run_with_no_mode_and_nothing_is_left_behind():
     assert (patched_places(), compat.dispatch_modes()) == (before, [])
 
 
-def test_a_model_that_is_deleted_is_freed_and_batches_do_not_pile_up():
+def test_a_model_that_is_deleted_is_freed():
     with check_training():
         weight = weakref.ref(fit(mlp())[0].weight)
         gc.collect()
         assert weight() is None
+
+
+def test_the_batches_of_a_long_evaluation_do_not_pile_up():
     with check_training(), torch.no_grad():
         model, total, batches = nn.Linear(2**20, 1), 0, []
         for _ in range(60):
@@ -194,78 +195,3 @@ def test_a_forked_worker_has_no_mode():
     with torch.device("cpu"), check_training():
         loader = DataLoader(TensorDataset(torch.ones(2)), num_workers=1, collate_fn=collate)
         assert list(loader) == [0, 0]
-
-
-@pytest.fixture
-def compiler():
-    torch.compiler.reset()
-    yield
-    torch.compiler.reset()
-
-
-# Inductor's own warnings on a GPU.
-@pytest.mark.filterwarnings(r"ignore:\s*Online softmax is disabled", "ignore:TensorFloat32 tensor")
-def test_compiled_code_runs_compiled_and_is_seen_into(compiler):
-    def program(is_buggy):
-        def loss_of(model, x, y):
-            scores = model(x).softmax(1) if is_buggy else model(x)  # here
-            return F.cross_entropy(scores, y)
-
-        torch.compiler.reset()
-        compiled = torch.compile(loss_of, fullgraph=True)
-        return fit(mlp(nn.BatchNorm1d(16), nn.Dropout()), lambda model: compiled(model, *batch()))
-
-    assert_found(program, {"wrong loss input"}, "wrong loss input")
-
-
-@pytest.mark.parametrize(
-    ("program", "allowed", "kind"),
-    [
-        case
-        for case in in_torch.PROGRAMS.bugs
-        if case.id.startswith(("mask_that", "gate_under", "accuracy_in", "left_in", "layers_in"))
-    ],
-)
-@pytest.mark.filterwarnings("ignore")
-def test_a_bug_is_found_in_a_compiled_model(compiler, monkeypatch, program, allowed, kind):
-    def fit_compiled(model, *args, **kwargs):
-        torch.compiler.reset()
-        model.forward = torch.compile(model.forward, backend="aot_eager")
-        return fit(model, *args, **kwargs)
-
-    monkeypatch.setattr(in_torch, "fit", fit_compiled)
-    assert_found(program, allowed, kind)
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_a_whole_compiled_step_is_compiled_no_more_often(compiler):
-    def program():
-        torch.compiler.reset()
-        model, graphs = mlp(), []
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
-
-        @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)
-        def step(x, y):
-            optimizer.zero_grad()
-            F.cross_entropy(model(x), y).backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-
-        for _ in range(8):
-            step(*batch())
-        return model.state_dict(), len(graphs), len(compat.dispatch_modes())
-
-    report = checked(program)
-    assert report.ok, report
-
-
-@pytest.mark.skipif(standin.is_active(), reason="its compiler does not hide a linear layer")
-def test_code_that_was_compiled_before_the_check_is_not_called_ok(compiler):
-    model = torch.compile(mlp())
-    fit(model, steps=1)
-    with check_training() as check:
-        fit(model)
-    assert not check.report.findings
-    reasons = {item.what: item.reason for item in check.report.unchecked}
-    for kind in ("wrong loss input", "mixed examples", "wrong mode"):
-        assert "torch.compiler.reset()" in reasons[kind]

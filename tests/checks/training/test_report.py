@@ -8,13 +8,12 @@ from pathlib import Path
 import jax
 import pytest
 import torch
-from torch import nn
 
 import edgewise
 from edgewise import ReportError, check_training
 from edgewise._checks.training.rules import KINDS
 from tests.checks.training import in_jax, in_torch
-from tests.checks.training.in_torch import Model, classify, fit, mlp
+from tests.checks.training.in_torch import classify, fit, mlp, model_with_a_custom_kernel
 from tests.checks.training.programs import checked
 
 ROOT = Path(__file__).parents[3]
@@ -69,25 +68,8 @@ def test_one_update_cannot_show_stale_gradients():
     assert [item.what for item in report.unchecked] == ["stale gradients", "repeated randomness"]
 
 
-class Unseen(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        result = torch.empty_like(x)
-        # As a Triton kernel would.
-        with torch._C._DisableTorchDispatch():
-            result.copy_(x)
-        return result + x
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return 2 * gradient
-
-
 def test_what_a_custom_kernel_hides_is_unchecked():
-    def forward(model, x):
-        return model.head(Unseen.apply(model.first(x)))
-
-    report = checked(lambda: fit(Model(forward, first=nn.Linear(6, 6), head=mlp())))
+    report = checked(lambda: fit(model_with_a_custom_kernel()))
     reasons = {item.what: item.reason for item in report.unchecked}
     assert not report.findings
     assert "custom kernel" in reasons["mixed examples"]
@@ -105,6 +87,7 @@ def test_a_warm_up_that_is_cut_short_is_unchecked_and_no_finding():
 
 def test_what_may_be_deliberate_is_a_note():
     report = checked(in_torch.only_the_head_is_optimized)
+    assert report.ok
     (note,) = report.notes
     assert re.fullmatch(
         r"No optimizer holds (`0\.(weight|bias)`, ){2}although they get gradients.", note
@@ -118,7 +101,9 @@ def test_mixing_within_a_scan_over_layers_is_a_note():
 
         return in_jax.classify(params, jax.lax.scan(layer, x, length=2)[0], y)
 
-    (note,) = checked(lambda: in_jax.fit(loss)).notes
+    report = checked(lambda: in_jax.fit(loss))
+    assert not report.findings
+    (note,) = report.notes
     assert "one example in the batch depends on the others" in note
 
 
@@ -152,7 +137,15 @@ def links_in_the_rules():
         yield from re.findall(r'"(guides/[\w-]+)\.html#?([\w-]*)"', text)
 
 
-@pytest.mark.parametrize(("page", "anchor"), sorted(set(links_in_the_rules())))
+LINKS = sorted(set(links_in_the_rules()))
+
+
+def test_the_search_for_links_finds_them():
+    """Otherwise the next test would be skipped for want of parameters."""
+    assert len(LINKS) >= len(KINDS)
+
+
+@pytest.mark.parametrize(("page", "anchor"), LINKS)
 def test_each_link_leads_to_a_section(page, anchor):
     headings = re.findall(r"^#+ (.*)", (ROOT / "docs" / f"{page}.md").read_text(), re.MULTILINE)
     anchors = {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}

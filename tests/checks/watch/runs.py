@@ -9,6 +9,7 @@ from torch import nn
 
 from edgewise import NonfiniteError, watch
 from tests.core.diagnostics import assert_born_in
+from tests.core.snapshots import seed_global_generators
 from tests.stacks.states import assert_same_bits, bits
 
 
@@ -32,7 +33,7 @@ class Run:
     optimizer_options = ()
 
     def __init__(self):
-        torch.manual_seed(0), random.seed(0), np.random.seed(0)
+        seed_global_generators(0)
         layers = nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(0.25), nn.Linear(4, 2)
         self.model = nn.Sequential(*layers)
         self.optimizer = self.make_optimizer()

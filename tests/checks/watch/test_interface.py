@@ -53,7 +53,9 @@ def test_an_exception_of_the_step_comes_through_and_leaves_no_hook(raised):
         watch(step)(torch.ones(1))
     assert found.value is raised
     assert torch.autograd._engine_run_backward is engine
-    assert not sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
+    optimizers = sys.modules["torch.optim.optimizer"]
+    assert not optimizers._global_optimizer_pre_hooks
+    assert not optimizers._global_optimizer_post_hooks
 
 
 def test_another_thread_is_not_stopped_and_what_it_does_is_not_undone():
