@@ -105,6 +105,7 @@ def test_a_function_of_one_float(name, dtype):
         ran_in_numpy(UNARY[name], x)
 
 
+@pytest.mark.sweep("dtype")
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("name", BINARY)
 def test_a_function_of_two_floats(name, dtype):

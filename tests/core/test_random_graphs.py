@@ -1,6 +1,6 @@
 """Whatever a step reaches, and however it edits that, a deep digest is the same afterwards.
 
-Set EDGEWISE_GRAPHS to a whole number to try that many times as many seeds.
+Set EDGEWISE_GRAPHS to a whole number to try that many times as many seeds, with --whole-sweeps.
 """
 
 import os
@@ -42,6 +42,7 @@ def harm_done(seed, tmp_path, diagnose=find_nonfinite):
         return [], differences(before, digest(program.root, program.folder))
 
 
+@pytest.mark.sweep("first", keep=2)
 @pytest.mark.parametrize("first", range(0, SEEDS, 10))
 def test_a_diagnostic_leaves_the_digest_as_it_was(first, tmp_path):
     edited = 0
@@ -52,6 +53,7 @@ def test_a_diagnostic_leaves_the_digest_as_it_was(first, tmp_path):
     assert edited >= 7
 
 
+@pytest.mark.sweep("first", keep=2)
 @pytest.mark.parametrize("first", range(0, SEEDS, 10))
 def test_watch_restores_each_place_or_names_what_it_could_not(first, tmp_path):
     whole = 0

@@ -121,8 +121,11 @@ def test_to_dict_gives_every_field_as_plain_data(name):
 def test_the_same_call_gives_the_same_report(name):
     first, second = two_reports_of(name)
     assert str(first) == str(second)
-    # As JSON, in which a NaN equals itself.
-    assert json.dumps(first.to_dict()) == json.dumps(second.to_dict())
+    # XLA's text has tables of stack frames, which depend on what JAX has traced before.
+    fields = first.to_dict().keys() - {"silent_code", "printing_code"}
+    for field in fields:
+        # As JSON, in which a NaN equals itself.
+        assert json.dumps(first.to_dict()[field]) == json.dumps(second.to_dict()[field]), field
 
 
 @pytest.mark.parametrize("name", OK)
