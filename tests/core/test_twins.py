@@ -130,7 +130,7 @@ def assert_right_answer(report, script, name, bug):
 # PyTorch says so when a NaN makes the scaler skip the optimizer's very first step.
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step:UserWarning")
 @pytest.mark.parametrize(("family", "seed"), SCRIPTS)
-def test_a_diagnosed_run_gets_its_answers_and_matches_a_plain_run(family, seed, load):
+def test_a_diagnosed_run_gets_the_right_answers_and_matches_a_plain_run(family, seed, load):
     program, visits = family.generate(seed)
     plain = load(program, "undiagnosed")
     expected = [train(plain, family, step) for step in range(len(visits))]
