@@ -1,6 +1,6 @@
 """One change in a result or in a gradient is never ok, and a program without one always is.
 
-`EDGEWISE_PROGRAMS` sets the number of seeds.
+`EDGEWISE_PROGRAMS` sets the number of seeds, and then all of them run.
 """
 
 import copy
@@ -19,13 +19,22 @@ from tests.frameworks import FRAMEWORKS
 SEEDS = int(os.environ.get("EDGEWISE_PROGRAMS", 100))
 # Seed 361 makes the smallest change that counts, in an element that is tiny beside the others.
 HARD = {"torch": [361], "jax": []}
-# JAX compiles each new shape of each operation.
+# JAX gets fewer, since it compiles each new shape of each operation.
+COUNTS, SAMPLED = {"torch": SEEDS, "jax": SEEDS // 10}, {"torch": 40, "jax": 3}
+
+
+def marks_of(name, seed):
+    if seed in HARD[name] or "EDGEWISE_PROGRAMS" in os.environ:
+        return ()
+    return pytest.mark.sweep("seed", keep=SAMPLED[name])
+
+
 each_seed = pytest.mark.parametrize(
     ("fw", "seed"),
     [
-        pytest.param(FRAMEWORKS[name], seed, id=f"{name}-{seed}")
-        for name, share in {"torch": 1, "jax": 10}.items()
-        for seed in sorted({*range(SEEDS // share), *HARD[name]})
+        pytest.param(FRAMEWORKS[name], seed, id=f"{name}-{seed}", marks=marks_of(name, seed))
+        for name, count in COUNTS.items()
+        for seed in sorted({*range(count), *HARD[name]})
     ],
 )
 

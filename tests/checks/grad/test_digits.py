@@ -109,6 +109,7 @@ def test_a_derivative_that_is_noise_beside_the_gradient_counts_as_zero(fw):
     assert "argument 0 is correct in float64" in report.notes[-1]
 
 
+@pytest.mark.sweep("seed", keep=5)
 @pytest.mark.parametrize("seed", range(10, 30))
 def test_such_noise_is_not_taken_for_a_steady_error_by_chance(seed):
     assert_ok_with_a_resolution(check(*loss_through_norm(FRAMEWORKS["torch"], "bfloat16", seed)))

@@ -232,6 +232,7 @@ def test_infinite_masks_are_constants(fw, mode):
     assert "Infinite elements" in str(report)
 
 
+@pytest.mark.sweep("fw")
 @pytest.mark.parametrize("x", [1.001, 1.005, 1.01, 1.02, 1.2])
 def test_a_small_error_in_one_branch_is_found_next_to_a_correct_branch(fw, x):
     """The error comes and goes among the nearby points, which is not rounding noise."""
