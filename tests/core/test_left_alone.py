@@ -28,15 +28,28 @@ def test_what_a_cached_function_returns_is_restored_and_the_cache_is_not_mention
     assert (history("old") is old, old, report.notes) == (True, [], ())
 
 
-@pytest.mark.xfail(reason="the cache's dict is restored, but not the entry that it has reused")
-def test_an_lru_cache_that_evicts_an_entry_still_gives_correct_results():
-    @functools.lru_cache(maxsize=1)
-    def scale(number):
-        return 10.0 * number
+@pytest.mark.parametrize("maxsize", [0, 1, 2, 3, None])
+@pytest.mark.parametrize("calls", [(2,), (2, 1), (2, 3, 4, 1, 2)], ids=str)
+def test_a_cache_gives_correct_results_and_no_tracers_after_evictions(maxsize, calls):
+    @functools.lru_cache(maxsize)
+    def table(number):
+        return {"scale": jnp.float32(10) * number}
 
-    scale(1)
-    find_nonfinite(lambda x: x * scale(2), jnp.ones(4))
-    assert scale(1) == 10
+    table(1)
+    step = jax.jit(lambda x: x * sum(table(number)["scale"] for number in calls))
+    assert_ok(find_nonfinite(step, jnp.ones(4)))
+    numbers = [1, 2, 3, 4, 5, 1, 2]
+    assert [float(table(n)["scale"]) for n in numbers] == [10 * n for n in numbers]
+
+
+def test_an_entry_that_is_not_evicted_stays_the_same_object():
+    @functools.lru_cache(2)
+    def loaded(number):
+        return [] if number == 0 else 0
+
+    model = loaded(0)
+    find_nonfinite(lambda x: x + sum(len(loaded(0)) + loaded(n) for n in range(1, 5)), jnp.ones(4))
+    assert loaded(0) is model
 
 
 @each_diagnostic
@@ -59,7 +72,7 @@ def test_a_jax_setting_stays_set_and_is_not_mentioned(diagnose):
 @pytest.mark.parametrize(
     ("version", "is_restored"), [("2.9.1", False), ("2.10.0+cpu", False), ("2.11.0+cu130", True)]
 )
-def test_a_jax_step_restores_and_lists_tensors_only_from_pytorch_2_11(
+def test_a_jax_step_lists_its_tensors_and_restores_them_from_pytorch_2_11(
     version, is_restored, monkeypatch
 ):
     total = torch.zeros(2)
@@ -73,5 +86,5 @@ def test_a_jax_step_restores_and_lists_tensors_only_from_pytorch_2_11(
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
     report = find_nonfinite(step, jnp.ones(4))
     assert (total.tolist() == [0, 0]) == is_restored
-    assert len(report.unchecked) == is_restored, str(report)
+    assert ["total" in item.what for item in report.unchecked] == [True], str(report)
     assert torch.get_rng_state().equal(rng_state)

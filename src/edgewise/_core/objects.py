@@ -27,7 +27,8 @@ from types import (
 from typing import Any, NamedTuple
 
 from edgewise._core.bytecode import mentions
-from edgewise._core.location import is_installed, is_library, is_own
+from edgewise._core.location import is_installed, is_library
+from edgewise._core.undo import caches
 
 # They hold nothing.
 ATOMS = {str, bytes, int, bool, float, complex, type(None), range, slice, object, CodeType}
@@ -46,7 +47,6 @@ _LEFT_ALONE = LOGGERS | {
 }
 _CONTAINERS = (OrderedDict, dict, list, deque, set, tuple, frozenset, bytearray)
 _WRAPPERS = (partial, property, staticmethod, classmethod, MappingProxyType, memoryview)
-_CACHE = type(lru_cache(len))
 # Their objects describe code, and lead only to more descriptions.
 _DESCRIPTIONS = ("typing", "typing_extensions", "dataclasses", "inspect")
 # A DataFrame keeps its columns in these fields of extension types. They can be set like slots.
@@ -212,10 +212,8 @@ def wrapped(item: Any) -> list[Any]:
         return [item.__wrapped__]
     if kind is partial:
         return [item.func, item.args, item.keywords]
-    if kind is _CACHE:
-        # It may hand out a model of the user's. A package's cache holds no such state.
-        code = getattr(inspect.unwrap(item), "__code__", None)
-        return gc.get_referents(item) if code and is_own(code.co_filename) else []
+    if kind is caches.CACHE:
+        return caches.held_by(item) if caches.is_own_cache(item) else []
     # A writer of the module `csv` holds the `write` of its file.
     is_wrapper = issubclass(kind, _WRAPPERS) or kind.__module__ == "_csv"
     return gc.get_referents(item) if is_wrapper else []

@@ -14,7 +14,7 @@ from edgewise._backends.jax.jaxprs import AnyJaxpr
 from edgewise._backends.jax.saving import SavedArrays
 from edgewise._backends.jax.static import new_static_fields
 from edgewise._backends.jax.stream import Stream
-from edgewise._backends.jax.torch_state import TorchState
+from edgewise._backends.jax.torch_state import OLDEST_TORCH, TorchState
 from edgewise._core import guards
 from edgewise._core.call import Call
 from edgewise._core.ops import Observer
@@ -115,11 +115,17 @@ class JaxJournal(Journal):
         yield from self._saved.refs() if self._is_tracing else self._saved.changed_refs()
 
     def unseen(self) -> list[Unchecked]:
-        changed = self.names_of(self._torch_state.changed())
-        if not changed:
-            return []
-        reason = "edgewise followed only the JAX code. Check the PyTorch code by itself"
-        return [Unchecked(f"what fn changes in PyTorch ({listed(changed)})", reason)]
+        unchecked = []
+        if changed := self.names_of(self._torch_state.changed()):
+            reason = "edgewise followed only the JAX code. Check the PyTorch code by itself"
+            unchecked.append(Unchecked(f"what fn changes in PyTorch ({listed(changed)})", reason))
+        if unsaved := self.names_of(self._torch_state.unsaved.values()):
+            reason = (
+                f"with a PyTorch older than {OLDEST_TORCH}, edgewise can neither see nor undo a "
+                "change to a tensor. Upgrade PyTorch, or convert the tensors outside of fn"
+            )
+            unchecked.append(Unchecked(listed(unsaved), reason))
+        return unchecked
 
     def restore_memory(self) -> None:
         guards.call_each(super().restore_memory, self._saved.restore, self._torch_state.restore)

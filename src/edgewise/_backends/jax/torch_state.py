@@ -12,7 +12,7 @@ from edgewise._core.backend import backend_named
 from edgewise._core.undo.journal import Journal
 
 # A JAX program may load its data with an older PyTorch than the PyTorch backend can import.
-_OLDEST_TORCH = "2.11"
+OLDEST_TORCH = "2.11"
 
 
 class TorchState:
@@ -20,6 +20,7 @@ class TorchState:
         self._journal = journal
         # The PyTorch backend's `CopiedTensor` for each tensor, by id.
         self._tensors: dict[int, Any] = {}
+        self.unsaved: dict[int, Any] = {}
         self._has_default_generators = False
 
     def save(self, found: list[Any]) -> list[Any]:
@@ -35,7 +36,11 @@ class TorchState:
         for item in found:
             if type(item) is torch.Generator:
                 self._journal.add_generator(item.get_state, item.set_state)
-            elif _can_be_saved(torch, item) and self._is_due(item):
+            elif not issubclass(type(item), torch.Tensor) or not self._is_due(item):
+                continue
+            elif torch.__version__ < OLDEST_TORCH:
+                self.unsaved[id(item)] = item
+            else:
                 backend: Any = backend_named("torch")
                 copied = backend.CopiedTensor(item, partial(self._journal.require_room, item))
                 self._tensors[id(item)] = copied
@@ -54,7 +59,3 @@ class TorchState:
             each.restore()
         for each in self._tensors.values():
             each.saved.restore_grad()
-
-
-def _can_be_saved(torch: Any, item: Any) -> bool:
-    return issubclass(type(item), torch.Tensor) and bool(torch.__version__ >= _OLDEST_TORCH)

@@ -15,6 +15,7 @@ import numpy as np
 from edgewise._core.objects import Namespace, is_code
 from edgewise._core.places import Place, walk
 from edgewise._core.report import listed
+from edgewise._core.undo import caches
 from edgewise._core.undo.buffers import SavedArray, SavedMap
 from edgewise._core.undo.generators import (
     GENERATOR_TYPES,
@@ -26,7 +27,7 @@ from edgewise._core.undo.snapshot import Snapshot
 from edgewise._core.undo.threads import OtherThreads
 from edgewise._core.undo.walk import Walk
 
-_BUFFERS_AND_GENERATORS = (np.ndarray, mmap.mmap, *GENERATOR_TYPES)
+_BEYOND_A_SNAPSHOT = (np.ndarray, mmap.mmap, caches.CACHE, *GENERATOR_TYPES)
 _MANY_RECORDS = 1000
 
 
@@ -56,7 +57,7 @@ class SavedState(Walk):
     def save_memory(self, found: list[Any]) -> Iterable[Any]:
         further = []
         for item in found:
-            if not issubclass(type(item), _BUFFERS_AND_GENERATORS):
+            if not issubclass(type(item), _BEYOND_A_SNAPSHOT):
                 continue
             if isinstance(item, np.ndarray):
                 further += self._save_array(item)
@@ -67,6 +68,10 @@ class SavedState(Walk):
                 self._generator_holders.add(id(item))
                 for generator in generators_in(item):
                     self.add_generator(*generator)
+                if caches.is_own_cache(item):
+                    # Like a generator, it is set back after each run with no test for a change.
+                    restore = partial(caches.remove_new_entries, item)
+                    self.add_generator(partial(caches.held_by, item), restore)
         return further
 
     def _save_array(self, array: Any) -> list[Any]:
