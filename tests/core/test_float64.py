@@ -135,3 +135,13 @@ def test_a_jax_ref_accumulates_in_float64():
     args = jax.new_ref(jnp.ones(2)), jnp.full(2, 2.0**-30)
     (values,) = outputs_of(fn, *args, how="float64").values()
     assert list(values) == [1 + 2.0**-29, 1 + 2.0**-30]
+
+
+def test_a_new_buffer_starts_as_zeros_and_a_resized_one_keeps_its_values():
+    def fn(x):
+        # Its memory is likely to be given to the buffer.
+        (x + 7).sum()
+        return torch.empty_like(x), (2 * x).resize_(32)
+
+    buffer, resized = outputs_of(fn, torch.ones(64), how="float64").values()
+    assert (set(buffer.tolist()), set(resized.tolist())) == ({0}, {2})

@@ -1,5 +1,7 @@
 """What each diagnostic can say of a step that communicates, on two ranks or two devices."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import torch
@@ -54,6 +56,17 @@ def assert_a_difference_on_one_rank_is_named_there(step, x):
     assert (lines_of(*report.suspects[:1]) == marked_lines(too_large)) == is_culprit, str(report)
 
 
+def assert_only_one_rank_sees_a_difference(x, **changes):
+    def step(x, scale=1, length=2):
+        return {"total": scale * total(x), "tokens": list(range(length))}
+
+    is_culprit = dist.get_rank() == 1
+    report = ew.find_divergence(step, partial(step, **changes) if is_culprit else step, x)
+    assert report.verdict == ("different" if is_culprit else "undecided"), str(report)
+    assert ("another rank" in str(report)) != is_culprit, str(report)
+    assert_ranks_are_in_step()
+
+
 def assert_own_collectives(x):
     # The other rank does not answer, so anything that these sent would spoil the next sum.
     if dist.get_rank() == 0:
@@ -68,6 +81,8 @@ def assert_own_collectives(x):
     assert_inaccurate_with_no_line(total, x)
     assert_ok(ew.find_divergence(total, total, x))
     assert_a_difference_on_one_rank_is_named_there(total, x)
+    assert_only_one_rank_sees_a_difference(x, scale=1.1)
+    assert_only_one_rank_sees_a_difference(x, length=3)
 
 
 def assert_ddp(x):
@@ -80,14 +95,10 @@ def assert_fsdp(x):
     step = step_of(fully_shard(nn.Linear(4, 2), mesh=init_device_mesh("cpu", (2,))))
     loss = step(x)
     assert_ok(ew.find_divergence(step, step, x))
-    healthy = ew.find_precision_loss(step, x)
-    assert (healthy.culprits, healthy.error < 1e-5) == ((), True), str(healthy)
-    assert any("cannot run in float64" in each.reason for each in healthy.unchecked), str(healthy)
+    assert_ok(ew.find_precision_loss(step, x))
     assert_stopped_at_a_collective(ew.find_perturbation(step, x))
     assert_inaccurate_with_no_line(step, x)
-    # Which line it names depends on what FSDP2's uninitialized buffers happen to hold.
-    report = ew.find_divergence(step, lambda x: step(too_large(x)), x)
-    assert report.verdict == "different", str(report)
+    assert_a_difference_on_one_rank_is_named_there(step, x)
     assert step(x).equal(loss)
 
 

@@ -617,6 +617,8 @@ def is_joining(model: torch.nn.parallel.DistributedDataParallel) -> bool:
 
 
 COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
+# The namespace of the ops that copy shards into and out of the buffers of FSDP2's collectives.
+FSDP_COPIES = "fsdp"
 
 
 def group_of(arguments: Sequence[Any]) -> Any:

@@ -222,6 +222,9 @@ class _Run:
     def __call__(self, op: Op) -> Any:
         if op.is_view or op.name in _UNSAFE_VIEWS:
             return self._view(op)
+        # A resize keeps the values that the tensor has.
+        if op.is_uninitialized and not op.written:
+            return _zeroed(op.run())
         if op.is_uninitialized or op.name in _RUN_AS_THEY_ARE:
             return op.run()
         wide = self._wide_op(op)
@@ -272,10 +275,7 @@ class _Run:
 
     def _returns_of(self, op: Op) -> list[torch.dtype] | None:
         """The op runs as it is once for each choice of dtypes, to show those of its results."""
-        # Forward mode works out shapes on meta tensors, which have no digits to lose.
-        if op.is_opaque and any(
-            x.dtype in _WIDER and not x.is_meta for x in tensors_in(op.operands)
-        ):
+        if op.is_opaque and _may_round(op):
             self.leave_unchecked(op)
         if op.is_random and kernels.kernel_of(op.schema).tf32 == "rnn":
             self._add_unchecked(_RNN_DROPOUT)
@@ -301,6 +301,19 @@ class _Run:
     def _add_unchecked(self, entry: Unchecked) -> None:
         if entry not in self.unchecked:
             self.unchecked.append(entry)
+
+
+def _zeroed(tensor: Tensor) -> Tensor:
+    """Left as it is, a partly written buffer may hold an earlier result, and be paired with it."""
+    return tensor.zero_() if tensor.dtype in _WIDER and _is_dense(tensor) else tensor
+
+
+def _may_round(kernel: Op) -> bool:
+    # Forward mode works out shapes on meta tensors, which have no digits to lose.
+    dtypes = {x.dtype for x in tensors_in(kernel.operands) if x.dtype in _WIDER and not x.is_meta}
+    if kernel.schema.namespace == compat.FSDP_COPIES:
+        return len(dtypes) > 1
+    return bool(dtypes)
 
 
 def _with_float32_controls(wide: Op, native: Op) -> Op:

@@ -28,6 +28,11 @@ _IN_THE_TRACE = (
     "The run in the trace is the one that {}, and a trace cannot be rerun to find the line. Save "
     "the trace where the results are correct, and run the comparison where they are wrong."
 )
+# Every rank must stop at the same verdict, or some would wait in a collective for the others.
+_ON_ANOTHER_RANK = DivergenceReport(
+    "undecided",
+    unchecked=(Unchecked("the programs", "they differ on another rank. See that rank's report"),),
+)
 
 
 class Judge:
@@ -88,8 +93,9 @@ class Judge:
         differing = [pair for pair in differing if pair.role == differing[0].role]
         gap = max((pair.gap(sides.in_float64) for pair in differing), default=0)
         floor = min(gap * thresholds.NEGLIGIBLE_SHARE, FLOAT32.eps, self.eps)
-        if differing and any(not each.agrees for each in self.unseen):
-            return self._of_unseen_side(differing)
+        if sides.on_any_rank(bool(differing) and any(not each.agrees for each in self.unseen)):
+            is_here = differing and self.unseen
+            return self._of_unseen_side(differing) if is_here else _ON_ANOTHER_RANK
         if self.unseen:
             floor = thresholds.ordinary_gap(FLOAT32.eps)
         locator = Locator(
@@ -99,7 +105,7 @@ class Judge:
             floor + thresholds.FLOAT64_NOISE / 10,
             self.allowances.samples,
         )
-        return self._different(differing, locator) if differing else None
+        return self._different(differing, locator) if differing else _ON_ANOTHER_RANK
 
     def _unshared_randomness(self, compiled: Side | None = None) -> DivergenceReport | None:
         report = unshared_randomness(self.sides, set.union(*self.allowances.samples), compiled)
@@ -162,12 +168,13 @@ class Judge:
         return replace(report, patterns=(*report.patterns, *self.extra_items))
 
     def _of_lengths(self) -> DivergenceReport | None:
-        if not self.extra_items:
+        if not self.sides.on_any_rank(bool(self.extra_items)):
             return None
-        report = _first(self._unrepeatable, self._unshared_randomness)
-        return (
-            DivergenceReport("different", patterns=self.extra_items) if report is None else report
-        )
+        if (report := _first(self._unrepeatable, self._unshared_randomness)) is not None:
+            return report
+        if not self.extra_items:
+            return _ON_ANOTHER_RANK
+        return DivergenceReport("different", patterns=self.extra_items)
 
     def _undecided(self, pair: Pair, reason: str) -> DivergenceReport:
         unchecked = (Unchecked(pair.name, reason),)
