@@ -178,16 +178,14 @@ class Element:
         if abs(measured) <= central.margin and abs(claimed) <= thresholds.NEGLIGIBLE * self.length:
             return False
         slack = 2 * central.margin + self.allowance * abs(measured)
-        return (
-            not abs(claimed - measured) <= slack + thresholds.NEGLIGIBLE * self.autodiff.magnitude
-        )
+        negligible = thresholds.NEGLIGIBLE * self.autodiff.magnitude
+        return not abs(claimed - measured) <= slack + negligible
 
     def _rough_outputs(self) -> list[int]:
         """The few results that bend most at this element."""
         step = ladder(self.precision, max(thresholds.GRAIN, 256 * self.precision.eps))[:1] or [0.1]
-        bends = (
-            self.line.change(step[0]) + self.line.change(-step[0])
-        ) * self.autodiff.weights.values
+        second_differences = self.line.change(step[0]) + self.line.change(-step[0])
+        bends = second_differences * self.autodiff.weights.values
         bends = np.nan_to_num(np.abs(bends), nan=np.inf)
         if not math.isfinite(self.autodiff.along(self.line.direction)):
             return [int(bends.argmax())]
@@ -325,9 +323,8 @@ class Element:
 
     @property
     def _typical_derivative(self) -> float:
-        terms = (
-            self.leaf.size if self.point.mode == "reverse" else len(self.autodiff.weights.values)
-        )
+        is_reverse = self.point.mode == "reverse"
+        terms = self.leaf.size if is_reverse else len(self.autodiff.weights.values)
         return self._derivative_of_array / math.sqrt(terms)
 
     def _is_noise_of_a_kernel(self, claimed: float, central: Estimate) -> bool:

@@ -62,8 +62,8 @@ def start_survey(
         survey = Survey(inputs, replace(native, program=program), weights, subject.journal.progress)
         try:
             if _reproduces(subject, survey.point, inputs, y):
-                for rule in survey.autodiffs:
-                    rule.along(unit(inputs.leaves[0].start))
+                for autodiff in survey.autodiffs:
+                    autodiff.along(unit(inputs.leaves[0].start))
                 return survey, obstacle
             problem = "gives different values"
         except Exception as error:

@@ -222,9 +222,8 @@ class Survey:
         if not direction.values(leaf).any():
             return
         is_later = len(self.wrong) >= LOCATED
-        if is_later and (
-            finding := find_plain_error(self.inputs, autodiff, leaf, is_expected=False)
-        ):
+        finding = is_later and find_plain_error(self.inputs, autodiff, leaf, is_expected=False)
+        if finding:
             self.add(finding)
             return
         quick = reading = self._quickly(autodiff, direction)
