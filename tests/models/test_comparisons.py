@@ -1,4 +1,4 @@
-"""find_divergence on a pretrained model: a trace, a rollout and a quantised copy."""
+"""find_divergence on a pretrained model: a trace, a rollout and a quantized copy."""
 
 import copy
 
@@ -24,8 +24,8 @@ def prompts():
 
 
 def test_the_layer_that_three_bits_ruin_is_named_live_and_from_a_trace(model, prompts, tmp_path):
-    narrow, ruined = copy.deepcopy(model), "transformer.h.3.mlp.c_fc"
-    for name, layer in narrow.named_modules():
+    quantized, ruined = copy.deepcopy(model), "transformer.h.3.mlp.c_fc"
+    for name, layer in quantized.named_modules():
         if isinstance(layer, transformers.Conv1D):
             step = layer.weight.abs().amax(0) / (3 if name == ruined else 127)
             layer.weight.copy_((layer.weight / step).round() * step)
@@ -33,7 +33,7 @@ def test_the_layer_that_three_bits_ruin_is_named_live_and_from_a_trace(model, pr
     save_trace(path, model, ids)
     assert find_divergence(path, copy.deepcopy(model).bfloat16(), ids).ok
     for reference in (model, path):
-        report = find_divergence(reference, narrow, ids)
+        report = find_divergence(reference, quantized, ids)
         assert report.modules[0].module == report.suspects[0].module == ruined, str(report)
 
 

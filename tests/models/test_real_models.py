@@ -23,11 +23,11 @@ DISTILGPT2 = "distilbert/distilgpt2"
 HEALTHY = [DISTILGPT2, "google-t5/t5-small", "sentence-transformers/all-MiniLM-L6-v2"]
 
 
-def widened(x, table):
+def promoted(x, table):
     return x * table  # <- here
 
 
-def root_at_zero(x, sqrt):
+def sqrt_at_zero(x, sqrt):
     return x + sqrt(x - x)  # <- here
 
 
@@ -43,44 +43,43 @@ def assert_short(report):
 
 @pytest.fixture(params=["sdpa", "eager"])
 def distilgpt2(request):
-    name = "distilbert/distilgpt2"
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        name, dtype=torch.bfloat16, attn_implementation=request.param
+        DISTILGPT2, dtype=torch.bfloat16, attn_implementation=request.param
     )
-    tokens = transformers.AutoTokenizer.from_pretrained(name)([TEXT] * 2, return_tensors="pt")
+    tokens = transformers.AutoTokenizer.from_pretrained(DISTILGPT2)([TEXT] * 2, return_tensors="pt")
     tokens["attention_mask"][1, :5] = 0
     return model, lambda model: model(**tokens, labels=tokens["input_ids"]).loss
 
 
-def test_distilgpt2(distilgpt2):
+def test_distilgpt2_is_finite_and_each_planted_bug_is_named(distilgpt2):
     model, loss = distilgpt2
     assert find_nonfinite(loss, model, grad=True).ok
     assert_short(find_promotions(loss, model))
 
     mlp = model.transformer.h[3].mlp
-    with mlp.register_forward_hook(lambda _, __, y: widened(y, torch.ones(768)).bfloat16()):
+    with mlp.register_forward_hook(lambda _, __, y: promoted(y, torch.ones(768)).bfloat16()):
         found = find_promotions(loss, model).promotions
-    assert [p.module for p in found if at(p) == marked_lines(widened)] == ["transformer.h.3.mlp"]
-    with mlp.register_forward_hook(lambda _, __, y: root_at_zero(y, torch.sqrt)):
+    assert [p.module for p in found if at(p) == marked_lines(promoted)] == ["transformer.h.3.mlp"]
+    with mlp.register_forward_hook(lambda _, __, y: sqrt_at_zero(y, torch.sqrt)):
         origin = find_nonfinite(loss, model, grad=True).origin
-    assert (origin.phase, at(origin)) == ("backward", marked_lines(root_at_zero))
+    assert (origin.phase, at(origin)) == ("backward", marked_lines(sqrt_at_zero))
     assert origin.module == "transformer.h.3.mlp"
 
     mlp.c_fc.bias.data[7] = 3.3e38
     origin = find_nonfinite(loss, model).origin
-    spoiled = []
+    nonfinite_in = []
 
-    def watch(name, module, inputs, output):
+    def record(name, module, inputs, output):
         if isinstance(output, torch.Tensor) and not output.isfinite().all():
-            spoiled.append(name)
+            nonfinite_in.append(name)
 
     for name, module in model.named_modules():
-        module.register_forward_hook(partial(watch, name))
+        module.register_forward_hook(partial(record, name))
     loss(model)
-    assert ("transformers" in origin.filename, origin.module) == (True, spoiled[0])
+    assert ("transformers" in origin.filename, origin.module) == (True, nonfinite_in[0])
 
 
-def test_the_rotary_fault_in_a_pretrained_llama():
+def test_the_rotary_bug_in_a_pretrained_llama():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokens = transformers.AutoTokenizer.from_pretrained(name)([TEXT], return_tensors="pt")
@@ -133,7 +132,7 @@ class InFloat32(torch.nn.Module):
         return hidden.float() @ self.head.weight.float().T
 
 
-def test_the_bfloat16_head_of_distilgpt2_spoils_its_log_probabilities():
+def test_the_bfloat16_head_of_distilgpt2_loses_digits_in_its_log_probabilities():
     model, forward = pretrained(DISTILGPT2, torch.bfloat16)
 
     def log_probabilities(model):
@@ -191,14 +190,14 @@ def equinox_vit(activation):
 
 
 @pytest.mark.parametrize("build", [flax_gpt2, equinox_vit])
-def test_a_jax_transformer(build):
+def test_a_jax_transformer_is_finite_and_each_planted_bug_is_named(build):
     assert find_nonfinite(*build(jax.nn.gelu), grad=True).ok
     assert_short(find_promotions(*build(jax.nn.gelu)))
 
-    found = find_promotions(*build(lambda x: widened(x, jnp.ones(1)).astype(x.dtype))).promotions
-    assert [p.count for p in found if at(p) == marked_lines(widened)] == [4]
-    origin = find_nonfinite(*build(lambda x: root_at_zero(x, jnp.sqrt)), grad=True).origin
-    assert (origin.phase, at(origin)) == ("backward", marked_lines(root_at_zero))
+    found = find_promotions(*build(lambda x: promoted(x, jnp.ones(1)).astype(x.dtype))).promotions
+    assert [p.count for p in found if at(p) == marked_lines(promoted)] == [4]
+    origin = find_nonfinite(*build(lambda x: sqrt_at_zero(x, jnp.sqrt)), grad=True).origin
+    assert (origin.phase, at(origin)) == ("backward", marked_lines(sqrt_at_zero))
 
 
 def test_the_optax_release_with_swapped_arguments():

@@ -9,6 +9,8 @@ import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from tests.stacks.bugs import plant
+
 VOCABULARY = 24
 
 
@@ -70,7 +72,7 @@ def cache_keyword(model):
 
 
 def first_projection(model, batch):
-    """The name of the first linear or convolutional layer that runs: a place for a fault."""
+    """The name of the first linear or convolutional layer that runs: a place for a bug."""
     names = []
     hooks = [
         module.register_forward_hook(lambda *_, name=name: names.append(name))
@@ -201,3 +203,11 @@ ARCHITECTURES = {
         _TWO_SIDED | {"num_mel_bins": 4, "max_source_positions": 6, "max_target_positions": 8},
     ),
 }
+
+
+def planted(name, bug):
+    """A model with `bug` in its first projection, a batch, and the name of that layer."""
+    model, batch = ARCHITECTURES[name].build()
+    site = first_projection(model, batch)
+    plant(bug, model.get_submodule(site))
+    return model, batch, site

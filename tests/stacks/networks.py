@@ -6,18 +6,18 @@ from torch import nn
 
 
 class Network(nn.Module):
-    """Its forward pass draws random numbers and updates buffers."""
+    """Its forward pass advances the RNG state and updates buffers."""
 
-    def __init__(self, fault):
+    def __init__(self, bug):
         super().__init__()
-        self.fault = fault
+        self.bug = bug
         self.first = nn.Linear(3, 4)
         self.norm = nn.BatchNorm1d(4)
         self.dropout = nn.Dropout(0.25)
         self.last = nn.Linear(4, 2)
 
     def forward(self, x):
-        hidden = self.fault(self.first(x)).tanh()
+        hidden = self.bug(self.first(x)).tanh()
         return self.last(self.dropout(self.norm(hidden)))
 
 

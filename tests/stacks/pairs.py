@@ -1,4 +1,4 @@
-"""transformers' own pairs: two ways to run one model, each with a way to plant a fault in it."""
+"""transformers' own pairs: two ways to run one model, each with a way to plant a bug in it."""
 
 import copy
 from collections.abc import Callable
@@ -20,7 +20,7 @@ _DEPTHS = ("n_layer", "num_hidden_layers", "num_layers", "encoder_layers", "deco
 class Pair:
     reference: Callable
     candidate: Callable
-    # Of the candidate, by path. A fault is planted by replacing one.
+    # Of the candidate, by path. A bug is planted by replacing one.
     weights: dict
     replace: Callable
     framework: object = "torch"
@@ -30,7 +30,7 @@ class Pair:
     def compare(self):
         return find_divergence(self.reference, self.candidate, framework=self.framework)
 
-    def with_fault_in(self, path):
+    def with_bug_in(self, path):
         """The report while one weight is off by 2%, which bfloat16's rounding would hide."""
         self.replace(path, self.weights[path] * 1.02)
         try:

@@ -1,32 +1,26 @@
-"""What the diagnostics owe to every stack: no false alarm, the planted fault, and no harm."""
+"""What the diagnostics owe to every stack: no false alarm, the planted bug, and no harm."""
 
 import re
-from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
 from edgewise import (
-    check_grad,
     find_nonfinite,
     find_perturbation,
     find_precision_loss,
     find_promotions,
 )
 from tests.cases.casebook import marked_lines
-from tests.stacks import faults
+from tests.core.diagnostics import assert_ok
+from tests.frameworks import check
+from tests.stacks import bugs
 from tests.stacks.states import assert_same_bits, bits, differences, has_nan, left_as_it_was
-
-check = partial(check_grad, raise_exception=False)
 
 
 def place(finding):
     return (finding.filename, finding.lineno)
-
-
-def assert_ok(report):
-    assert report.ok, str(report)
 
 
 def assert_right(report):
@@ -35,9 +29,9 @@ def assert_right(report):
     assert (report.resolution or 0) < 1, str(report)
 
 
-def assert_born_in(report, fault, phase="forward"):
+def assert_born_in(report, bug, phase="forward"):
     assert report.origin is not None, str(report)
-    assert [place(report.origin)] == marked_lines(fault), str(report)
+    assert [place(report.origin)] == marked_lines(bug), str(report)
     assert phase in (None, report.origin.phase), str(report)
     assert not report.only_when_compiled, str(report)
     assert not report.ok
@@ -46,8 +40,8 @@ def assert_born_in(report, fault, phase="forward"):
 def assert_wrong_in(report, upstream, checks_rules_alone=True):
     """The rule is named, and of the model only the weights whose path matches `upstream`."""
     assert report.verdict == "wrong", str(report)
-    assert faults.__file__ in [rule.filename for rule in report.rules], str(report)
-    wrong_rules = [faults.__file__] if checks_rules_alone else []
+    assert bugs.__file__ in [rule.filename for rule in report.rules], str(report)
+    wrong_rules = [bugs.__file__] if checks_rules_alone else []
     assert [rule.filename for rule in report.wrong_rules] == wrong_rules, str(report)
     paths = [m.path for m in report.mismatches if m.argnum in (0, None)]
     assert paths, str(report)
@@ -61,9 +55,9 @@ def assert_promotes_only_in(report, packages):
     assert report.ok == (not report.promotions)
 
 
-def assert_widened(report):
+def assert_upcast(report):
     """Returns the finding on the planted line."""
-    found = [p for p in report.promotions if [place(p)] == marked_lines(faults.widening)]
+    found = [p for p in report.promotions if [place(p)] == marked_lines(bugs.upcast)]
     assert len(found) == 1, str(report)
     assert (found[0].before, found[0].after) in [
         ("bfloat16", "float32"),
@@ -80,13 +74,13 @@ def report_on(error):
 
 
 class Run:
-    """A training run. A subclass is built from the fault to plant, and has three methods.
+    """A training run. A subclass is built from the bug to plant, and has three methods.
 
     `step()` and `forward()` each give a function and its arguments: a whole training step, and a
     forward pass whose first argument is the model. `state()` gives all that training changes.
     """
 
-    # A pattern for the path of each weight that comes before the fault.
+    # A pattern for the path of each weight that comes before the bug.
     upstream = "first"
     # Whether `find_nonfinite` may take the gradient of the forward pass itself.
     takes_grad = True
@@ -102,13 +96,13 @@ class Run:
             return diagnostic(*call, **options)
 
 
-def _start(build, fault):
+def _start(build, bug):
     torch.manual_seed(0)
-    return build(fault)
+    return build(bug)
 
 
 def _train_around(build, pause):
-    run = _start(build, faults.no_fault)
+    run = _start(build, bugs.no_bug)
     run.train()
     pause(run)
     halfway = bits(run.state())
@@ -118,107 +112,112 @@ def _train_around(build, pause):
     return bits([results, run.state()])
 
 
-def _assert_ends_as_its_twin(build, pause):
+def assert_training_is_unchanged(build, pause):
     assert_same_bits(_train_around(build, lambda run: None), _train_around(build, pause))
 
 
-def a_sound_step_is_ok_and_trains_on_as_its_twin(build):
+def a_healthy_step_is_ok_and_leaves_the_run_unchanged(build):
     def pause(run):
         assert_ok(run.diagnose(find_nonfinite, run.step()))
         if run.takes_grad:
             assert_ok(run.diagnose(find_nonfinite, run.forward(), grad=True))
         assert_ok(run.diagnose(find_promotions, run.step()))
 
-    _assert_ends_as_its_twin(build, pause)
+    assert_training_is_unchanged(build, pause)
 
 
-def a_sound_gradient_is_right_and_trains_on_as_its_twin(build):
-    _assert_ends_as_its_twin(build, lambda run: assert_right(run.diagnose(check, run.forward())))
+def a_correct_gradient_passes_and_leaves_the_run_unchanged(build):
+    assert_training_is_unchanged(
+        build, lambda run: assert_right(run.diagnose(check, run.forward()))
+    )
 
 
-def _assert_traced(build, fault, phase):
-    plain = _start(build, fault)
+def _assert_traced(build, bug, phase):
+    plain = _start(build, bug)
     plain.train()
-    assert has_nan(plain.state()), "the fault makes no NaN"
+    assert has_nan(plain.state()), "the bug makes no NaN"
 
-    run = _start(build, fault)
-    assert_born_in(run.diagnose(find_nonfinite, run.step()), fault, phase)
+    run = _start(build, bug)
+    assert_born_in(run.diagnose(find_nonfinite, run.step()), bug, phase)
     return run
 
 
 def a_nan_in_the_forward_pass_is_traced_to_its_line(build):
     # In a whole step it also comes by way of the gradient, so either phase is true.
-    run = _assert_traced(build, faults.nan_in_forward, phase=None)
+    run = _assert_traced(build, bugs.nan_in_forward, phase=None)
     if run.takes_grad:
         report = run.diagnose(find_nonfinite, run.forward())
-        assert_born_in(report, faults.nan_in_forward, "forward")
+        assert_born_in(report, bugs.nan_in_forward, "forward")
 
 
 def a_nan_in_the_backward_pass_is_traced_to_its_line(build):
-    run = _assert_traced(build, faults.nan_in_backward, "backward")
+    run = _assert_traced(build, bugs.nan_in_backward, "backward")
     if run.takes_grad:
         report = run.diagnose(find_nonfinite, run.forward(), grad=True)
-        assert_born_in(report, faults.nan_in_backward, "backward")
+        assert_born_in(report, bugs.nan_in_backward, "backward")
 
 
 def a_wrong_rule_is_named_with_the_weights_before_it(build):
-    run = _start(build, faults.wrong_gradient)
+    run = _start(build, bugs.wrong_gradient)
     assert_wrong_in(run.diagnose(check, run.forward()), run.upstream, run.checks_rules_alone)
 
 
-def a_widening_is_named(build):
-    run = _start(build, faults.widening)
-    assert_widened(run.diagnose(find_promotions, run.step()))
+def an_upcast_is_named(build):
+    run = _start(build, bugs.upcast)
+    assert_upcast(run.diagnose(find_promotions, run.step()))
 
 
-def a_sound_step_loses_no_digits_and_trains_on_as_its_twin(build):
+def a_healthy_step_loses_no_digits_and_leaves_the_run_unchanged(build):
     def pause(run):
         assert_ok(run.diagnose(find_precision_loss, run.step()))
 
-    _assert_ends_as_its_twin(build, pause)
+    assert_training_is_unchanged(build, pause)
 
 
 def a_line_that_loses_digits_is_named(build):
-    run = _start(build, faults.lost_digits)
+    run = _start(build, bugs.lost_digits)
     report = run.diagnose(find_precision_loss, run.forward())
-    assert [place(c) for c in report.culprits] == marked_lines(faults.lost_digits), str(report)
+    assert [place(c) for c in report.culprits] == marked_lines(bugs.lost_digits), str(report)
 
 
-def a_step_without_prints_is_unperturbed_and_trains_on_as_its_twin(build):
+def a_step_without_prints_is_unperturbed_and_leaves_the_run_unchanged(build):
     def pause(run):
         report = run.diagnose(find_perturbation, run.step())
         assert_ok(report)
         assert (report.changed, report.statements) == (False, ()), str(report)
 
-    _assert_ends_as_its_twin(build, pause)
+    assert_training_is_unchanged(build, pause)
 
 
 def a_print_that_changes_the_result_is_named(build):
-    calls = [build(fault).forward() for fault in (faults.silent_ratio, faults.printed_ratio)]
+    calls = [build(bug).forward() for bug in (bugs.silent_ratio, bugs.printed_ratio)]
     assert differences(*(bits(fn(*args)) for fn, *args in calls)), "the print changes nothing"
 
-    run = build(faults.printed_ratio)
+    run = build(bugs.printed_ratio)
     report = run.diagnose(find_perturbation, run.forward())
     assert report.changed, str(report)
-    assert {place(c) for c in report.culprits} == {*marked_lines(faults.printed_ratio)}, str(report)
+    assert {place(c) for c in report.culprits} == {*marked_lines(bugs.printed_ratio)}, str(report)
 
 
 STEP_PROMISES = [
-    a_sound_step_is_ok_and_trains_on_as_its_twin,
+    a_healthy_step_is_ok_and_leaves_the_run_unchanged,
     a_nan_in_the_forward_pass_is_traced_to_its_line,
     a_nan_in_the_backward_pass_is_traced_to_its_line,
-    a_widening_is_named,
+    an_upcast_is_named,
 ]
 GRADIENT_PROMISES = [
-    a_sound_gradient_is_right_and_trains_on_as_its_twin,
+    a_correct_gradient_passes_and_leaves_the_run_unchanged,
     a_wrong_rule_is_named_with_the_weights_before_it,
 ]
 PRECISION_PROMISES = [
-    a_sound_step_loses_no_digits_and_trains_on_as_its_twin,
+    a_healthy_step_loses_no_digits_and_leaves_the_run_unchanged,
     a_line_that_loses_digits_is_named,
 ]
 PROMISES = [*STEP_PROMISES, *GRADIENT_PROMISES, *PRECISION_PROMISES]
-JAX_STEP_PROMISES = [*STEP_PROMISES, a_step_without_prints_is_unperturbed_and_trains_on_as_its_twin]
+JAX_STEP_PROMISES = [
+    *STEP_PROMISES,
+    a_step_without_prints_is_unperturbed_and_leaves_the_run_unchanged,
+]
 JAX_PROMISES = [
     *JAX_STEP_PROMISES,
     *GRADIENT_PROMISES,

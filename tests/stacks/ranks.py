@@ -4,10 +4,10 @@ import torch
 import torch.distributed as dist
 
 from edgewise import find_nonfinite
-from tests.stacks import faults
+from tests.stacks import bugs
 from tests.stacks.networks import Network, examples, squared_error
-from tests.stacks.promises import Run, assert_born_in
-from tests.stacks.states import assert_same_bits, bits, has_nan, torch_state
+from tests.stacks.promises import Run, assert_born_in, assert_training_is_unchanged
+from tests.stacks.states import has_nan, torch_state
 
 
 def train_step(model, optimizer, x, y):
@@ -24,8 +24,8 @@ class Distributed(Run):
     # Gradients are exchanged by the step's own call of `backward`.
     takes_grad = False
 
-    def __init__(self, fault):
-        self.network = Network(fault)
+    def __init__(self, bug):
+        self.network = Network(bug)
         self.model = self.distribute(self.network)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.01)
         self.batch = examples(seed=dist.get_rank())
@@ -40,26 +40,18 @@ class Distributed(Run):
         return torch_state(self.model, self.optimizer)
 
 
-def train_around(build, pause):
-    torch.manual_seed(0)
-    run = build(faults.no_fault)
-    run.train()
-    pause(run)
-    return bits([[run.train() for _ in range(3)], run.state()])
-
-
 def assert_a_nan_on_one_rank_is_named_there_and_seen_by_the_other(build, phase, culprit):
-    fault = faults.NANS[phase] if dist.get_rank() == culprit else faults.no_fault
-    plain = build(fault)
+    bug = bugs.NANS[phase] if dist.get_rank() == culprit else bugs.no_bug
+    plain = build(bug)
     plain.train()
     assert has_nan(plain.state()), "the NaN does not reach this rank"
 
     def pause(run):
-        run.network.fault = fault
+        run.network.bug = bug
         report = run.diagnose(find_nonfinite, run.step())
-        run.network.fault = faults.no_fault
+        run.network.bug = bugs.no_bug
         assert not report.ok, str(report)
         if dist.get_rank() == culprit:
-            assert_born_in(report, fault, phase)
+            assert_born_in(report, bug, phase)
 
-    assert_same_bits(train_around(build, lambda run: None), train_around(build, pause))
+    assert_training_is_unchanged(build, pause)

@@ -1,4 +1,4 @@
-"""Plants the fault of huggingface/transformers#29285 in a Llama of transformers."""
+"""Plants a bug that Llama had in transformers: the angles of RoPE are computed under autocast."""
 
 import inspect
 from contextlib import nullcontext

@@ -73,3 +73,7 @@ def left_as_it_was(read_state):
     before = bits(read_state())
     yield
     assert_same_bits(before, bits(read_state()))
+
+
+def untouched(model):
+    return left_as_it_was(lambda: torch_state(model))

@@ -15,11 +15,11 @@ pytestmark = pytest.mark.usefixtures("fresh_accelerate")
 
 
 class Accelerated(Run):
-    def __init__(self, fault, precision):
+    def __init__(self, bug, precision):
         self.accelerator = Accelerator(
             cpu=True, mixed_precision=precision, gradient_accumulation_steps=2
         )
-        model = Network(fault)
+        model = Network(bug)
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=1, gamma=0.5)
         loader = DataLoader(TensorDataset(*examples(count=40)), batch_size=8, shuffle=True)

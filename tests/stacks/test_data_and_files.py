@@ -22,7 +22,7 @@ EDITS = {
 
 @pytest.mark.parametrize("name", EDITS)
 def test_a_dataframe_is_restored_and_still_works(name):
-    frame, twin = (
+    frame, plain = (
         pd.DataFrame({"loss": [1.0, 2.0], "step": [1, 2], "split": ["a", "b"]}) for _ in range(2)
     )
 
@@ -31,9 +31,9 @@ def test_a_dataframe_is_restored_and_still_works(name):
         return x
 
     assert_ok(find_nonfinite(step, torch.ones(1)))
-    pd.testing.assert_frame_equal(frame, twin)
-    EDITS[name](frame), EDITS[name](twin)
-    pd.testing.assert_frame_equal(frame, twin)
+    pd.testing.assert_frame_equal(frame, plain)
+    EDITS[name](frame), EDITS[name](plain)
+    pd.testing.assert_frame_equal(frame, plain)
 
 
 def test_save_pretrained_neither_overwrites_a_model_nor_leaves_a_new_one(tmp_path):

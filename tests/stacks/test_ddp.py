@@ -2,22 +2,17 @@
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from edgewise import check_training
+from tests.frameworks import check
 from tests.processes import isolated, join_ranks
-from tests.stacks.promises import (
-    GRADIENT_PROMISES,
-    PRECISION_PROMISES,
-    STEP_PROMISES,
-    assert_right,
-    check,
-)
+from tests.stacks.promises import PROMISES, assert_right, assert_training_is_unchanged
 from tests.stacks.ranks import (
     Distributed,
     assert_a_nan_on_one_rank_is_named_there_and_seen_by_the_other,
-    train_around,
 )
-from tests.stacks.states import assert_same_bits
 
 
 class Replicated(Distributed):
@@ -33,23 +28,38 @@ class Replicated(Distributed):
         return loss
 
 
+def assert_one_rank_can_check_the_gradient_alone():
+    def pause(run):
+        if dist.get_rank() == 0:
+            assert_right(run.diagnose(check, run.forward()))
+
+    assert_training_is_unchanged(Replicated, pause)
+
+
+def assert_check_training_finds_a_bypassed_wrapper():
+    for bypasses in (False, True):
+        with check_training() as training:
+            network = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
+            model = DistributedDataParallel(network)
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            torch.manual_seed(dist.get_rank())
+            for _ in range(8):
+                optimizer.zero_grad()
+                (network if bypasses else model)(torch.randn(8, 4)).square().mean().backward()
+                optimizer.step()
+        report = training.report
+        assert [finding.kind for finding in report.findings] == ["ranks disagree"] * bypasses
+        assert report.ok != bypasses, str(report)
+        assert "stale gradients" in report.looked_for
+
+
+# One test, since starting the ranks takes longer than the checks do.
 @isolated(ranks=2)
-def test_a_step_is_diagnosed_by_every_rank():
+def test_a_replicated_model_is_diagnosed():
     join_ranks()
-    for assert_promise in [*STEP_PROMISES, *PRECISION_PROMISES]:
+    for assert_promise in PROMISES:
         assert_promise(Replicated)
     assert_a_nan_on_one_rank_is_named_there_and_seen_by_the_other(Replicated, "forward", 0)
     assert_a_nan_on_one_rank_is_named_there_and_seen_by_the_other(Replicated, "backward", 1)
-
-
-@isolated(ranks=2)
-def test_the_gradient_is_checked_by_every_rank_or_by_one_alone():
-    rank = join_ranks()
-    for assert_promise in GRADIENT_PROMISES:
-        assert_promise(Replicated)
-
-    def pause(run):
-        if rank == 0:
-            assert_right(run.diagnose(check, run.forward()))
-
-    assert_same_bits(train_around(Replicated, lambda run: None), train_around(Replicated, pause))
+    assert_one_rank_can_check_the_gradient_alone()
+    assert_check_training_finds_a_bypassed_wrapper()

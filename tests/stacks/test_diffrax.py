@@ -7,16 +7,17 @@ import jax.numpy as jnp
 import pytest
 
 from edgewise import find_nonfinite
+from tests.core.diagnostics import assert_ok
 from tests.stacks.networks import examples
-from tests.stacks.promises import Run, assert_born_in, assert_ok, each_jax_promise, report_on
+from tests.stacks.promises import Run, assert_born_in, each_jax_promise, report_on
 
 
 class Field(eqx.Module):
     layer: eqx.nn.Linear
-    fault: object
+    bug: object
 
     def __call__(self, t, y, args):
-        return jnp.tanh(self.fault(jax.vmap(self.layer)(y)))
+        return jnp.tanh(self.bug(jax.vmap(self.layer)(y)))
 
 
 @eqx.filter_jit
@@ -35,8 +36,8 @@ def train_step(field, y0):
 class NeuralOde(Run):
     upstream = "layer"
 
-    def __init__(self, fault):
-        self.field = Field(eqx.nn.Linear(3, 3, key=jax.random.key(0)), fault)
+    def __init__(self, bug):
+        self.field = Field(eqx.nn.Linear(3, 3, key=jax.random.key(0)), bug)
         self.y0, _ = examples(jnp.asarray)
 
     def train(self):

@@ -1,4 +1,4 @@
-"""find_divergence on transformers' own pairs: they are the same, and a planted fault is named."""
+"""find_divergence on transformers' own pairs: they are the same, and a planted bug is named."""
 
 import copy
 
@@ -37,13 +37,13 @@ def a_matrix_of(layer, weights):
 
 @pytest.mark.sweep("name")
 @pytest.mark.parametrize(("kind", "name"), PAIRS)
-def test_a_pair_is_the_same_and_a_fault_in_each_layer_is_named(kind, name):
+def test_a_pair_is_the_same_and_a_bug_in_each_layer_is_named(kind, name):
     for layer, dtype in enumerate([torch.float32, torch.bfloat16]):
         pair = kind(name, dtype)
         report = pair.compare()
         assert report.ok, str(report)
         path = a_matrix_of(layer, pair.weights)
-        report = pair.with_fault_in(path)
+        report = pair.with_bug_in(path)
         assert report.verdict == "different", str(report)
         assert f"{pairs.name_of(path)}`" in report.patterns[0], str(report)
         assert str(layer) in report.suspects[0].module.replace("/", ".").split("."), str(report)
@@ -136,10 +136,10 @@ def test_a_sampled_generation_against_its_scoring_pass(name):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "bert"])
-def test_the_ruined_layer_of_a_quantised_copy_is_named_live_and_from_a_trace(name, tmp_path):
+def test_the_ruined_layer_of_a_quantized_copy_is_named_live_and_from_a_trace(name, tmp_path):
     model, batch = pairs.built(name, torch.float32)
-    narrow = copy.deepcopy(model)
-    weights = {path: x for path, x in narrow.named_parameters() if x.ndim == 2}
+    quantized = copy.deepcopy(model)
+    weights = {path: x for path, x in quantized.named_parameters() if x.ndim == 2}
     ruined = a_matrix_of(1, weights)
     for path, weight in weights.items():
         step = weight.abs().max() / (1 if path == ruined else 127)
@@ -147,7 +147,7 @@ def test_the_ruined_layer_of_a_quantised_copy_is_named_live_and_from_a_trace(nam
     save_trace(tmp_path / "model.trace", model, kwargs=batch)
     assert find_divergence(tmp_path / "model.trace", model, kwargs=batch).ok
     for reference in (model, tmp_path / "model.trace"):
-        report = find_divergence(reference, narrow, kwargs=batch)
+        report = find_divergence(reference, quantized, kwargs=batch)
         assert report.modules[0].weights == (ruined,), str(report)
         assert report.logits.largest_change > 0
 

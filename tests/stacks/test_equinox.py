@@ -13,21 +13,21 @@ ADAM = optax.adam(0.01)
 
 class Network(eqx.Module):
     first: eqx.nn.Linear
-    fault: object
+    bug: object
     norm: eqx.nn.BatchNorm
     dropout: eqx.nn.Dropout
     last: eqx.nn.Linear
 
-    def __init__(self, fault, key):
+    def __init__(self, bug, key):
         first_key, last_key = jax.random.split(key)
         self.first = eqx.nn.Linear(3, 4, key=first_key)
-        self.fault = fault
+        self.bug = bug
         self.norm = eqx.nn.BatchNorm(4, axis_name="batch", mode="batch")
         self.dropout = eqx.nn.Dropout(0.25)
         self.last = eqx.nn.Linear(4, 2, key=last_key)
 
     def __call__(self, x, state, key):
-        hidden, state = self.norm(jnp.tanh(self.fault(self.first(x))), state)
+        hidden, state = self.norm(jnp.tanh(self.bug(self.first(x))), state)
         return self.last(self.dropout(hidden, key=key)), state
 
 
@@ -56,8 +56,8 @@ def train_step(batch, model, state, optimizer_state, key):
 
 
 class Donating(Run):
-    def __init__(self, fault):
-        model, state = eqx.nn.make_with_state(Network)(fault, jax.random.key(0))
+    def __init__(self, bug):
+        model, state = eqx.nn.make_with_state(Network)(bug, jax.random.key(0))
         optimizer_state = ADAM.init(eqx.filter(model, eqx.is_inexact_array))
         self.carried = [model, state, optimizer_state, jax.random.key(1)]
         self.batch = examples(jnp.asarray)

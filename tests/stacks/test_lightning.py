@@ -9,33 +9,28 @@ import torchmetrics
 from torch.utils.data import DataLoader, TensorDataset
 
 from edgewise import find_nonfinite, find_promotions
-from tests.stacks import faults
+from tests.core.diagnostics import assert_ok
+from tests.frameworks import check
+from tests.stacks import bugs
+from tests.stacks.lightning_warnings import LIGHTNING_WARNINGS
 from tests.stacks.networks import Network, examples, squared_error
 from tests.stacks.promises import (
     Run,
     assert_born_in,
-    assert_ok,
     assert_right,
-    assert_widened,
+    assert_upcast,
     assert_wrong_in,
-    check,
     each_promise,
 )
 from tests.stacks.states import assert_same_bits, bits, left_as_it_was, torch_state
 
-pytestmark = [
-    # Lightning 2.6 on PyTorch 2.13.
-    pytest.mark.filterwarnings(r"ignore:`isinstance\(treespec, LeafSpec\)`:FutureWarning"),
-    # These depend on the machine.
-    pytest.mark.filterwarnings("ignore:The 'train_dataloader' does not have many workers"),
-    pytest.mark.filterwarnings("ignore:GPU available but not used"),
-]
+pytestmark = LIGHTNING_WARNINGS
 
 
 class Regressor(lightning.LightningModule):
     def __init__(self):
         super().__init__()
-        self.network = Network(faults.no_fault)
+        self.network = Network(bugs.no_bug)
         self.error = torchmetrics.MeanAbsoluteError()
         self.losses = []
 
@@ -101,52 +96,52 @@ def fit_around(pause):
     return bits(module.state()) | {"first epoch": first, "second epoch": second}
 
 
-def assert_fits_as_its_twin(pause):
+def assert_fit_is_unchanged(pause):
     assert_same_bits(fit_around(lambda *args: None), fit_around(pause))
 
 
-def test_a_sound_training_step_is_ok_and_fits_as_its_twin():
+def test_a_healthy_training_step_is_ok_and_leaves_the_run_unchanged():
     def pause(module, *args):
         assert_ok(find_nonfinite(module.training_step, *args, grad=True))
         assert_ok(find_promotions(module.training_step, *args))
 
-    assert_fits_as_its_twin(pause)
+    assert_fit_is_unchanged(pause)
 
 
-def test_a_sound_gradient_is_right_and_fits_as_its_twin():
-    assert_fits_as_its_twin(lambda module, *args: assert_right(check(module.training_step, *args)))
+def test_a_correct_gradient_passes_and_leaves_the_run_unchanged():
+    assert_fit_is_unchanged(lambda module, *args: assert_right(check(module.training_step, *args)))
 
 
-@pytest.mark.parametrize("phase", faults.NANS)
+@pytest.mark.parametrize("phase", bugs.NANS)
 def test_a_nan_is_traced_to_its_line_and_reaches_no_log(phase):
     def pause(module, *args):
-        with faults.plant(faults.NANS[phase], module.network.first):
+        with bugs.plant(bugs.NANS[phase], module.network.first):
             report = find_nonfinite(module.training_step, *args, grad=True)
-        assert_born_in(report, faults.NANS[phase], phase)
+        assert_born_in(report, bugs.NANS[phase], phase)
 
-    assert_fits_as_its_twin(pause)
+    assert_fit_is_unchanged(pause)
 
 
 def test_a_wrong_rule_is_named_with_the_weights_before_it():
     def pause(module, *args):
-        with faults.plant(faults.wrong_gradient, module.network.first):
+        with bugs.plant(bugs.wrong_gradient, module.network.first):
             assert_wrong_in(check(module.training_step, *args), "first")
 
-    assert_fits_as_its_twin(pause)
+    assert_fit_is_unchanged(pause)
 
 
-def test_a_widening_is_named():
+def test_an_upcast_is_named():
     def pause(module, *args):
-        with faults.plant(faults.widening, module.network.first):
-            assert_widened(find_promotions(module.training_step, *args))
+        with bugs.plant(bugs.upcast, module.network.first):
+            assert_upcast(find_promotions(module.training_step, *args))
 
-    assert_fits_as_its_twin(pause)
+    assert_fit_is_unchanged(pause)
 
 
-class Woven(Run):
-    def __init__(self, fault, precision):
+class WithFabric(Run):
+    def __init__(self, bug, precision):
         self.fabric = lightning.Fabric(accelerator="cpu", devices=1, precision=precision)
-        model = Network(fault)
+        model = Network(bug)
         self.model, self.optimizer = self.fabric.setup(model, torch.optim.AdamW(model.parameters()))
 
     def train_step(self, x, y):
@@ -170,4 +165,4 @@ class Woven(Run):
 @each_promise
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_a_model_set_up_by_fabric_is_diagnosed(precision, assert_promise):
-    assert_promise(partial(Woven, precision=precision))
+    assert_promise(partial(WithFabric, precision=precision))

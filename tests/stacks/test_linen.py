@@ -6,7 +6,7 @@ import optax
 from flax import linen
 from flax.training import train_state
 
-from tests.stacks.faults import no_fault
+from tests.stacks.bugs import no_bug
 from tests.stacks.networks import examples
 from tests.stacks.promises import Run, each_jax_promise
 
@@ -14,11 +14,11 @@ ADAM = optax.adam(0.01)
 
 
 class LinenNetwork(linen.Module):
-    fault: object
+    bug: object
 
     @linen.compact
     def __call__(self, x):
-        hidden = jnp.tanh(self.fault(linen.Dense(4, name="first")(x)))
+        hidden = jnp.tanh(self.bug(linen.Dense(4, name="first")(x)))
         hidden = linen.BatchNorm(use_running_average=False)(hidden)
         return linen.Dense(2)(linen.Dropout(0.25, deterministic=False)(hidden))
 
@@ -53,11 +53,11 @@ def linen_step(state, x, y):
 
 
 class Linen(Run):
-    def __init__(self, fault):
+    def __init__(self, bug):
         self.x, self.y = examples(jnp.asarray)
-        variables = LinenNetwork(no_fault).init(jax.random.key(0), self.x)
+        variables = LinenNetwork(no_bug).init(jax.random.key(0), self.x)
         self.train_state = TrainState.create(
-            apply_fn=LinenNetwork(fault).apply, tx=ADAM, key=jax.random.key(1), **variables
+            apply_fn=LinenNetwork(bug).apply, tx=ADAM, key=jax.random.key(1), **variables
         )
 
     def train(self):

@@ -16,15 +16,15 @@ from flax import nnx
 
 
 class NnxNetwork(nnx.Module):
-    def __init__(self, fault, rngs):
-        self.fault = fault
+    def __init__(self, bug, rngs):
+        self.bug = bug
         self.first = nnx.Linear(3, 4, rngs=rngs)
         self.norm = nnx.BatchNorm(4, rngs=rngs)
         self.dropout = nnx.Dropout(0.25, rngs=rngs)
         self.last = nnx.Linear(4, 2, rngs=rngs)
 
     def __call__(self, x):
-        hidden = jnp.tanh(self.fault(self.first(x)))
+        hidden = jnp.tanh(self.bug(self.first(x)))
         return self.last(self.dropout(self.norm(hidden)))
 
 
@@ -45,8 +45,8 @@ def nnx_step(model, optimizer, metrics, x, y):
 
 
 class NnxArguments(Run):
-    def __init__(self, fault):
-        self.model = NnxNetwork(fault, nnx.Rngs(0))
+    def __init__(self, bug):
+        self.model = NnxNetwork(bug, nnx.Rngs(0))
         optimizer = nnx.Optimizer(self.model, ADAM, wrt=nnx.Param)
         self.objects = self.model, optimizer, nnx.MultiMetric(loss=nnx.metrics.Average("loss"))
         self.x, self.y = examples(jnp.asarray)
@@ -68,8 +68,8 @@ class NnxClosure(NnxArguments):
 
 
 class NnxCachedPartial(NnxArguments):
-    def __init__(self, fault):
-        super().__init__(fault)
+    def __init__(self, bug):
+        super().__init__(bug)
         self.cached_step = nnx.cached_partial(nnx_step, *self.objects)
 
     def step(self):

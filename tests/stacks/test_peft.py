@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.stacks.architectures import ARCHITECTURES
-from tests.stacks.faults import plant
+from tests.stacks.bugs import plant
 from tests.stacks.promises import Run, each_promise
 from tests.stacks.states import torch_state
 
@@ -44,7 +44,7 @@ def train_step(model, optimizer, batch):
 class Lora(Run):
     upstream = "v_proj.lora_A"
 
-    def __init__(self, fault, checkpoints):
+    def __init__(self, bug, checkpoints):
         base, self.batch = ARCHITECTURES["llama"].build(use_cache=False)
         if checkpoints:
             base.gradient_checkpointing_enable(gradient_checkpointing_kwargs=checkpoints)
@@ -58,7 +58,7 @@ class Lora(Run):
             init_lora_weights=False,
         )
         self.model = get_peft_model(base, config).train()
-        plant(fault, base.model.layers[0].self_attn.v_proj.lora_A["default"])
+        plant(bug, base.model.layers[0].self_attn.v_proj.lora_A["default"])
         self.optimizer = torch.optim.AdamW(p for p in self.model.parameters() if p.requires_grad)
 
     def step(self):

@@ -1,15 +1,13 @@
 """find_precision_loss on the architectures of transformers."""
 
-from functools import partial
-
 import pytest
 import torch
 
 from edgewise import find_precision_loss
+from tests.core.diagnostics import assert_ok
 from tests.stacks.architectures import ARCHITECTURES
-from tests.stacks.promises import assert_ok
 from tests.stacks.rotary import assert_blames_the_angles, under_autocast, unguard_rotary
-from tests.stacks.states import left_as_it_was, torch_state
+from tests.stacks.states import untouched
 
 # PyTorch says so of a normalization with float32 weights under autocast.
 pytestmark = pytest.mark.filterwarnings("ignore:Mismatch dtype between input and:UserWarning")
@@ -35,9 +33,9 @@ def built(name, mode):
 @pytest.mark.sweep("name", keep=3)
 @pytest.mark.parametrize("mode", ["float32", "bfloat16", "autocast"])
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_a_sound_model_and_its_gradient_lose_no_digits(name, mode):
+def test_a_healthy_model_and_its_gradient_lose_no_digits(name, mode):
     model, forward = built(name, mode)
-    with left_as_it_was(partial(torch_state, model)):
+    with untouched(model):
         report = find_precision_loss(forward, model, grad=lambda output: output.loss)
     assert_ok(report)
     assert 0 < report.error < (1e-4 if mode == "float32" else 0.3)
@@ -67,7 +65,7 @@ def test_a_step_loses_its_update_only_with_bfloat16_weights(name, mode):
 
 
 @pytest.mark.parametrize("grad", [False, lambda output: output.loss], ids=["forward", "backward"])
-def test_the_rotary_fault_is_named_at_its_line(grad):
+def test_the_rotary_bug_is_named_at_its_line(grad):
     # With the usual small weights, attention is even and no angle matters.
     model, batch = ARCHITECTURES["llama"].build(initializer_range=0.4, max_position_embeddings=8192)
     batch["position_ids"] = torch.arange(4000, 4006)[None]

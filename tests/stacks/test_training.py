@@ -1,9 +1,4 @@
-"""`check_training` under trainers, on several ranks, and with JAX's module libraries."""
-
-import json
-import os
-import subprocess
-import sys
+"""`check_training` under trainers, and with JAX's module libraries."""
 
 import equinox as eqx
 import jax
@@ -95,44 +90,6 @@ def test_accelerate_with_accumulation(fresh_accelerate):
         return model
 
     assert_found(program, {"lost gradients"}, "lost gradients")
-
-
-RANKS = """
-import sys, torch, torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
-dist.init_process_group("gloo")
-case, rank = sys.argv[1], dist.get_rank()
-torch.manual_seed(0)
-net = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 1))
-model = fully_shard(net) if case == "sharded" else torch.nn.parallel.DistributedDataParallel(net)
-optimizer = torch.optim.SGD(model.parameters(), 0.1)
-torch.manual_seed(0 if case == "same batch" else rank)
-for _ in range(8):
-    optimizer.zero_grad()
-    (net if case == "bypass" else model)(torch.randn(8, 4)).square().mean().backward()
-    optimizer.step()
-dist.destroy_process_group()
-if rank:
-    import time
-    time.sleep(1)
-    open("saved", "w")
-"""
-
-
-@pytest.mark.parametrize("case", ["healthy", "bypass", "same batch", "sharded"])
-def test_torchrun(tmp_path, case):
-    (tmp_path / "train.py").write_text(RANKS)
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [*launcher, "-m", "edgewise", "--json", "report.json", "train.py", case]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, timeout=300)
-    report = json.loads((tmp_path / "report.json").read_text())
-    is_buggy = case in ("bypass", "same batch")
-    assert [finding["kind"] for finding in report["findings"]] == ["ranks disagree"] * is_buggy
-    assert (bool(done.returncode), report["ok"]) == (is_buggy, case == "healthy"), report
-    assert "stale gradients" in report["looked_for"]
-    assert (tmp_path / "saved").exists(), "a finding must not cut another rank short"
 
 
 def tokens():

@@ -15,6 +15,7 @@ from tests.checks.watch.runs import Run, batches, caught, distance, trained
 from tests.core.diagnostics import assert_born_in
 from tests.processes import isolated, join_ranks
 from tests.stacks.states import assert_same_bits
+from tests.stacks.watched import data
 
 
 class Replicated(Run):
@@ -53,27 +54,27 @@ class Scaled(Replicated):
         self.scaler.update()
 
 
-def assert_began_on(error, culprit, fault=distance):
+def assert_began_on(error, culprit, bug=distance):
     assert f"rank {culprit}" in str(error), str(error)
     assert f"rank {1 - culprit}" not in str(error), str(error)
     assert not error.report.ok
     if dist.get_rank() == culprit:
-        assert_born_in(error.report, fault)
+        assert_born_in(error.report, bug)
 
 
 def own_batches(bad_on=()):
     rank = dist.get_rank()
-    data = batches(7, [step for step, culprit in bad_on if culprit == rank])
-    return [(x + rank, y) for x, y in data]
+    own = batches(7, [step for step, culprit in bad_on if culprit == rank])
+    return [(x + rank, y) for x, y in own]
 
 
 @isolated(ranks=2)
-def test_every_rank_raises_at_the_same_step_and_goes_on_as_its_twin():
+def test_every_rank_raises_at_the_same_step_and_continues_as_without_the_bad_batch():
     rank = join_ranks()
     for case in (Replicated, Accumulating, Sharded):
-        twin = case()
+        plain = case()
         clean = [batch for step, batch in enumerate(own_batches()) if step not in (0, 5)]
-        expected, _ = trained(twin, twin.step, clean)
+        expected, _ = trained(plain, plain.step, clean)
         run = case()
         state, errors = trained(run, watch(run.step), own_batches([(0, 0), (5, 1)]))
         assert [error.step for error in errors] == [0, 4], case
@@ -89,13 +90,13 @@ def test_every_rank_raises_at_the_same_step_and_goes_on_as_its_twin():
     assert_began_on(error, 1, OnlyTheLoss.loss)
 
     # A scaler skips on both ranks what goes bad on one, and that is an alarm only if it lasts.
-    twin, data = Scaled(), own_batches([(3, 1)])
-    expected, _ = trained(twin, twin.step, data)
+    plain, own = Scaled(), own_batches([(3, 1)])
+    expected, _ = trained(plain, plain.step, own)
     run = Scaled()
-    state, errors = trained(run, step := watch(run.step), data)
+    state, errors = trained(run, step := watch(run.step), own)
     assert (errors, run.scaler.get_scale()) == ([], 2.0**9)
     assert_same_bits(state, expected)
-    (error,) = trained(run, step, [data[3]] * 8)[1]
+    (error,) = trained(run, step, [own[3]] * 8)[1]
     assert_began_on(error, 1)
 
     run = Replicated()
@@ -109,7 +110,8 @@ def test_every_rank_of_a_trainer_raises():
     from lightning.pytorch.plugins.environments import TorchElasticEnvironment
     from lightning.pytorch.strategies import DDPStrategy
 
-    from tests.stacks.test_watched_trainers import data, fit, trainer_of
+    from tests.stacks.test_watched_lightning import fit
+    from tests.stacks.test_watched_transformers import trainer_of
 
     rank = join_ranks()
     # As torchrun sets them. The group is there already, so nothing connects to the address.

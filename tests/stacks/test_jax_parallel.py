@@ -9,9 +9,10 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from edgewise import find_nonfinite, find_perturbation
+from tests.core.diagnostics import assert_ok
 from tests.processes import isolated
 from tests.stacks.networks import examples
-from tests.stacks.promises import JAX_PROMISES, Run, assert_born_in, assert_ok
+from tests.stacks.promises import JAX_PROMISES, Run, assert_born_in
 
 
 def initial_weights():
@@ -20,9 +21,9 @@ def initial_weights():
     return {n: jax.random.normal(key, shapes[n]) / 2 for n, key in zip(shapes, keys, strict=True)}
 
 
-def predict(fault, weights, x):
+def predict(bug, weights, x):
     def layer(hidden, matrix):
-        return jnp.tanh(fault(hidden) @ matrix), None
+        return jnp.tanh(bug(hidden) @ matrix), None
 
     hidden, _ = jax.lax.scan(layer, x @ weights["first"], weights["layers"])
     return hidden @ weights["last"]
@@ -33,7 +34,7 @@ def descend(weights, gradients):
 
 
 class Parallel(Run):
-    # The fault is in the scan, so only the last matrix comes after it.
+    # The bug is in the scan, so only the last matrix comes after it.
     upstream = "first|layers"
     # A rule that sums over the devices in its backward pass is right only in its context.
     checks_rules_alone = False
@@ -58,12 +59,12 @@ def mesh():
 
 
 class ShardMapped(Parallel):
-    def __init__(self, fault):
+    def __init__(self, bug):
         rows, whole = P("batch"), P()
 
         @jax.shard_map(mesh=mesh(), in_specs=(whole, rows, rows), out_specs=whole)
         def loss_of(weights, x, y):
-            return jax.lax.psum(jnp.sum((predict(fault, weights, x) - y) ** 2), "batch")
+            return jax.lax.psum(jnp.sum((predict(bug, weights, x) - y) ** 2), "batch")
 
         @jax.jit(donate_argnums=0)
         def train_step(weights, x, y):
@@ -73,7 +74,7 @@ class ShardMapped(Parallel):
         self.train_step = train_step
         self.predict = jax.jit(
             jax.shard_map(
-                partial(predict, fault), mesh=mesh(), in_specs=(whole, rows), out_specs=rows
+                partial(predict, bug), mesh=mesh(), in_specs=(whole, rows), out_specs=rows
             )
         )
         self.weights = jax.device_put(initial_weights(), NamedSharding(mesh(), whole))
@@ -81,14 +82,14 @@ class ShardMapped(Parallel):
 
 
 class Pmapped(Parallel):
-    def __init__(self, fault):
+    def __init__(self, bug):
         def train_step(weights, x, y):
-            local = jax.value_and_grad(lambda w: jnp.mean((predict(fault, w, x) - y) ** 2))(weights)
+            local = jax.value_and_grad(lambda w: jnp.mean((predict(bug, w, x) - y) ** 2))(weights)
             loss, gradients = jax.lax.pmean(local, "batch")
             return descend(weights, gradients), loss
 
         self.train_step = jax.pmap(train_step, axis_name="batch")
-        self.predict = jax.pmap(partial(predict, fault))
+        self.predict = jax.pmap(partial(predict, bug))
         self.weights = jax.tree.map(lambda w: jnp.stack([w, w]), initial_weights())
         self.x, self.y = (array.reshape(2, 4, -1) for array in examples(jnp.asarray))
 
@@ -124,7 +125,7 @@ def test_a_nan_on_the_second_device_is_traced():
 
 
 @isolated(devices=2)
-def test_what_a_mesh_works_out_on_first_use_is_no_result():
+def test_what_a_mesh_caches_on_first_use_is_not_compared():
     def printing(x):
         jax.debug.print("{}", x.max())
         return 2 * x

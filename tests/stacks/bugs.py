@@ -1,4 +1,4 @@
-"""Faults to plant in a model. Each maps an activation of either framework to one like it."""
+"""Bugs to plant in a model. Each maps an activation of either framework to one of its shape."""
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ def _namespace(x):
     return torch if isinstance(x, torch.Tensor) else jnp
 
 
-def no_fault(x):
+def no_bug(x):
     return x
 
 
@@ -46,20 +46,20 @@ def wrong_gradient(x):
     return _Doubled.apply(x) if isinstance(x, torch.Tensor) else _doubled(x)
 
 
-def widening(x):
+def upcast(x):
     # Autocast excuses float32, and JAX has no float64 by default.
     if isinstance(x, torch.Tensor):
-        narrow, table = x, torch.ones(1, dtype=torch.float64)
+        low, table = x, torch.ones(1, dtype=torch.float64)
     else:
-        narrow, table = x.astype(jnp.bfloat16), jnp.ones(1, jnp.float32)
-    wide = narrow * table  # <- here
-    return wide.to(x.dtype) if isinstance(x, torch.Tensor) else wide
+        low, table = x.astype(jnp.bfloat16), jnp.ones(1, jnp.float32)
+    promoted = low * table  # <- here
+    return promoted.to(x.dtype) if isinstance(x, torch.Tensor) else promoted
 
 
 def lost_digits(x):
     # In float32 whatever the dtype, so that nothing overflows. One bit is left after the point.
-    wide = x.float() if isinstance(x, torch.Tensor) else x
-    coarse = _namespace(x).abs(wide + 2.0**22) - 2.0**22  # <- here
+    single = x.float() if isinstance(x, torch.Tensor) else x
+    coarse = _namespace(x).abs(single + 2.0**22) - 2.0**22  # <- here
     return coarse.to(x.dtype) if isinstance(x, torch.Tensor) else coarse
 
 
@@ -68,12 +68,12 @@ def silent_ratio(x):
 
 
 def printed_ratio(x):
-    """XLA turns a division by a root into `rsqrt`, unless something else reads the root."""
+    """XLA turns a division by a square root into `rsqrt`, unless something else reads it."""
     root = jnp.sqrt(1 + jnp.abs(x))
     jax.debug.print("{}", root)  # <- here
     return x / root
 
 
-def plant(fault, module):
-    """Apply `fault` to the output of a PyTorch module, and return the hook's handle."""
-    return module.register_forward_hook(lambda module, inputs, output: fault(output))
+def plant(bug, module):
+    """Apply `bug` to the output of a PyTorch module, and return the hook's handle."""
+    return module.register_forward_hook(lambda module, inputs, output: bug(output))
