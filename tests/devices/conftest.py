@@ -5,11 +5,17 @@ import pytest
 from tests import standin
 
 
+@pytest.fixture
+def gpu(pytestconfig):
+    """For an `any_device` test that needs a GPU all the same."""
+    if pytestconfig.getoption("--device") != "gpu":
+        pytest.skip("needs --device gpu")
+
+
 @pytest.fixture(autouse=True)
 def needs_a_gpu(request):
-    is_gpu = request.config.getoption("--device") == "gpu"
-    if not is_gpu and not request.node.get_closest_marker("any_device"):
-        pytest.skip("needs --device gpu")
+    if not request.node.get_closest_marker("any_device"):
+        request.getfixturevalue("gpu")
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Sums in any order are no finding, and are named where they keep a check from its answer."""
+"""The noise of atomic additions is no finding, and is named where it leaves a check undecided."""
 
 import re
 
@@ -19,7 +19,7 @@ def totals(values, bins):
     return values.new_zeros(8).index_add(0, bins, values)
 
 
-def test_find_perturbation_sees_past_them(bins):
+def test_find_perturbation_is_not_misled_by_atomics(bins):
     def step(values):
         sums = totals(values, bins)
         print(sums)
@@ -42,7 +42,7 @@ def test_find_perturbation_asks_xla_for_a_fixed_order():
     assert (report.changed, "`scatter-add`" in report.notes[0]) == (False, True)
 
 
-def test_their_ordinary_noise_is_no_finding(bins):
+def test_the_ordinary_noise_of_atomics_is_no_finding(bins):
     values = torch.randn(2000, requires_grad=True)
     assert ew.check_grad(totals, values, bins).ok
     assert ew.find_precision_loss(totals, values, bins).ok
@@ -57,7 +57,7 @@ CHECKS = {
 
 
 @pytest.mark.parametrize("check", CHECKS.values(), ids=CHECKS)
-def test_noise_that_is_magnified_is_put_on_atomics_and_the_advice_works(check, bins):
+def test_noise_that_is_magnified_is_blamed_on_atomics_and_the_advice_works(check, bins):
     # The large terms cancel, and leave mostly the rounding of whatever order they came in.
     large = 1e6 * torch.randn(2000)
 

@@ -11,6 +11,8 @@ from tests.devices import models
 
 pytestmark = pytest.mark.skipif(standin.is_active(), reason="needs a real GPU")
 
+ignore_torch_warnings = pytest.mark.filterwarnings("ignore::UserWarning:torch")
+
 DIAGNOSTICS = [ew.find_nonfinite, ew.find_precision_loss, ew.find_promotions]
 
 
@@ -154,7 +156,7 @@ STEPS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning:torch")
+@ignore_torch_warnings
 @pytest.mark.parametrize("make_step", STEPS.values(), ids=STEPS)
 @pytest.mark.parametrize("diagnostic", DIAGNOSTICS)
 def test_a_diagnosed_run_ends_where_a_plain_one_does(make_step, diagnostic):
@@ -162,7 +164,7 @@ def test_a_diagnosed_run_ends_where_a_plain_one_does(make_step, diagnostic):
     assert _weights_after(make_step, diagnostic) == _weights_after(make_step, lambda *_: None)
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning:torch")
+@ignore_torch_warnings
 @pytest.mark.parametrize("make_step", STEPS.values(), ids=STEPS)
 def test_a_watched_run_goes_on_as_if_a_bad_batch_had_not_come(make_step):
     def bad_step(step, batch):
@@ -174,7 +176,7 @@ def test_a_watched_run_goes_on_as_if_a_bad_batch_had_not_come(make_step):
     assert watched == _weights_after(make_step, lambda *_: None)
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning:torch")
+@ignore_torch_warnings
 @pytest.mark.parametrize("make_step", [*STEPS.values(), _captured], ids=[*STEPS, "captured graph"])
 def test_check_training_changes_nothing_and_finds_nothing(make_step):
     torch.compiler.reset()
@@ -186,7 +188,7 @@ def test_check_training_changes_nothing_and_finds_nothing(make_step):
     assert checked == _weights_after(make_step, lambda *_: None)
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning:torch")
+@ignore_torch_warnings
 @pytest.mark.parametrize("diagnostic", DIAGNOSTICS)
 def test_a_captured_step_is_stopped_before_it_changes_anything(diagnostic):
     def diagnose(step, batch):
@@ -196,7 +198,7 @@ def test_a_captured_step_is_stopped_before_it_changes_anything(diagnostic):
     assert _weights_after(_captured, diagnose) == _weights_after(_captured, lambda *_: None)
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning:torch")
+@ignore_torch_warnings
 def test_watch_runs_a_captured_step_and_does_not_claim_to_roll_it_back():
     watched = _weights_after(lambda model: ew.watch(_captured(model)), lambda *_: None)
     assert watched == _weights_after(_captured, lambda *_: None)
@@ -222,7 +224,7 @@ def test_a_replayed_graph_is_not_called_healthy(diagnostic):
         diagnostic(replay, torch.tensor([-1.0, 1.3, 2.6, 0.7]))
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning:torch")
+@ignore_torch_warnings
 @pytest.mark.parametrize("build", [models.encoder, models.convolutions])
 def test_a_model_that_inductor_compiled_is_healthy(build):
     task = build()

@@ -135,7 +135,7 @@ def test_a_gradient_that_the_caller_holds_keeps_its_identity_and_values(stand_in
 LATE = {}
 
 
-def test_a_gradient_that_is_cleared_before_its_weight_is_reached_comes_back(stand_in):
+def test_a_gradient_that_is_cleared_before_its_weight_is_reached_is_restored(stand_in):
     flat, weight = torch.ones(2**16), torch.zeros(2**16, requires_grad=True)
     weight.grad, LATE["weight"] = flat[:], weight
 
@@ -152,7 +152,7 @@ def _reach_the_weight():
     LATE["weight"].sum().backward()
 
 
-def test_donated_jax_arrays_come_back_from_the_host(stand_in):
+def test_donated_jax_arrays_are_restored_from_the_host(stand_in):
     step = jax.jit(lambda state: jax.tree.map(jnp.log, state), donate_argnums=0)
     state = {"free": jnp.full(2**20, -1.0, "float32"), "count": jnp.asarray(2.0)}
     state["placed"] = jax.device_put(jnp.ones(2**20, "bfloat16"), jax.devices()[0])

@@ -1,4 +1,4 @@
-"""On a GPU too, a diagnosed or watched run ends where its plain twin does."""
+"""On a GPU too, a diagnosed or watched run ends in the same state as a plain run."""
 
 import subprocess
 import sys
@@ -15,7 +15,7 @@ from tests.devices import models
 @pytest.mark.parametrize("steps_before", [0, 2])
 @pytest.mark.parametrize("diagnostic", [ew.check_grad, ew.find_nonfinite, ew.find_precision_loss])
 def test_the_dropout_of_cudnn_goes_on_as_it_would_have(diagnostic, steps_before):
-    def draws(is_diagnosed):
+    def random_numbers(is_diagnosed):
         torch.manual_seed(0)
         lstm, x = nn.LSTM(4, 4, 2, dropout=0.5), torch.randn(3, 2, 4)
         for _ in range(steps_before):
@@ -24,7 +24,7 @@ def test_the_dropout_of_cudnn_goes_on_as_it_would_have(diagnostic, steps_before)
             diagnostic(lambda x: F.dropout(lstm(x)[0]), x)
         return lstm(x)[0].tolist(), torch.rand(3).tolist()
 
-    assert draws(is_diagnosed=True) == draws(is_diagnosed=False)
+    assert random_numbers(is_diagnosed=True) == random_numbers(is_diagnosed=False)
 
 
 @pytest.mark.parametrize("flattens", [False, True])
@@ -67,7 +67,7 @@ assert after.equal(torch.rand(4, device="cuda"))
 """
 
 
-def test_draws_are_repeated_and_restored_when_fn_is_the_first_to_use_the_gpu():
+def test_the_rng_state_is_replayed_and_restored_when_fn_is_the_first_to_use_the_gpu():
     done = subprocess.run([sys.executable, "-c", _FIRST_USE], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 

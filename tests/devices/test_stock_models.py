@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import edgewise as ew
+from tests.core.diagnostics import assert_ok
 from tests.devices import models
 from tests.devices.models import loss_function, training_step
 
@@ -31,10 +32,6 @@ class TooSteep(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         return 1.05 * grad
-
-
-def assert_ok(report):
-    assert report.ok, str(report)
 
 
 @stock
@@ -82,7 +79,7 @@ def test_the_dropout_of_each_fused_attention_is_repeated_in_float64(kernel, is_c
     def attend(query, key, value):
         with sdpa_kernel(kernel):
             result = F.scaled_dot_product_attention(query, key, value, None, 0.3, is_causal)
-        # It draws what it does after the fused kernel only if the generator has moved alike.
+        # This mask repeats only if the rerun advances the RNG state as the fused kernel did.
         return F.dropout(result.contiguous(), 0.3)
 
     # The mask is read in three blocks of columns, and the last is a partial one.
@@ -118,7 +115,7 @@ def test_dropout_of_one_shape_in_two_dtypes_keeps_both_masks(recomputes):
     assert "could not be run in higher precision" not in str(report)
 
 
-def test_a_nan_after_attention_is_not_put_on_its_padding():
+def test_a_nan_after_attention_is_not_blamed_on_its_padding():
     layer, x, _ = models.encoder()
     report = ew.find_nonfinite(lambda x: (layer(x) * 0).square().sum().sqrt(), x, grad=True)
     assert report.origin.op == "sqrt", str(report)
@@ -137,7 +134,7 @@ def test_an_overflow_inside_attention_is_named():
     assert "attention" in report.origin.op
 
 
-def test_an_lstm_without_dropout_draws_nothing_and_runs_in_float64():
+def test_an_lstm_without_dropout_uses_no_random_numbers_and_runs_in_float64():
     lstm, x = nn.LSTM(8, 8), torch.randn(5, 2, 8)
     cell = nn.LSTMCell(8, 8)
     cell.load_state_dict({name[:-3]: value for name, value in lstm.state_dict().items()})

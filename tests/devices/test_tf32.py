@@ -70,9 +70,8 @@ def test_tf32_is_the_culprit_where_its_rounding_is_magnified(fw):
 
 def test_a_product_is_the_same_as_its_sums_and_tf32_is_named(matrices):
     report = ew.find_divergence(by_sums, lambda a, b: a @ b, *matrices)
-    assert (report.ok, "TF32 can explain this difference" in str(report)) == (True, True), str(
-        report
-    )
+    assert report.ok, str(report)
+    assert "TF32 can explain this difference" in str(report)
 
 
 def test_tf32_hides_no_difference_that_is_smaller_than_it(matrices):
@@ -94,7 +93,7 @@ def test_check_grad_allows_for_tf32_that_only_the_backward_pass_uses(fw, matrice
     assert ew.check_grad(product, *matrices).ok
 
 
-def test_check_grad_finds_a_float32_fault_beside_a_product(fw, matrices):
+def test_check_grad_finds_a_float32_bug_beside_a_product(fw, matrices):
     square = fw.with_backward(lambda x: x * x, lambda grad, x: grad * 2 * ((x + 3e5) - 3e5))
     a, b = matrices
     report = ew.check_grad(lambda a: square(a) @ b, a, argnums=0, raise_exception=False)
@@ -110,10 +109,10 @@ def test_compiled_code_in_float64_gets_no_allowance():
 
 
 def test_check_grad_makes_no_allowance_where_nothing_uses_tf32(fw):
-    def slope(x):
+    def derivative(x):
         return fw.xp.cos(x) * (1.0008 if "float32" in str(x.dtype) else 1)
 
-    sine = fw.with_backward(fw.xp.sin, lambda grad, x: grad * slope(x))
+    sine = fw.with_backward(fw.xp.sin, lambda grad, x: grad * derivative(x))
     assert ew.check_grad(sine, fw.array(normal(20)), raise_exception=False).verdict == "wrong"
 
 

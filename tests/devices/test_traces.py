@@ -9,13 +9,7 @@ from torch import nn
 import edgewise as ew
 from tests.checks.divergence.answers import assert_same
 
-pytestmark = pytest.mark.any_device
-
-
-@pytest.fixture(autouse=True)
-def on_both_devices(request):
-    if request.config.getoption("--device") != "gpu":
-        pytest.skip("needs --device gpu")
+pytestmark = [pytest.mark.any_device, pytest.mark.usefixtures("gpu")]
 
 
 @pytest.fixture(params=[("cpu", "cuda"), ("cuda", "cpu")], ids="-to-".join)
@@ -47,7 +41,7 @@ def test_a_bug_smaller_than_tf32_is_named(compare):
     assert (report.verdict, report.suspects[0].module) == ("different", "2"), str(report)
 
 
-def test_dropout_draws_other_masks_there(compare):
+def test_dropout_is_undecided_since_its_masks_differ_between_devices(compare):
     model = nn.Sequential(nn.Linear(16, 16), nn.Dropout())
     report = compare(model, model, torch.randn(8, 16))
     assert report.verdict == "undecided"

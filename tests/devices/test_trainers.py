@@ -12,9 +12,7 @@ pytestmark = pytest.mark.any_device
 
 
 @pytest.fixture(autouse=True)
-def data_is_made_on_the_host(pytestconfig):
-    if pytestconfig.getoption("--device") != "gpu":
-        pytest.skip("needs --device gpu")
+def data_is_made_on_the_host(gpu):
     with torch.device("cpu"):
         yield
 
