@@ -10,9 +10,23 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from bs4 import BeautifulSoup
 
 ROOT = Path(__file__).parents[2]
 KERNELSPEC = "kernelspec: {name: python3, language: python}"
+
+
+def cell(code, options=""):
+    return f"```{{code-cell}}\n{options}{code.strip()}\n```\n\n"
+
+
+def tagged(tag, code):
+    return cell(code, f":tags: [{tag}]\n\n")
+
+
+def needing(packages):
+    """The front matter of a guide that needs these packages."""
+    return f"{KERNELSPEC}\nneeds: {packages}"
 
 
 @dataclass
@@ -29,6 +43,12 @@ class Build:
     def run(self):
         return self.runs[0]
 
+    def claims_on(self, page):
+        return [claim for claim in self.run["claims"] if claim["page"] == page]
+
+    def page(self, name):
+        return BeautifulSoup((self.site / f"{name}.html").read_bytes(), "html.parser")
+
     def error_at(self, name, line):
         """The message that the build gave for that line of that file."""
         assert self.status != 0
@@ -41,7 +61,7 @@ class Build:
 class MiniatureSite:
     def __init__(self, root):
         self.root = root
-        # Bytecode comes along, but for what another worker is still writing.
+        # Bytecode is copied too, except for files that another worker is still writing.
         ignore = shutil.ignore_patterns("*.pyc.*")
         for folder in ["src", "tools", "docs/_ext", "docs/_static"]:
             shutil.copytree(ROOT / folder, root / folder, ignore=ignore)
@@ -68,6 +88,11 @@ class MiniatureSite:
     def configure(self, line):
         with (self.root / "conf.py").open("a") as conf:
             conf.write(f"{line}\n")
+
+    def use_no_framework(self):
+        """Saves seconds a build: it would import JAX and PyTorch only to restore their settings."""
+        self.configure("import contextlib\nfrom edgewise_site import framework_state")
+        self.configure("framework_state.restored = contextlib.nullcontext")
 
     def marked_line(self, name):
         lines = (self.root / name).read_text().splitlines()

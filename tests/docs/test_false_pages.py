@@ -2,14 +2,7 @@
 
 import pytest
 
-
-def cell(code, options=""):
-    return f"```{{code-cell}}\n{options}{code}\n```\n\n"
-
-
-def tagged(tag, code):
-    return cell(code, f":tags: [{tag}]\n\n")
-
+from tests.docs.conftest import cell, needing, tagged
 
 START = cell("from edgewise import claim, raises\nx = 2\nclaim('Two.', x == 2)")
 GUIDES = {
@@ -96,6 +89,7 @@ FRONT_MATTER = {
     "allow_errors": "execution: {allow_errors: true}",
     "execution_off": "mystnb: {execution_mode: 'off'}",
     "other_kernel": "kernelspec: {name: other}",
+    "missing_package": needing("[rare-package]"),
 }
 FINE = "plt.plot([1, 2])\nx = 2\nclaim('Two.', x == 2)\n"
 EXAMPLES = {
@@ -115,6 +109,7 @@ EXAMPLES = {
 @pytest.fixture(scope="module")
 def build(shared_site):
     shared_site.configure("nb_execution_timeout = 30")
+    shared_site.write("pyproject.toml", "[dependency-groups]\ndocs = ['rare-package']\n")
     for name, (body, _) in GUIDES.items():
         shared_site.guide(name, START + body)
     for name, front_matter in FRONT_MATTER.items():
@@ -150,6 +145,7 @@ def test_a_false_example_fails_at_its_line(shared_site, build, name):
         ("guides/allow_errors.md", "['execution'] is not allowed"),
         ("guides/execution_off.md", "['mystnb'] is not allowed"),
         ("guides/other_kernel.md", "must be named python3"),
+        ("guides/missing_package.md", "needs rare-package, which this build does not have"),
         ("guides/no_claim.md", "makes no claim"),
         ("examples/plot_no_claim.py", "makes no claim"),
         ("examples/plot_no_figure.py", "draws no figure"),

@@ -3,10 +3,9 @@
 import json
 
 import pytest
-from bs4 import BeautifulSoup
 
 from edgewise_site import records
-from tests.docs.conftest import KERNELSPEC
+from tests.docs.conftest import cell, needing, tagged
 
 PROJECT = """
 [dependency-groups]
@@ -33,14 +32,6 @@ IMPORTS = "import rare\nfrom edgewise import claim, raises"
 PAGE = "guides/rare"
 
 
-def cell(code, tag=""):
-    return f"```{{code-cell}}\n{f':tags: [{tag}]' if tag else ''}\n{code.strip()}\n```\n"
-
-
-def needing(names):
-    return f"{KERNELSPEC}\nneeds: {names}"
-
-
 def installed(site):
     site.write("packages/rare.py", "VALUE = 3\n")
     site.write("packages/rare_package-1.dist-info/METADATA", "Name: rare-package\nVersion: 1\n")
@@ -51,8 +42,9 @@ def installed(site):
 def builds(shared_site):
     """One with the package, which leaves a record, and then one without."""
     site = shared_site
+    site.use_no_framework()
     site.write("pyproject.toml", PROJECT)
-    body = f"Some prose.\n\n{cell(IMPORTS)}\n{cell(CLAIMS, 'remove-input')}"
+    body = f"Some prose.\n\n{cell(IMPORTS)}\n{tagged('remove-input', CLAIMS)}"
     site.guide("rare", body, needing("[rare-package]"))
     site.guide("common", cell("from edgewise import claim\nn = 1\nclaim('Always.', n == 1)"))
     code = "# sphinx_gallery_needs = ['rare-package']\nimport rare\nplt.plot([1])\n"
@@ -70,13 +62,9 @@ def claims_of(run, page):
     return [claim for claim in run["claims"] if claim["page"] == page]
 
 
-def article(build, page):
-    return BeautifulSoup((build.site / f"{page}.html").read_bytes(), "html.parser").article
-
-
 def test_its_claims_are_the_same_ones_and_are_not_run(builds):
     ran, without = builds
-    held, unrun = claims_of(ran, PAGE), claims_of(without.run, PAGE)
+    held, unrun = claims_of(ran, PAGE), without.claims_on(PAGE)
     for field in ("id", "fingerprint", "line"):
         assert [claim[field] for claim in unrun] == [claim[field] for claim in held]
     assert {claim["status"] for claim in held} == {"held"}
@@ -87,13 +75,13 @@ def test_its_claims_are_the_same_ones_and_are_not_run(builds):
 
 def test_the_page_keeps_its_prose_and_code_and_says_why(builds):
     _, without = builds
-    shown = article(without, PAGE)
+    shown = without.page(PAGE).article
     for words in (f"This page was not run. It {REASON}.", "Some prose.", "import rare"):
         assert words in shown.text
     assert "This page ran" not in shown.text
     marks = shown.select(".claim-not-run")
     assert [f"{PAGE}#{mark['id']}" for mark in marks] == [
-        claim["id"] for claim in claims_of(without.run, PAGE)
+        claim["id"] for claim in without.claims_on(PAGE)
     ]
     assert marks[0].p.text == "<b>It</b> is …."
     assert all("it held in another build" in mark.summary.text for mark in marks)
@@ -102,7 +90,7 @@ def test_the_page_keeps_its_prose_and_code_and_says_why(builds):
 def test_other_pages_run_and_a_record_keeps_the_reason(builds, tmp_path):
     _, without = builds
     assert without.runs[1]["left_out"] == 0
-    assert "was not run" not in article(without, "guides/common").text
+    assert "was not run" not in without.page("guides/common").article.text
     path = records.save(without.run, tmp_path)
     assert json.loads(path.read_text())["format"] == 1
     found = {(claim["status"], claim["reason"]) for claim in records.load(path)["claims"]}
@@ -114,16 +102,9 @@ def test_an_example_is_left_out_in_the_same_way(builds):
     (held,), (unrun,) = (claims_of(run, "gallery/plot_rare") for run in (ran, without.run))
     assert (held["status"], unrun["status"], unrun["reason"]) == ("held", "not run", REASON)
     assert (held["id"], held["fingerprint"]) == (unrun["id"], unrun["fingerprint"])
-    page = article(without, "gallery/plot_rare")
+    page = without.page("gallery/plot_rare").article
     assert f"This page was not run. It {REASON}." in page.text
     assert "Drawn." in page.select_one("div.claim").text
-
-
-def test_an_ordinary_build_refuses_to_leave_a_page_out(site):
-    site.write("pyproject.toml", PROJECT)
-    site.guide("rare", cell(IMPORTS + CLAIMS), needing("[rare-package]"))
-    build = site.sphinx()
-    assert REASON in build.error_at("rare.md", 1)
 
 
 def test_what_would_switch_a_page_off_or_change_its_ids_is_refused(site):

@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 
-from tests.docs.conftest import KERNELSPEC
+from tests.docs.conftest import cell, needing
 
 CONFTEST = "def pytest_addoption(parser):\n    parser.addoption('--device')\n"
 PASSING = "import carried\n\ndef test_it():\n    assert carried.VALUE == 1\n"
@@ -65,15 +65,15 @@ def log_of(project, part):
     return path.read_text() if path.exists() else ""
 
 
-def cell(code):
-    return f"```{{code-cell}}\nfrom edgewise import claim\nn = 1\n{code}\n```\n"
+def claiming(code):
+    return cell(f"from edgewise import claim\nn = 1\n{code}")
 
 
 def test_with_no_flag_every_part_runs_and_each_test_once(project):
-    project.guide("guide", cell("claim('One.', n == 1)"))
+    project.guide("guide", claiming("claim('One.', n == 1)"))
     project.write("pyproject.toml", "[dependency-groups]\ndocs = ['not-on-this-host']\n")
-    unrun = cell("import not_on_this_host\nclaim('Two.', n == 2)")
-    project.guide("unrun", unrun, f"{KERNELSPEC}\nneeds: [not-on-this-host]")
+    unrun = claiming("import not_on_this_host\nclaim('Two.', n == 2)")
+    project.guide("unrun", unrun, needing("[not-on-this-host]"))
     project.write("README.md", ">>> 1 + 1\n2\n")
     project.write("pytest.ini", "[pytest]\naddopts = --import-mode=importlib --doctest-glob=*.md\n")
     status, output = finish(start(project))
@@ -127,9 +127,10 @@ def test_a_site_that_is_stopped_says_what_failed(project):
     project.configure(f"def setup(app): app.connect('source-read', {mark})")
     project.write("README.md", ">>> 1 + 1\n3\n")
     project.write("pytest.ini", "[pytest]\naddopts = --import-mode=importlib --doctest-glob=*.md\n")
+    project.use_no_framework()
     project.example("plot_false", "n = 1\nclaim('In an example.', n == 2)")
-    project.guide("a", cell("claim('In a guide.', n == 2)"))
-    project.guide("b", cell("import time\ntime.sleep(100)\nclaim('Never.', n == 1)"))
+    project.guide("a", claiming("claim('In a guide.', n == 2)"))
+    project.guide("b", claiming("import time\ntime.sleep(100)\nclaim('Never.', n == 1)"))
     process = start(project, "--part", "site")
     while not started.exists() and process.poll() is None:
         time.sleep(0.1)

@@ -4,11 +4,14 @@ import os
 import subprocess
 import sys
 
+from tests.docs.conftest import cell
+
 CHECK = "from edgewise.answer import VALUE\nclaim(f'It is {VALUE}.', VALUE == 1)  # HERE"
-GUIDE = f"```{{code-cell}}\nfrom edgewise import claim\n{CHECK}\n```"
+GUIDE = cell(f"from edgewise import claim\n{CHECK}")
 
 
 def test_a_change_to_the_library_fails_every_later_build(site):
+    site.use_no_framework()
     site.guide("guide", GUIDE)
     site.example("plot_example", f"plt.plot([1, 2])\n{CHECK}")
     site.write("src/edgewise/answer.py", "VALUE = 1")
@@ -21,7 +24,7 @@ def test_a_change_to_the_library_fails_every_later_build(site):
 
 
 def test_only_runs_one_page_with_the_same_checks(site):
-    site.guide("guide", GUIDE + "\n\nSee [the other](other.md).")
+    site.guide("guide", GUIDE + "See [the other](other.md).")
     site.guide("other", GUIDE.replace("== 1", "== 2"))
     site.example("plot_broken", "1 / 0")
     site.write("src/edgewise/answer.py", "VALUE = 1")

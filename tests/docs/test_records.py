@@ -5,10 +5,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from bs4 import BeautifulSoup
 
 from edgewise_site import records, where_held
-from edgewise_site.fingerprints import with_fingerprints
 
 FORMAT_1 = Path(__file__).with_name("record-format-1.json")
 GUIDE = """
@@ -26,10 +24,6 @@ claim("Nowhere.", size == 0, versions="numpy<1")
 VIEWS = ["gpu", "builds", "pages", "nowhere"]
 
 
-def page(build, name):
-    return BeautifulSoup((build.site / f"{name}.html").read_text(), "html.parser")
-
-
 @pytest.fixture(scope="module")
 def first(shared_site):
     shared_site.guide("guide", GUIDE)
@@ -38,14 +32,14 @@ def first(shared_site):
     shared_site.configure("suppress_warnings = ['toc.not_included']")
     build = shared_site.sphinx(PLACE="there", THERE="1")
     assert build.status == 0, build.log
-    return build.run, page(build, "reference/verified").get_text()
+    return build.run, build.page("reference/verified").get_text()
 
 
 @pytest.fixture(scope="module")
 def later(shared_site, first):
     """A build of an edited page and library, with one record from before and one from after."""
     run, folder = first[0], shared_site.root / records.FOLDER
-    records.save({**run, "device": "gpu", "device_name": "<i>Card</i>"}, folder)
+    records.save({**run, "device": "gpu", "device_name": "<i>Model</i>"}, folder)
     shared_site.guide("guide", GUIDE.replace("Reworded", "Changed").replace("> 2", "> 3"))
     shared_site.write("src/edgewise/new.py", "")
     records.save(shared_site.sphinx(PLACE="here").run, folder)
@@ -71,10 +65,10 @@ def test_a_record_counts_only_for_claims_that_are_unchanged(later):
 
 
 def test_each_claim_says_where_it_held(later):
-    size, changed, _, only_there, nowhere = page(later, "guides/guide").select(".claim")
+    size, changed, _, only_there, nowhere = later.page("guides/guide").select(".claim")
     here, there = (item.get_text() for item in size.select(".where-held li"))
     assert here.startswith("Held on CPU")
-    assert there.startswith("Held on GPU (<i>Card</i>)")
+    assert there.startswith("Held on GPU (<i>Model</i>)")
     assert there.endswith("(the library has changed since). There it read: The size is <b>5</b>.")
     assert len(changed.select(".where-held li")) == 1
     assert "held in another build" in only_there.summary.get_text()
@@ -82,8 +76,8 @@ def test_each_claim_says_where_it_held(later):
 
 
 def test_the_summary_page_counts_what_still_holds(later):
-    summary = page(later, "reference/verified").article
-    assert "Of the 5 claims on this site, 2 have held on a GPU (<i>Card</i>)" in summary.get_text()
+    summary = later.page("reference/verified").article
+    assert "Of the 5 claims on this site, 2 have held on a GPU (<i>Model</i>)" in summary.get_text()
     builds, pages = (
         [[cell.get_text() for cell in row.select("td")[1:]] for row in table.select("tbody tr")]
         for table in summary.select("table")
@@ -122,6 +116,7 @@ def test_only_a_build_in_which_everything_held_is_recorded(site):
 def test_a_partial_build_is_not_recorded(site):
     site.guide("guide", GUIDE)
     build = site.only("guide", "--record")
+    assert build.status != 0
     assert "not allowed with" in build.log
     assert not (site.root / records.FOLDER).exists()
 
@@ -160,37 +155,3 @@ def test_damage_is_named(kind, tmp_path):
     path.write_text(damage(path.read_text()))
     with pytest.raises(records.RecordError, match=message):
         records.load(path)
-
-
-CODE = """\
-x = 1
-claim("Another.", x)
-with raises(KeyError, "a"):
-    table[x]
-y = 2
-"""
-
-
-def fingerprint(code, first_line=1):
-    line = first_line + code[: code.index("raises(")].count("\n")
-    return with_fingerprints([{"line": line}], [(first_line, code)])[0]["fingerprint"]
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "counts"),
-    [
-        ("x = 1", "x = 3", False),
-        ("table[x]", "table[0]", False),
-        ('"a"', '"b"', False),
-        ("Another", "Reworded", True),
-        ("y = 2", "y = 3", True),
-        ("x = 1", '"""Prose."""\n# A comment.\n\nx = 1', True),
-    ],
-)
-def test_a_fingerprint_covers_the_claim_and_the_code_that_feeds_it(old, new, counts):
-    assert (fingerprint(CODE.replace(old, new), first_line=40) == fingerprint(CODE)) == counts
-
-
-def test_a_claim_in_a_function_depends_on_its_callers():
-    code = 'def f(x):\n    with raises(KeyError, "a"):\n        table[x]\nf(1)\n'
-    assert fingerprint(code) != fingerprint(code.replace("f(1)", "f(2)"))

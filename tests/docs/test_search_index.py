@@ -5,14 +5,15 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from bs4 import BeautifulSoup
+
+from tests.docs.conftest import cell
 
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-def cell(message):
+def raising(message):
     code = f"with raises(ValueError, '.'):\n    raise ValueError({message!r})"
-    return f"```{{code-cell}}\nfrom edgewise import raises\n{code}\n```"
+    return cell(f"from edgewise import raises\n{code}")
 
 
 GUIDE = f"""
@@ -22,13 +23,13 @@ A short opening.
 
 Introduces the first.
 
-{cell("the first")}
+{raising("the first")}
 
 Introduces the second and the third.
 
-{cell("the second")}
+{raising("the second")}
 
-{cell("the third </script>")}
+{raising("the third </script>")}
 
 ## Far
 
@@ -36,13 +37,13 @@ Introduces the second and the third.
 
 Introduces the fourth.
 
-{cell("the fourth")}
+{raising("the fourth")}
 
 ## Bare
 
-{cell("the fifth")}
+{raising("the fifth")}
 
-{cell("f() got an unexpected keyword argument 'x'")}
+{raising("f() got an unexpected keyword argument 'x'")}
 
 ## Claim
 
@@ -115,10 +116,6 @@ def build(shared_site):
     return build
 
 
-def parsed(build, name):
-    return BeautifulSoup((build.site / name).read_bytes(), "html.parser")
-
-
 @pytest.fixture(scope="module")
 def index(build):
     script = (build.site / "search-index.js").read_text()
@@ -132,8 +129,8 @@ def guide(index):
 
 def test_a_message_leads_to_its_prose_or_a_heading_near_it_unless_it_is_pythons(build, index):
     def landing(address):
-        name, anchor = address.split("#")
-        target = parsed(build, name).find(id=anchor)
+        name, anchor = address.split(".html#")
+        target = build.page(name).find(id=anchor)
         return (target.h2 or target).text.removesuffix("#")
 
     assert {message["text"]: landing(message["address"]) for message in index["messages"]} == {
@@ -167,16 +164,16 @@ def test_a_section_has_the_text_that_it_shows_and_no_other(guide):
 
 
 def test_the_search_page_offers_the_symptoms(build):
-    links = parsed(build, "search.html").select("#all-symptoms a")
+    links = build.page("search").select("#all-symptoms a")
     assert [(a.text, a["href"]) for a in links] == [("My <sum> is off", "guides/guide.html")]
 
 
-@pytest.mark.parametrize("name", ["index.html", "search.html"])
+@pytest.mark.parametrize("name", ["index", "search"])
 def test_a_page_loads_no_script_that_is_missing(build, name):
-    page = parsed(build, name)
+    page = build.page(name)
     scripts = [tag["src"].partition("?")[0] for tag in page.select("script[src]")]
     assert [script for script in scripts if not (build.site / script).exists()] == []
-    assert ("search-index.js" in scripts) == (name == "search.html")
+    assert ("search-index.js" in scripts) == (name == "search")
     assert page.select_one("meta[name='docsearch:language']"), "the rest of the head is kept"
 
 

@@ -8,7 +8,6 @@ import sys
 from importlib import metadata
 
 import pytest
-from bs4 import BeautifulSoup
 
 GUIDE = r"""
 A formula, $\sqrt{x}$.
@@ -40,7 +39,7 @@ LEAKING = """
     torch.set_grad_enabled(False)
     warnings.simplefilter("ignore")
     plt.plot([1, 2])
-    claim("Wide.", jax.numpy.ones(1).dtype == "float64")
+    claim("In float64.", jax.numpy.ones(1).dtype == "float64")
 """
 CLEAN = """
     import warnings, jax.numpy as jnp, torch
@@ -76,7 +75,7 @@ def build(shared_site):
 
 
 def texts(build, page):
-    return [claim["text"] for claim in build.run["claims"] if claim["page"] == page]
+    return [claim["text"] for claim in build.claims_on(page)]
 
 
 def test_the_run_is_described(build):
@@ -87,7 +86,7 @@ def test_the_run_is_described(build):
 
 
 def test_every_claim_of_a_cell_is_recorded_with_its_line(shared_site, build):
-    claims = [claim for claim in build.run["claims"] if claim["page"] == "guides/guide"]
+    claims = build.claims_on("guides/guide")
     assert [claim["status"] for claim in claims] == ["held", "held", "held", "not run", "held"]
     assert claims[3]["reason"].startswith("needs numpy<1, and this is numpy")
     lines = (shared_site.root / claims[3]["source"]).read_text().splitlines()
@@ -132,7 +131,7 @@ def test_the_gallery_page_is_built_from_the_run_and_not_from_the_notebook(build)
 
 @pytest.mark.parametrize("name", ["plot_2_clean", "index"])
 def test_a_figure_and_its_thumbnail_have_the_alt_text_of_their_example(build, name):
-    page = BeautifulSoup((build.site / f"gallery/{name}.html").read_bytes(), "html.parser")
+    page = build.page(f"gallery/{name}")
     assert page.select_one("img[src*=plot_2_clean]")["alt"] == 'A "line" & <b>no more</b>.'
 
 
