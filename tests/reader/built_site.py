@@ -1,11 +1,15 @@
 """What the last full build holds."""
 
 import json
+from functools import cache
 from pathlib import Path
+
+from bs4 import BeautifulSoup
 
 ROOT = Path(__file__).parents[2]
 SITE = ROOT / "docs" / "_build" / "html"
 DESKTOP, PHONE = {"width": 1280, "height": 720}, {"width": 375, "height": 667}
+CLIPBOARD = ["clipboard-read", "clipboard-write"]
 
 if not (SITE / "verification.json").exists():
     raise FileNotFoundError("these tests read the built site: run `nox -s docs` first")
@@ -18,6 +22,11 @@ PAGES = sorted(
     for path in SITE.rglob("*.html")
     if "_static" not in path.parts
 )
+
+
+@cache
+def parsed(name):
+    return BeautifulSoup((SITE / name).read_bytes(), "html.parser")
 
 
 def claims_of(page):

@@ -11,6 +11,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from tests.reader.built_site import DESKTOP, SITE
+from tests.reader.searching import search_in_place
 
 BROWSERS = ["chromium", "chromium-browser", "google-chrome"]
 
@@ -57,47 +58,54 @@ class Visitor:
     """Opens pages, and notes whatever logs an error, is missing, or leaves the site."""
 
     def __init__(self, browser, base_url):
-        self.browser, self.base_url, self.problems, self.contexts = browser, base_url, [], []
+        self.browser, self.base_url, self.problems, self.tabs = browser, base_url, [], {}
 
-    def visit(self, name, viewport=DESKTOP, **options):
-        context = self.browser.new_context(viewport=viewport, **options)
-        self.contexts.append(context)
+    def new_tab(self, **options):
+        context = self.browser.new_context(**options)
         note = self.problems.append
         context.on("request", lambda r: r.url.startswith(self.base_url) or note(f"left: {r.url}"))
         context.on("console", lambda m: m.type == "error" and note(m.text))
         context.on("weberror", lambda event: note(str(event.error)))
         context.on("response", lambda r: r.status >= 400 and note(f"missing: {r.url}"))
-        page = context.new_page()
-        page.goto(f"{self.base_url}{name}.html")
-        return page
+        return context.new_page()
 
-    def leave(self):
-        for context in self.contexts:
-            context.close()
-        assert not self.problems
-
-
-@pytest.fixture
-def visit(browser, base_url):
-    visitor = Visitor(browser, base_url)
-    yield visitor.visit
-    visitor.leave()
+    def visit(self, name, viewport=DESKTOP, query="", **options):
+        """Visits with the same settings share a tab, which compiles the theme's scripts once."""
+        settings = repr((viewport, options))
+        if settings not in self.tabs:
+            self.tabs[settings] = self.new_tab(viewport=viewport, **options)
+        self.tabs[settings].goto(f"{self.base_url}{name}.html{query}")
+        return self.tabs[settings]
 
 
-@pytest.fixture(scope="module")
-def searcher(browser, base_url):
-    visitor = Visitor(browser, base_url)
-    yield visitor, visitor.visit("search")
-    visitor.leave()
+@pytest.fixture(scope="session")
+def visitor(browser, base_url):
+    return Visitor(browser, base_url)
 
 
 @pytest.fixture
-def search_page(searcher):
-    """One tab for many tests, so that the theme's scripts are fetched and compiled once."""
-    visitor, page = searcher
-    yield page
+def no_browser_errors(visitor):
+    yield
     problems, visitor.problems[:] = list(visitor.problems), []
     assert not problems
+
+
+@pytest.fixture
+def visit(visitor, no_browser_errors):
+    return visitor.visit
+
+
+@pytest.fixture(scope="session")
+def search_tab(visitor, base_url):
+    page = visitor.new_tab(viewport=DESKTOP)
+    page.goto(f"{base_url}search.html")
+    return page
+
+
+@pytest.fixture
+def search(search_tab, no_browser_errors):
+    """Searches for a text, and returns the page with the results."""
+    return partial(search_in_place, search_tab)
 
 
 @pytest.fixture

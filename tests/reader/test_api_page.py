@@ -1,4 +1,4 @@
-"""The API page has a place for each field, and leads on from there."""
+"""The API page has an anchor for each field, and links to the guides and the tables of values."""
 
 import dataclasses
 import inspect
@@ -6,14 +6,13 @@ import re
 import typing
 
 import pytest
-from bs4 import BeautifulSoup
 
 import edgewise as ew
 from edgewise._checks.grad import patterns, report
 from edgewise._checks.perturbation.report import _CAUSES
-from tests.reader.built_site import SITE
+from tests.reader.built_site import parsed
 
-PAGE = BeautifulSoup((SITE / "reference/api.html").read_bytes(), "html.parser")
+PAGE = parsed("reference/api.html")
 CLASSES = [name for name in ew.__all__ if dataclasses.is_dataclass(getattr(ew, name))]
 DIAGNOSTICS = [name for name in ew.__all__ if name.startswith(("check_", "find_"))]
 

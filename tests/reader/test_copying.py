@@ -6,9 +6,8 @@ import sys
 
 import pytest
 
-from tests.reader.built_site import PAGES_THAT_RAN
+from tests.reader.built_site import CLIPBOARD, PAGES_THAT_RAN
 
-CLIPBOARD = ["clipboard-read", "clipboard-write"]
 GUIDES_AND_REFERENCE = [name for name in PAGES_THAT_RAN if "gallery/" not in name]
 # What the cells whose code is shown have printed, and the tests in the marks of the other cells.
 OUTPUTS = "div.cell:has(.cell_input) .cell_output :is(.stream pre, .edgewise-report, table)"
@@ -25,7 +24,7 @@ def run(path):
 
 
 def words(text):
-    """Places differ between a cell and a file, and numbers between devices."""
+    """Source locations differ between a cell and a file, and numbers between devices."""
     return " ".join(re.findall(r"[a-zA-Z]+", re.sub(r"(Cell In\[\d+\]|\w+\.py):\d+", "", text)))
 
 

@@ -11,9 +11,10 @@ from functools import cache
 
 import pytest
 
+from tests.reader import environments
 from tests.reader.built_site import EXAMPLES, ROOT, claims_of
 
-GROUPS = tomllib.loads((ROOT / "pyproject.toml").read_text())["dependency-groups"]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 DOCTESTS = ["-m", "pytest", "--doctest-modules", "--pyargs", "edgewise"]
 USES = {
     "jax": "import jax.numpy as jnp; x = jnp.ones(2); fn = jnp.sin",
@@ -32,7 +33,7 @@ def run(*command, cwd, succeeds=True):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("outside")
-    (folder / "pins.txt").write_text("\n".join(GROUPS["cpu"]))
+    (folder / "pins.txt").write_text("\n".join(PROJECT["dependency-groups"]["cpu"]))
     yield folder
     shutil.rmtree(folder)
 
@@ -57,16 +58,20 @@ def python_with(folder, sources):
 
     @cache
     def environment(extra):
-        run(sys.executable, "-m", "venv", folder / f"with-{extra}", cwd=folder)
-        return folder / f"with-{extra}" / "bin" / "python"
+        if not extra:
+            # As a reader has it, with the pip that comes with Python.
+            run(sys.executable, "-m", "venv", "bare", cwd=folder)
+            return folder / "bare" / "bin" / "python"
+        # Only what the extra declares, so that a requirement that it forgets is missing.
+        declared = PROJECT["project"]["optional-dependencies"][extra]
+        return environments.create(folder / f"with-{extra}", [*declared, "pytest", "matplotlib"])
 
     @cache
     def python_with(extra, source):
         pip = environment(extra), "-m", "pip"
         run(*pip, "uninstall", "--yes", "edgewise", cwd=folder)
         requirement = f"edgewise{f'[{extra}]' if extra else ''} @ {sources[source]}"
-        tools = ["pytest", "matplotlib"] if extra else ["pytest"]
-        run(*pip, "install", "--no-compile", "-c", "pins.txt", requirement, *tools, cwd=folder)
+        run(*pip, "install", "--no-compile", "-c", "pins.txt", requirement, "pytest", cwd=folder)
         return environment(extra)
 
     return python_with

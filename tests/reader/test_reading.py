@@ -1,13 +1,13 @@
 """Every page, and the way to an answer from a symptom on the front page."""
 
+import re
 from functools import cache
 from urllib.parse import unquote, urldefrag
 
 import pytest
-from bs4 import BeautifulSoup
 from playwright.sync_api import expect
 
-from tests.reader.built_site import DESKTOP, PAGES, PAGES_THAT_RAN, PHONE, SITE
+from tests.reader.built_site import CLIPBOARD, DESKTOP, PAGES, PAGES_THAT_RAN, PHONE, SITE
 
 # The lowest contrast of any text in the article against what lies behind it, as WCAG defines it.
 LOWEST_CONTRAST = """() => {
@@ -42,7 +42,7 @@ OUTPUTS = (
 
 @cache
 def anchors_of(path):
-    return {tag["id"] for tag in BeautifulSoup(path.read_bytes(), "html.parser").select("[id]")}
+    return set(re.findall(r'<\w[^<>]*\sid="([^"]*)"', path.read_text(encoding="utf-8")))
 
 
 @pytest.mark.parametrize("name", PAGES)
@@ -132,7 +132,7 @@ def test_a_claim_opens_to_show_its_check_and_where_it_held(visit):
     ],
 )
 def test_a_copy_button_copies_code_without_prompts(visit, name, start):
-    page = visit(name, permissions=["clipboard-read", "clipboard-write"])
+    page = visit(name, permissions=CLIPBOARD)
     page.locator("div.highlight").first.hover()
     page.locator("button.copybtn").first.click()
     copied = page.evaluate("navigator.clipboard.readText()")
