@@ -47,10 +47,13 @@ def assert_check_training_finds_a_bypassed_wrapper():
                 optimizer.zero_grad()
                 (network if bypasses else model)(torch.randn(8, 4)).square().mean().backward()
                 optimizer.step()
-        report = training.report
-        assert [finding.kind for finding in report.findings] == ["ranks disagree"] * bypasses
-        assert report.ok != bypasses, str(report)
-        assert "stale gradients" in report.looked_for
+        # Only the report of rank 0 has the comparison.
+        if dist.get_rank() == 0:
+            report = training.report
+            kinds = [finding.kind for finding in report.findings]
+            assert kinds == ["ranks disagree"] * bypasses, str(report)
+            assert report.ok != bypasses, str(report)
+            assert "stale gradients" in report.looked_for
 
 
 # One test, since starting the ranks takes longer than the checks do.
