@@ -69,12 +69,12 @@ class Visitor:
         context.on("response", lambda r: r.status >= 400 and note(f"missing: {r.url}"))
         return context.new_page()
 
-    def visit(self, name, viewport=DESKTOP, query="", **options):
+    def visit(self, name, viewport=DESKTOP, suffix="", **options):
         """Visits with the same settings share a tab, which compiles the theme's scripts once."""
         settings = repr((viewport, options))
         if settings not in self.tabs:
             self.tabs[settings] = self.new_tab(viewport=viewport, **options)
-        self.tabs[settings].goto(f"{self.base_url}{name}.html{query}")
+        self.tabs[settings].goto(f"{self.base_url}{name}.html{suffix}")
         return self.tabs[settings]
 
 

@@ -85,11 +85,12 @@ def test_the_table_of_errors_leads_to_sections_that_provoke_them():
 
 @pytest.mark.sweep("viewport")
 @pytest.mark.parametrize("viewport", [DESKTOP, PHONE], ids=["desktop", "phone"])
-def test_every_hit_lands_on_prose_that_is_in_view(visit, base_url, viewport):
-    page = visit("index", viewport)
-    for address in sorted({entry["address"] for entry in INDEX["messages"] + INDEX["wordings"]}):
-        page.goto("about:blank")
-        page.goto(base_url + address)
+def test_every_hit_lands_on_prose_that_is_in_view(visit, viewport):
+    hits = sorted({entry["address"] for entry in INDEX["messages"] + INDEX["wordings"]})
+    for number, address in enumerate(hits):
+        name, _, anchor = address.partition(".html")
+        # A new query makes the browser load the page again, where it would otherwise only scroll.
+        page = visit(name, viewport, suffix=f"?{number}{anchor}")
         expect(page.locator("section:target > :is(h1, h2, h3), p:target")).to_be_in_viewport()
         prose = page.locator("section:target > p:not(.page-links), p:target")
         expect(prose.first).to_be_in_viewport()
@@ -112,7 +113,7 @@ def test_a_long_traceback_goes_from_any_page_to_its_explanation(visit):
 
 @pytest.mark.parametrize(("text", "heading"), TYPED.items())
 def test_a_link_to_a_search_for_part_of_a_message_finds_it(visit, text, heading):
-    assert_first(visit("search", query=f"?{urlencode({'q': text})}"), ERRORS, heading)
+    assert_first(visit("search", suffix=f"?{urlencode({'q': text})}"), ERRORS, heading)
 
 
 @pytest.mark.sweep("provoke", keep=12)
