@@ -16,7 +16,7 @@ import edgewise as ew
 from tests.cases.casebook import marked_lines
 from tests.core.diagnostics import assert_ok, lines_of
 from tests.processes import isolated, join_ranks
-from tests.stacks.faults import lost_digits, widening
+from tests.stacks.bugs import lost_digits, upcast
 
 
 def total(x):
@@ -75,8 +75,8 @@ def assert_own_collectives(x):
         assert_stopped_at_a_collective(ew.find_perturbation(total, x))
     assert_ranks_are_in_step()
     assert_ok(ew.find_promotions(total, x))
-    report = ew.find_promotions(lambda x: widening(total(x)), x)
-    assert lines_of(*report.promotions) == marked_lines(widening), str(report)
+    report = ew.find_promotions(lambda x: upcast(total(x)), x)
+    assert lines_of(*report.promotions) == marked_lines(upcast), str(report)
     assert_ok(ew.find_precision_loss(total, x))
     assert_inaccurate_with_no_line(total, x)
     assert_ok(ew.find_divergence(total, total, x))
