@@ -158,7 +158,8 @@ class Program:
     def _numbers(self, path):
         edits = ["@.append(1)", "@.pop(0)", "@[1] = -1", "@.reverse()", "operator.iadd(@, [2])"]
         self._edit(path, edits)
-        return list(range(self.rng.choice([5, 500, 200_000])))
+        # Most of a long list is one number, or a shift would give a comparison 200,000 new values.
+        return [min(number, 200) for number in range(self.rng.choice([5, 500, 200_000]))]
 
     def _records(self, path):
         edits = ["@[-1]['seen'] += 1", "@[2]['tags'].append(0)", "@[3].clear()", "@.pop(1)"]

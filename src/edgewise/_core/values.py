@@ -1,6 +1,7 @@
 """Takes a value apart into the arrays, numbers and text in it, whatever holds them."""
 
 import gc
+import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,6 +20,7 @@ _FUTURES = ("asyncio", "_asyncio", "concurrent", "multiprocessing", "queue")
 _HEAP_TYPE = 1 << 9
 # Objects that refer to each other can be reached by far more paths than there are objects.
 _MOST_VISITS = 16
+_MOST_SINGLE_ELEMENTS = 1000
 
 
 def values_in(
@@ -42,6 +44,9 @@ def values_in(
             stack += [(f"{path}.mask", np.ma.getmaskarray(item)), (path, item.filled(0))]
         elif journal.is_array(item) or is_numpy_number(item) or issubclass(kind, float | complex):
             yield path, item
+        elif _is_long_array_of_text(item):
+            if is_all:
+                yield path, _checksum_of(item)
         elif kind in ATOMS or issubclass(kind, int | str) or (kind is list and not item):
             if is_all and kind is not object:
                 yield path, item
@@ -81,6 +86,18 @@ class _Visits:
 def is_numpy_number(item: Any) -> bool:
     is_numpy = issubclass(type(item), np.ndarray | np.generic)
     return is_numpy and item.dtype.kind in "biufcV" and not item.dtype.names
+
+
+def _is_long_array_of_text(item: Any) -> bool:
+    """Of strings or dates. Element by element, a million of them would take minutes."""
+    is_array = issubclass(type(item), np.ndarray)
+    return is_array and item.dtype.kind in "SUMm" and item.size > _MOST_SINGLE_ELEMENTS
+
+
+def _checksum_of(array: Any) -> str:
+    # Not of its bytes, since the same strings may be stored at another width.
+    digest = hashlib.blake2b(ascii(array.tolist()).encode(), digest_size=8).hexdigest()
+    return f"an array of {array.size:,} elements with the checksum {digest}"
 
 
 def other_framework_of(journal: Journal, item: Any) -> str:
