@@ -11,11 +11,12 @@ import torch
 import torch.nn.functional as F
 import transformers
 from accelerate import Accelerator
-from flax import linen, nnx
+from flax import linen
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests.checks.training.in_torch import classify, mlp
 from tests.checks.training.programs import assert_found
+from tests.core.diagnostics import needs_nnx
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -96,7 +97,10 @@ def tokens():
     return np.random.randint(1, 20, size=(4, 9))
 
 
+@needs_nnx
 def test_flax_nnx_whose_variables_stay_usable():
+    from flax import nnx
+
     def program(is_buggy):
         rngs = nnx.Rngs(0)
         layers = (
