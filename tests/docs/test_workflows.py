@@ -180,7 +180,8 @@ def test_every_session_is_in_a_workflow(sessions):
 
 
 def test_the_ci_script_runs_what_a_pull_request_does():
-    assert set(calls_in((ROOT / ".ci/run").read_text())) == calls_of("pull-request")
+    script = re.sub(r".*--install-only", "", (ROOT / ".ci/run").read_text())
+    assert set(calls_in(script)) == calls_of("pull-request")
 
 
 def files_run_by(commands, pytestconfig):
